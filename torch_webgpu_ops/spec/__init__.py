@@ -1,0 +1,1 @@
+"""Manifest + shapes + device profile -> plan. Pure: no torch, no wgpu."""

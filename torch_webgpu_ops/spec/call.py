@@ -1,0 +1,149 @@
+"""Fits one call's tensors and attributes to a manifest, and gives the scope that its guards read."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ..errors import InvalidArgumentError, ManifestError, NoVariantError
+from .expression import Expression, ExpressionError, Scope
+from .functions import FUNCTIONS, whole
+from .layout import DTYPES, Layout, stored_dtype
+from .manifest import Manifest, Tensor
+from .profile import DeviceProfile
+
+FOLD_WIDTH = 65535
+TENSOR_GROUPS = ("shapes", "ranks", "strides", "offsets", "tensorDtypes", "present")
+GLOBAL_NAMES = frozenset(
+    {*FUNCTIONS, *TENSOR_GROUPS, "dtypes", "attrs", "tunables", "constants", "device"}
+    | {"f16Ok", "dtypeBytes", "matrixConfig", "DISPATCH_FOLD_WIDTH"}
+)
+_SCALAR_DTYPES = {"f32": "float32", "f16": "float16", "i32": "int32", "u32": "uint32", "vec2<u32>": "int64"}
+
+
+@functools.lru_cache(maxsize=16)
+def _device_scope(profile: DeviceProfile, packed: bool) -> Scope:
+    configs = [asdict(config) for config in profile.matrix_configs]
+    info: dict[str, Any] = {"subgroupMatrixConfigs": configs}
+    if profile.subgroup_sizes:
+        info["subgroupMinSize"], info["subgroupMaxSize"] = profile.subgroup_sizes
+
+    def matrix_config(component: str, result: str) -> dict[str, Any] | None:
+        fitting = [
+            c for c in configs if (c["componentType"], c["resultComponentType"]) == (component, result)
+        ]
+        return max(fitting, key=lambda config: config["M"] * config["N"] * config["K"], default=None)
+
+    features = {"has": lambda name: name in profile.features}
+    values = {
+        "device": {"limits": dict(profile.limits), "features": features, "adapterInfo": info},
+        "f16Ok": lambda dtype: dtype not in ("f16", "float16") or "shader-f16" in profile.features,
+        "dtypeBytes": lambda dtype: DTYPES[stored_dtype(_SCALAR_DTYPES.get(dtype, dtype), packed)].itemsize,
+        "matrixConfig": matrix_config,
+        "DISPATCH_FOLD_WIDTH": FOLD_WIDTH,
+    }
+    return Scope({}, None, FUNCTIONS | values)
+
+
+def _attributes(manifest: Manifest, given: Mapping[str, Any]) -> dict[str, Any]:
+    for name in given.keys() - manifest.attributes.keys():
+        raise NoVariantError(f"the manifest has no attribute {name}")
+    attrs = {}
+    for name, attribute in manifest.attributes.items():
+        value = given.get(name, attribute.default)
+        if value is None:
+            if attribute.required:
+                raise InvalidArgumentError(f"the attribute {name} is required")
+            continue
+        if attribute.values is not None and value not in attribute.values:
+            raise InvalidArgumentError(f"{name} is {value!r}; expected one of {list(attribute.values)}")
+        if attribute.values is None and isinstance(value, str) and value != attribute.default:
+            raise InvalidArgumentError(f"{name} is text, so attributeConstraints must list its values")
+        attrs[name] = value
+    return attrs
+
+
+def count(expression: Expression, scope: Scope) -> int:
+    return _count(expression, expression(scope))
+
+
+def _count(expression: Expression, value: Any) -> int:
+    try:
+        if whole(value) < 0:
+            raise ValueError(f"{value} is negative")
+    except (ValueError, OverflowError) as fault:
+        raise ExpressionError(f"`{expression.source}`: {fault}") from None
+    return int(value)
+
+
+@dataclass(frozen=True)
+class Call:
+    manifest: Manifest
+    profile: DeviceProfile
+    scope: Scope
+    layouts: dict[str, Layout | None]  # Inputs, then outputs.
+    types: dict[str, str]
+
+    @classmethod
+    def fit(
+        cls,
+        manifest: Manifest,
+        profile: DeviceProfile,
+        inputs: Sequence[Layout | None],
+        attrs: Mapping[str, Any],
+        outputs: Sequence[Layout] = (),
+    ) -> "Call":
+        """Outputs that are not given get the shape that the manifest infers."""
+        if any(inputs[len(manifest.inputs) :]):
+            raise NoVariantError(f"the manifest takes only {len(manifest.inputs)} tensors")
+        values: dict[str, Any] = {group: {} for group in (*TENSOR_GROUPS, "dtypes")}
+        values |= {"attrs": _attributes(manifest, attrs), "tunables": manifest.tunables}
+        scope = Scope(manifest.derive, _device_scope(profile, manifest.packed), values)
+        call = cls(manifest, profile, scope, {}, {})
+        for index, tensor in enumerate(manifest.inputs):
+            call._admit(tensor, inputs[index] if index < len(inputs) else None)
+        try:
+            for tensor in manifest.inputs:
+                call._check_shape(tensor)
+            for index, tensor in enumerate(manifest.outputs):
+                call._admit(tensor, outputs[index] if outputs else call.infer(tensor, scope))
+                call._check_shape(tensor)
+        except ExpressionError as fault:
+            raise InvalidArgumentError(f"the shapes do not fit: {fault}") from None
+        return call
+
+    def infer(self, tensor: Tensor, scope: Scope) -> Layout:
+        allowed = self.manifest.types.get(tensor.dtype, (tensor.dtype,))
+        if tensor.shape is None or (tensor.dtype not in self.types and len(allowed) != 1):
+            raise ManifestError(f"{self.manifest.path}: the shape or dtype of {tensor.name} is left open")
+        shape = tensor.shape(scope)
+        if not isinstance(shape, list):
+            raise ExpressionError(f"`{tensor.shape.source}`: {shape!r} is not a list of sizes")
+        dtype = self.types.get(tensor.dtype) or allowed[0]
+        return Layout.dense(dtype, [_count(tensor.shape, size) for size in shape])
+
+    def _admit(self, tensor: Tensor, layout: Layout | None) -> None:
+        name, scope = tensor.name, self.scope
+        self.layouts[name] = layout
+        scope["present"][name] = layout is not None
+        if layout is None:
+            if not tensor.optional:
+                raise InvalidArgumentError(f"the tensor {name} is required")
+            return
+        allowed = self.manifest.types.get(tensor.dtype, (tensor.dtype,))
+        if self.types.setdefault(tensor.dtype, layout.dtype) != layout.dtype:
+            raise InvalidArgumentError(f"{name} is {layout.dtype}; expected {self.types[tensor.dtype]}")
+        if layout.dtype not in allowed:
+            raise NoVariantError(f"{name} is {layout.dtype}, and the kernels take {', '.join(allowed)}")
+        scope["dtypes"][tensor.dtype] = DTYPES[layout.dtype].scalar
+        scope["tensorDtypes"][name] = layout.dtype
+        scope["shapes"][name] = list(layout.shape)
+        scope["ranks"][name] = len(layout.shape)
+        scope["strides"][name] = list(layout.strides)
+        scope["offsets"][name] = layout.lead
+
+    def _check_shape(self, tensor: Tensor) -> None:
+        layout = self.layouts[tensor.name]
+        if layout is not None and tensor.rank is not None and len(layout.shape) != tensor.rank(self.scope):
+            rank = tensor.rank(self.scope)
+            raise InvalidArgumentError(f"{tensor.name} is {list(layout.shape)}; expected rank {rank}")

@@ -1,0 +1,82 @@
+"""A place in a JSON file, which knows its path so that every complaint can name it."""
+
+import difflib
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from ..errors import ManifestError
+
+T = TypeVar("T")
+_KINDS = {dict: "an object", list: "a list", str: "text", bool: "true or false", int: "a whole number"}
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> str:
+    """A complaint about `name` that points to the nearest known one."""
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(name, choices, n=1)
+    hint = f"did you mean {nearest[0]!r}?" if nearest else f"known are: {', '.join(choices) or 'none'}"
+    return f"unknown {kind} {name!r}; {hint}"
+
+
+@dataclass(frozen=True)
+class Node:
+    value: Any
+    file: Path
+    path: str = ""
+
+    @classmethod
+    def read(cls, file: Path) -> "Node":
+        try:
+            return cls(json.loads(file.read_bytes()), file)
+        except (OSError, ValueError, RecursionError) as fault:
+            raise ManifestError(f"{file}: cannot be read as JSON: {fault}") from None
+
+    def fail(self, cause: str) -> NoReturn:
+        raise ManifestError(f"{self.file}: {self.path or 'top level'}: {cause}")
+
+    def expect(self, kind: type[T]) -> T:
+        if not isinstance(self.value, kind):
+            self.fail(f"expected {_KINDS[kind]}, found {json.dumps(self.value)[:60]}")
+        return self.value
+
+    def only(self, keys: str) -> "Node":
+        """Refuse keys other than these, and `description`, which is welcome anywhere."""
+        known = [*keys.split(), "description"]
+        for key in self.expect(dict):
+            if key not in known:
+                self[key].fail(unknown("key", key, known))
+        return self
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.expect(dict)
+
+    def __getitem__(self, key: str) -> "Node":
+        if key not in self:
+            self.fail(f"the key {key!r} is missing")
+        return self.get(key, None)
+
+    def get(self, key: str, default: Any) -> "Node":
+        return Node(self.expect(dict).get(key, default), self.file, f"{self.path}.{key}".lstrip("."))
+
+    def __iter__(self) -> Iterator["Node"]:
+        for index, value in enumerate(self.expect(list)):
+            yield Node(value, self.file, f"{self.path}[{index}]")
+
+    def items(self) -> list[tuple[str, "Node"]]:
+        return [(key, self[key]) for key in self.expect(dict)]
+
+    def choice(self, kind: str, known: Collection[str]) -> str:
+        if self.expect(str) not in known:
+            self.fail(unknown(kind, self.value, known))
+        return self.value
+
+    def identifier(self, name: str | None = None) -> str:
+        """This text, or the given key of this node, if it can name something in WGSL and in Jinja."""
+        name = self.expect(str) if name is None else name
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            self.fail(f"{name!r} is not a name: use letters, digits and underscores")
+        return name

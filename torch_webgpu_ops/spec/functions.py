@@ -1,0 +1,112 @@
+"""The functions that manifests and templates may call. Shapes are lists, so that `+` joins them."""
+
+import math
+import struct
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import Any
+
+from .layout import DTYPES, dense_strides
+
+Shape = list[int]
+
+
+def whole(value: Any) -> int:
+    """The integer that `value` stands for."""
+    if not isinstance(value, int | float) or value != int(value):
+        raise ValueError(f"{value!r} is not a whole number")
+    return int(value)
+
+
+def power(base: float, exponent: float) -> float:
+    if abs(exponent) > 128:
+        raise ValueError(f"the exponent {exponent} is past the limit of 128")
+    return base**exponent
+
+
+def broadcast_shape(a: Sequence[int], b: Sequence[int]) -> Shape:
+    pairs = list(zip_longest(reversed(a), reversed(b), fillvalue=1))
+    if any(x != y and 1 not in (x, y) for x, y in pairs):
+        raise ValueError(f"{list(a)} and {list(b)} do not broadcast")
+    return [y if x == 1 else x for x, y in reversed(pairs)]
+
+
+def _broadcastable(a: Shape, b: Shape) -> bool:
+    return len(a) <= len(b) and all(x in (1, y) for x, y in zip(reversed(a), reversed(b), strict=False))
+
+
+def _matmul_shape(a: Shape, b: Shape) -> Shape:
+    if not a or not b or a[-1] != b[-min(2, len(b))]:
+        raise ValueError(f"{a} and {b} do not multiply")
+    return broadcast_shape(a[:-2], b[:-2]) + a[-2:-1] + (b[-1:] if len(b) > 1 else [])
+
+
+def _move_axis(shape: Shape, source: int, destination: int) -> Shape:
+    moved = list(shape)
+    size = moved.pop(source)
+    moved.insert(destination % len(shape), size)
+    return moved
+
+
+def _broadcast_strides(shape: Shape, strides: Shape, target: Shape) -> Shape:
+    own = [0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)]
+    return [0] * (len(target) - len(shape)) + own
+
+
+def _collapse(shape: Shape, strides: list[Shape]) -> dict[str, Any]:
+    """Merge the axes that every operand steps through evenly. At least one axis remains."""
+    sizes: Shape = []
+    steps: list[Shape] = []
+    for axis, size in enumerate(shape):
+        step = [operand[axis] for operand in strides]
+        if size == 1:
+            continue
+        if sizes and steps[-1] == [stride * size for stride in step]:
+            sizes[-1] *= size
+            steps[-1] = step
+        else:
+            sizes.append(size)
+            steps.append(step)
+    merged = [[step[operand] for step in steps] or [0] for operand in range(len(strides))]
+    return {"shape": sizes or [1], "strides": merged}
+
+
+def _log2ceil(value: float) -> int:
+    return (math.ceil(value) - 1).bit_length() if value > 1 else 0
+
+
+def float_bits(value: float) -> int:
+    """The bits of the nearest float32."""
+    try:
+        return int.from_bytes(struct.pack("<f", value), "little")
+    except OverflowError:
+        return float_bits(math.copysign(math.inf, value))
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "dim": lambda shape, axis: shape[whole(axis) % len(shape)],
+    "numel": lambda shape: math.prod(map(whole, shape)),
+    "prefix": lambda shape, count: shape[: whole(count)],
+    "suffix": lambda shape, count: shape[whole(count) :],
+    "sameShape": lambda a, b: list(a) == list(b),
+    "broadcastShape": broadcast_shape,
+    "broadcastable": _broadcastable,
+    "matmulShape": _matmul_shape,
+    "moveAxis": _move_axis,
+    "denseStrides": lambda shape: list(dense_strides([whole(size) for size in shape])),
+    "broadcastStrides": _broadcast_strides,
+    "collapse": _collapse,
+    "gcd": lambda values: math.gcd(*values),
+    "ceilDiv": lambda a, b: int(-(-a // b)),
+    "pow2ceil": lambda value: 1 << _log2ceil(value),
+    "log2ceil": _log2ceil,
+    "has": lambda container, key: key in container,
+    "itemBytes": lambda dtype: DTYPES[dtype].itemsize,
+    "floatBits": float_bits,
+    "words64": lambda value: [whole(value) % 2**32, whole(value) // 2**32 % 2**32],
+    "min": min,
+    "max": max,
+    "floor": math.floor,
+    "ceil": math.ceil,
+    "pow": power,
+}

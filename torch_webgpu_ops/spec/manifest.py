@@ -1,0 +1,104 @@
+"""The one model that both manifest dialects load into."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .expression import Expression
+from .templates import Templates
+
+Derive = Mapping[str, Expression]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    dtype: str  # A type variable or a dtype.
+    rank: Expression | None = None
+    shape: Expression | None = None  # An output without one is laid out by the caller.
+    optional: bool = False
+    strided: bool = False  # Its kernels honour `strides` and `offsets`; other tensors arrive dense.
+
+
+@dataclass(frozen=True)
+class Attribute:
+    default: Any
+    required: bool
+    values: tuple[Any, ...] | None
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    type: str
+    value: Expression
+
+
+@dataclass(frozen=True)
+class UniformBinding:
+    name: str
+    struct_name: str
+    fields: tuple[Field, ...]
+
+
+@dataclass(frozen=True)
+class StorageBinding:
+    name: str
+    tensor: str
+    writable: bool
+    element_type: Expression | None
+    lanes: Expression | None
+    length: Expression | None
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """Either the three axes, or a count of workgroups to fold into two."""
+
+    axes: tuple[Expression, ...]
+    folded: bool
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    shader: str
+    derive: Derive
+    bindings: tuple[UniformBinding | StorageBinding, ...]
+    dispatch: Dispatch
+
+
+@dataclass(frozen=True)
+class Requirements:
+    features: tuple[str, ...]
+    limits: Mapping[str, int]
+    matrix_configs: tuple[Mapping[str, Any], ...]
+
+
+@dataclass(frozen=True)
+class Variant:
+    id: str
+    priority: float
+    requires: Requirements
+    when: tuple[Expression, ...]
+    demote_when: tuple[Expression, ...]
+    derive: Derive
+    intermediates: tuple[Tensor, ...]
+    passes: tuple[Pass, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Manifest:
+    path: Path
+    domain: str
+    name: str
+    packed: bool  # Narrow types keep torch's bytes, rather than take a word each.
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    attributes: Mapping[str, Attribute]
+    types: Mapping[str, tuple[str, ...]]
+    tunables: Mapping[str, Any]
+    derive: Derive
+    variants: tuple[Variant, ...]  # By descending priority.
+    templates: Templates

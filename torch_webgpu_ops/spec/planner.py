@@ -1,0 +1,189 @@
+"""Chooses the variant for a call and builds its plan."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ..errors import ManifestError, NoVariantError
+from . import bindings
+from .call import FOLD_WIDTH, Call, count
+from .document import unknown
+from .expression import Expression, ExpressionError, Scope
+from .layout import Layout
+from .manifest import Pass, Requirements, UniformBinding, Variant
+from .plan import PassPlan, Plan, Verdict, Window
+from .profile import DeviceProfile
+
+
+class _Rejection(Exception):
+    """A variant does not apply. The reason is worded only if somebody asks."""
+
+    def __init__(self, reason: Callable[[], str]) -> None:
+        self.reason = reason
+
+
+@dataclass(frozen=True)
+class _BoundPass:
+    spec: Pass
+    scope: Scope
+    resources: list[bindings.Resource]
+    grid: tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    variant: Variant
+    intermediates: tuple[Layout, ...]
+    passes: list[_BoundPass]
+
+
+def plan_call(call: Call, forced: str | None = None) -> Plan:
+    """Raises NoVariantError, with each variant's reason, if none applies."""
+    rejections = []
+    for variant, _ in _in_order(call, forced):
+        try:
+            return _render(call, _admit(call, variant))
+        except _Rejection as rejection:
+            rejections.append((variant.id, rejection.reason))
+    # The most general variant comes last, and its reason says the most.
+    raise NoVariantError("; ".join(f"{name}: {reason()}" for name, reason in reversed(rejections)))
+
+
+def judge(call: Call, forced: str | None = None) -> tuple[Verdict, ...]:
+    """Why each variant won or lost, in the order that they are tried."""
+    verdicts = []
+    winner = None
+    for variant, demotion in _in_order(call, forced):
+        try:
+            _admit(call, variant)
+        except _Rejection as rejection:
+            verdicts.append(Verdict(variant.id, "rejected", rejection.reason()))
+            continue
+        if winner is None:
+            winner = variant.id
+            verdicts.append(Verdict(variant.id, "chosen", "forced" if forced else "the first that applies"))
+        elif demotion is not None:
+            verdicts.append(Verdict(variant.id, "demoted", demotion.describe(call.scope)))
+        else:
+            verdicts.append(Verdict(variant.id, "outranked", f"applies, but {winner} comes first"))
+    return tuple(verdicts)
+
+
+def missing_requirement(requires: Requirements, profile: DeviceProfile) -> str | None:
+    for feature in requires.features:
+        if feature not in profile.features:
+            return f"the device lacks {feature}"
+    for name, least in requires.limits.items():
+        if profile.limits.get(name, 0) < least:
+            return f"{name} is {profile.limits.get(name, 0)}, under {least}"
+    wanted = requires.matrix_configs
+    if wanted and not any(w.items() <= asdict(c).items() for w in wanted for c in profile.matrix_configs):
+        return f"the device has none of the subgroup matrices {list(wanted)}"
+    return None
+
+
+def _in_order(call: Call, forced: str | None) -> Iterator[tuple[Variant, Expression | None]]:
+    """Each variant with the clause that demoted it, if one did."""
+    variants = call.manifest.variants
+    if forced is not None:
+        ids = [variant.id for variant in variants]
+        if forced not in ids:
+            raise NoVariantError(unknown("variant", forced, ids))
+        yield variants[ids.index(forced)], None
+        return
+    demoted = []
+    for variant in variants:
+        clause = None
+        if missing_requirement(variant.requires, call.profile) is None:
+            clause = next((clause for clause in variant.demote_when if _demotes(clause, call.scope)), None)
+        if clause is None:
+            yield variant, None
+        else:
+            demoted.append((variant, clause))
+    yield from demoted
+
+
+def _demotes(clause: Expression, scope: Scope) -> bool:
+    try:
+        return bool(clause(scope))
+    except ExpressionError:
+        return False
+
+
+def _admit(call: Call, variant: Variant) -> _Candidate:
+    _require(missing_requirement(variant.requires, call.profile))
+    try:
+        failed = next((clause for clause in variant.when if not clause(call.scope)), None)
+        if failed is not None:
+            raise _Rejection(lambda: f"needs {failed.describe(call.scope)}")
+        scope = Scope(variant.derive, call.scope)
+        scratch = {tensor.name: call.infer(tensor, scope) for tensor in variant.intermediates}
+        has_work = any(layout and layout.numel for layout in _outputs(call))
+        passes = [_bind(call, spec, scope, call.layouts | scratch) for spec in variant.passes if has_work]
+    except ExpressionError as fault:
+        raise _Rejection(fault.__str__) from None
+    return _Candidate(variant, tuple(scratch.values()), [bound for bound in passes if 0 not in bound.grid])
+
+
+def _require(complaint: str | None) -> None:
+    if complaint is not None:
+        raise _Rejection(lambda: complaint)
+
+
+def _within(profile: DeviceProfile, limit: str, what: str, amount: int) -> None:
+    if amount > profile.limits[limit]:
+        _require(f"{what} is {amount}, past the device's {limit} of {profile.limits[limit]}")
+
+
+def _outputs(call: Call) -> tuple[Any, ...]:
+    return tuple(call.layouts[tensor.name] for tensor in call.manifest.outputs)
+
+
+def _bind(call: Call, spec: Pass, outer: Scope, layouts: dict[str, Layout | None]) -> _BoundPass:
+    scope = Scope(spec.derive, outer)
+    indices = {name: index for index, name in enumerate(layouts)}
+    resources = []
+    for binding in spec.bindings:
+        if isinstance(binding, UniformBinding):
+            resources.append(bindings.uniform(binding, scope))
+        elif (layout := layouts[binding.tensor]) is not None:
+            resource = bindings.storage(binding, indices[binding.tensor], layout, call.manifest.packed, scope)
+            assert isinstance(resource.content, Window)
+            size = resource.content.size
+            _within(call.profile, "maxStorageBufferBindingSize", f"the byte size of {binding.tensor}", size)
+            resources.append(resource)
+    buffers = sum(isinstance(resource.content, Window) for resource in resources)
+    _within(call.profile, "maxStorageBuffersPerShaderStage", "the number of buffers", buffers)
+    axes = [count(axis, scope) for axis in spec.dispatch.axes]
+    x, y, z = (min(axes[0], FOLD_WIDTH), -(-axes[0] // FOLD_WIDTH), 1) if spec.dispatch.folded else axes
+    _within(call.profile, "maxComputeWorkgroupsPerDimension", "the grid", max(x, y, z))
+    return _BoundPass(spec, scope, resources, (x, y, z))
+
+
+def _render(call: Call, candidate: _Candidate) -> Plan:
+    manifest = call.manifest
+    passes = []
+    for bound in candidate.passes:
+        extras = {"env": {"wgsl": bindings.template_view(bound.resources)}, "source": bound.scope}
+        try:
+            source = manifest.templates.render(bound.spec.shader, Scope({}, bound.scope, extras))
+        except ManifestError as fault:
+            raise ManifestError(f"{manifest.path}: variant {candidate.variant.id}: {fault}") from None
+        if "f16" in source and "enable f16" not in source and _uses_f16(source):
+            _require(None if "shader-f16" in call.profile.features else "the device lacks shader-f16")
+            source = "enable f16;\n" + source
+        contents = tuple(resource.content for resource in bound.resources)
+        passes.append(PassPlan(bound.spec.name, source, contents, bound.grid))
+    return Plan(
+        variant=candidate.variant.id,
+        inputs=tuple(call.layouts[tensor.name] for tensor in manifest.inputs),
+        outputs=_outputs(call),
+        intermediates=candidate.intermediates,
+        passes=tuple(passes),
+        packed=manifest.packed,
+    )
+
+
+def _uses_f16(source: str) -> bool:
+    return re.search(r"\bf16\b", re.sub(r"//.*", "", source)) is not None

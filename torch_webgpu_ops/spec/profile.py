@@ -1,0 +1,36 @@
+"""What a device can do, as data, so that any device's choices can be tested on any machine."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+# What WebGPU guarantees.
+MINIMUM_LIMITS = {
+    "maxBufferSize": 256 << 20,
+    "maxStorageBufferBindingSize": 128 << 20,
+    "maxStorageBuffersPerShaderStage": 8,
+    "maxComputeWorkgroupStorageSize": 16384,
+    "maxComputeInvocationsPerWorkgroup": 256,
+    "maxComputeWorkgroupSizeX": 256,
+    "maxComputeWorkgroupSizeY": 256,
+    "maxComputeWorkgroupSizeZ": 64,
+    "maxComputeWorkgroupsPerDimension": 65535,
+}
+
+
+@dataclass(frozen=True)
+class MatrixConfig:
+    """One product that the matrix units offer. The names are those that manifests use."""
+
+    componentType: str
+    resultComponentType: str
+    M: int
+    N: int
+    K: int
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceProfile:
+    features: frozenset[str] = frozenset()
+    limits: Mapping[str, int] = field(default_factory=MINIMUM_LIMITS.copy)
+    subgroup_sizes: tuple[int, int] | None = None  # The least and the most, where the adapter tells.
+    matrix_configs: tuple[MatrixConfig, ...] = ()
