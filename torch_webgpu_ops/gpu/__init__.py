@@ -1,0 +1,1 @@
+"""Adapter, buffers, pipelines and the command stream. Knows no op."""

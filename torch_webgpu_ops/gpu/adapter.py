@@ -1,0 +1,108 @@
+"""Finds the adapters and picks one."""
+
+import importlib.util
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import NoAdapterError, WebGPUError
+from ..spec.profile import DeviceProfile
+from .backends import BACKENDS, Backend
+from .native import subgroup_sizes
+
+_KIND_ORDER = {"DiscreteGPU": 0, "IntegratedGPU": 1, "CPU": 3}
+DRIVER_ADVICE = (
+    "install your GPU's driver; on Linux that is a Vulkan driver, such as the package mesa-vulkan-drivers, "
+    "which also runs without a GPU"
+)
+
+
+@dataclass(frozen=True)
+class AdapterInfo:
+    name: str
+    backend: str  # "wgpu" or "dawn"
+    api: str  # "Vulkan", "Metal" or "D3D12"
+    is_software: bool
+    features: frozenset[str]
+    limits: Mapping[str, int]
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.api} through {self.backend}{', software' if self.is_software else ''})"
+
+
+@dataclass(frozen=True)
+class Adapter:
+    backend: Backend
+    handle: Any
+    info: AdapterInfo
+
+    def profile(self) -> DeviceProfile:
+        sizes = subgroup_sizes(self.backend, self.handle) if "subgroups" in self.info.features else None
+        return DeviceProfile(
+            self.info.features, self.info.limits, sizes, self.backend.matrix_configs(self.handle)
+        )
+
+
+def _describe(backend: Backend, handle: Any) -> AdapterInfo:
+    limits = {re.sub("-(.)", lambda dash: dash[1].upper(), name): v for name, v in handle.limits.items()}
+    # Kernels count elements in 32 bits, and an element may be one byte.
+    limits["maxStorageBufferBindingSize"] = min(limits["maxStorageBufferBindingSize"], 2**31)
+    return AdapterInfo(
+        name=handle.info["device"],
+        backend=backend.name,
+        api=handle.info["backend_type"],
+        is_software=handle.info["adapter_type"] == "CPU",
+        features=frozenset(ours for theirs, ours in backend.features.items() if theirs in handle.features),
+        limits=limits,
+    )
+
+
+def _backend_names() -> list[str]:
+    installed = [name for name, backend in BACKENDS.items() if importlib.util.find_spec(backend.package)]
+    wanted = os.environ.get("TORCH_WEBGPU_BACKEND", "").strip().lower()
+    if wanted and wanted not in BACKENDS:
+        raise WebGPUError(f"TORCH_WEBGPU_BACKEND is {wanted!r}; expected 'wgpu' or 'dawn'")
+    if wanted and wanted not in installed:
+        raise WebGPUError(f"TORCH_WEBGPU_BACKEND is {wanted!r}: pip install {BACKENDS[wanted].package}")
+    return [wanted] if wanted else installed
+
+
+def list_adapters() -> list[Adapter]:
+    """The usable adapters, best first."""
+    if sys.platform == "linux":
+        os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())  # Mesa complains without one.
+    checked = os.environ.get("TORCH_WEBGPU_CHECKED", "").strip().lower() not in (
+        "",
+        "0",
+        "false",
+        "no",
+        "off",
+    )
+    adapters = []
+    for name in _backend_names():
+        backend = BACKENDS[name](checked)
+        for handle in backend.module.gpu.enumerate_adapters_sync():
+            # OpenGL gets integer arithmetic wrong.
+            if handle.info["backend_type"] in ("Vulkan", "Metal", "D3D12"):
+                adapters.append(Adapter(backend, handle, _describe(backend, handle)))
+    adapters.sort(key=lambda adapter: _KIND_ORDER.get(adapter.handle.info["adapter_type"], 2))
+    # An index should count GPUs, so one back end's view of them is enough.
+    return [adapter for adapter in adapters if adapter.backend is adapters[0].backend]
+
+
+def choose_adapter(adapters: list[Adapter]) -> Adapter:
+    if not adapters:
+        raise NoAdapterError(f"no WebGPU adapter was found (OpenGL is not used): {DRIVER_ADVICE}")
+    wanted = os.environ.get("TORCH_WEBGPU_ADAPTER", "").strip()
+    if wanted.isdecimal() and int(wanted) < len(adapters):
+        return adapters[int(wanted)]
+    is_index = wanted.isdecimal() and len(wanted) < 3  # "4090" is part of a name.
+    for adapter in adapters:
+        if not is_index and wanted.lower() in adapter.info.name.lower():
+            return adapter
+    choices = "; ".join(f"{index}: {adapter.info}" for index, adapter in enumerate(adapters))
+    raise WebGPUError(f"TORCH_WEBGPU_ADAPTER is {wanted!r}, which matches none of: {choices}")

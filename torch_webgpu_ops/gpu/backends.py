@@ -1,0 +1,88 @@
+"""All that differs between the WebGPU implementations underneath."""
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from ..spec.profile import MatrixConfig
+
+
+class Backend(ABC):
+    """A Python WebGPU package. Making one imports it."""
+
+    name: str
+    package: str
+    _binding: str
+    features: dict[str, str]  # The features that kernels use: the package's name, then WebGPU's.
+
+    def __init__(self, checked: bool) -> None:
+        self.checked = checked
+        self.module = importlib.import_module(self.package)
+        self.api = importlib.import_module(f"{self.package}.backends.{self._binding}._api")
+
+    def request_device(self, adapter: Any) -> Any:
+        """Asking for no limits gives the adapter's own."""
+        return adapter.request_device_sync(required_features=sorted(self.features.keys() & adapter.features))
+
+    def matrix_configs(self, adapter: Any) -> tuple[MatrixConfig, ...]:
+        return ()
+
+    def dialect(self, source: str) -> str:
+        """Standard WGSL, as this back end's compiler wants it."""
+        return source
+
+    @abstractmethod
+    def poller(self, device: Any) -> Callable[[], object]:
+        """A function that runs the callbacks of finished work, and does not block."""
+
+
+class Wgpu(Backend):
+    name = package = "wgpu"
+    _binding = "wgpu_native"
+
+    def __init__(self, checked: bool) -> None:
+        super().__init__(checked=True)
+        self.features = {"shader-f16": "shader-f16", "shader-int64": "shader-int64", "subgroup": "subgroups"}
+
+    def dialect(self, source: str) -> str:
+        return source.replace("enable subgroups;", "")
+
+    def poller(self, device: Any) -> Callable[[], object]:
+        return lambda: self.api.libf.wgpuDevicePoll(device._internal, False, self.api.ffi.NULL)
+
+
+class Dawn(Backend):
+    name = _binding = "dawn"
+    package = "wgpudawn"
+
+    def __init__(self, checked: bool) -> None:
+        super().__init__(checked)
+        names = ("shader-f16", "subgroups", "chromium-experimental-subgroup-matrix")
+        self.features = dict(zip(names, names, strict=True))
+        self._extras = importlib.import_module("wgpudawn.backends.dawn.extras")
+        self._helpers = importlib.import_module("wgpudawn.backends.dawn._helpers")
+        if self._helpers._the_instance is None:  # Else the program has set Dawn up its own way.
+            toggles = ["allow_unsafe_apis", "vulkan_enable_f16_on_nvidia", "use_vulkan_memory_model"]
+            self._extras.set_instance_extras(enable_toggles=toggles)
+
+    def request_device(self, adapter: Any) -> Any:
+        return self._extras.request_device_sync(
+            adapter,
+            required_features=sorted(self.features.keys() & adapter.features),
+            enable_toggles=[] if self.checked else ["disable_robustness"],
+        )
+
+    def matrix_configs(self, adapter: Any) -> tuple[MatrixConfig, ...]:
+        configs = self._extras.get_adapter_properties(adapter).get("subgroup_matrix_configs", [])
+        return tuple(
+            MatrixConfig(c["component_type"], c["result_component_type"], c["m"], c["n"], c["k"])
+            for c in configs
+        )
+
+    def poller(self, device: Any) -> Callable[[], object]:
+        instance = self._helpers.get_wgpu_instance()
+        return lambda: self.api.libf.wgpuInstanceProcessEvents(instance)
+
+
+BACKENDS: dict[str, type[Wgpu] | type[Dawn]] = {"dawn": Dawn, "wgpu": Wgpu}  # The preferred one first.

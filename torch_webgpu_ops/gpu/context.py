@@ -1,0 +1,87 @@
+"""The process's one GPU, started on first use."""
+
+import ctypes
+import os
+import threading
+import warnings
+
+from ..errors import NoAdapterError
+from .adapter import Adapter, choose_adapter, list_adapters
+from .kernels import Kernels
+from .native import Native
+from .pool import Pool
+from .staging import Staging
+from .stream import Stream
+
+_IDLE_LIMIT = 1 << 30
+_SOFTWARE_IDLE_LIMIT = 64 << 20  # A software adapter's buffers are host memory.
+
+
+class Gpu:
+    """Hold `lock` while using any of the parts."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        self.info = adapter.info
+        self.profile = adapter.profile()
+        self.lock = threading.RLock()
+        try:
+            self.native = Native(adapter.backend, adapter.handle)
+        except RuntimeError as fault:
+            raise NoAdapterError(f"{adapter.info} did not start: {fault}") from None
+        self.stream = Stream(self.native)
+        self.kernels = Kernels(self.native)
+        self.staging = Staging(self.native, self.stream)
+        idle_limit = _SOFTWARE_IDLE_LIMIT if self.info.is_software else _IDLE_LIMIT
+        self.pool = Pool(self.native, self.info.limits["maxBufferSize"], idle_limit, self._free_dropped)
+
+    def synchronize(self) -> None:
+        with self.lock:
+            self.staging.wait_idle()
+
+    def _free_dropped(self) -> None:
+        """Memory comes free only once the work that uses it is done."""
+        self.kernels.forget_buffers()
+        self.synchronize()
+
+
+_gpu: Gpu | None = None
+_absence: str | None = None
+_start_lock = threading.Lock()
+
+
+def current_gpu() -> Gpu:
+    """Raises NoAdapterError if this process cannot have one."""
+    return _gpu or _start()
+
+
+def started_gpu() -> Gpu | None:
+    return _gpu
+
+
+def _start() -> Gpu:
+    global _gpu, _absence
+    with _start_lock:
+        if _absence is not None:
+            raise NoAdapterError(_absence)
+        if _gpu is None:
+            try:
+                _gpu = Gpu(choose_adapter(list_adapters()))
+            except NoAdapterError as fault:
+                _absence = str(fault)
+                raise
+            # Tearing a device down can hang, in a forked child or with work queued. The system does it.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(_gpu))
+            if _gpu.info.is_software:
+                warnings.warn(f"{_gpu.info.name} is a software adapter: correct, but slow", stacklevel=2)
+        return _gpu
+
+
+def _disown_after_fork() -> None:
+    global _gpu, _absence, _start_lock
+    if _gpu is not None or _start_lock.locked():
+        _gpu, _start_lock = None, threading.Lock()
+        _absence = "the GPU cannot be used in a forked process; use the 'spawn' start method"
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_after_fork)

@@ -1,0 +1,63 @@
+"""Turns the passes of plans into dispatches, and keeps what that builds."""
+
+import functools
+from collections.abc import Sequence
+
+from ..errors import ShaderError
+from ..spec.plan import PassPlan, Plan, Window
+from .native import COPY_DST, UNIFORM, Dispatch, Handle, Native, Pipeline
+
+_MAX_PIPELINES = 1024
+_MAX_UNIFORMS = 4096
+_MAX_BOUND = 8192
+
+
+def _access(binding: Window | bytes) -> str:
+    if isinstance(binding, bytes):
+        return "Uniform"
+    return "Storage" if binding.writable else "ReadOnlyStorage"
+
+
+class Kernels:
+    def __init__(self, native: Native) -> None:
+        self._native = native
+        self._pipeline = functools.lru_cache(_MAX_PIPELINES)(self._compile)
+        self._uniform = functools.lru_cache(_MAX_UNIFORMS)(self._create_uniform)
+        self._bound: dict[tuple[object, ...], list[Dispatch]] = {}
+        self.compiled = 0
+
+    def bind(self, plan: Plan, buffers: Sequence[Handle]) -> list[Dispatch]:
+        """`buffers` holds one handle, or None, for each of `plan.tensors`."""
+        key = (plan, *buffers)
+        dispatches = self._bound.get(key)
+        if dispatches is None:
+            if len(self._bound) >= _MAX_BOUND:
+                self._bound.clear()
+            dispatches = self._bound[key] = [self._bind_pass(step, buffers) for step in plan.passes]
+        return dispatches
+
+    def forget_buffers(self) -> None:
+        """A bind group keeps its buffers alive."""
+        self._bound.clear()
+
+    def _bind_pass(self, step: PassPlan, buffers: Sequence[Handle]) -> Dispatch:
+        try:
+            pipeline = self._pipeline(step.source, tuple(map(_access, step.bindings)))
+        except ShaderError as fault:
+            raise ShaderError(f"the shader of {step.name} does not compile:\n{fault}") from None
+        windows = [
+            (self._uniform(item), 0, len(item))
+            if isinstance(item, bytes)
+            else (buffers[item.tensor], item.start, item.size)
+            for item in step.bindings
+        ]
+        return Dispatch(pipeline.handle, self._native.create_bind_group(pipeline, windows), *step.grid)
+
+    def _compile(self, source: str, access: tuple[str, ...]) -> Pipeline:
+        self.compiled += 1
+        return self._native.create_pipeline(source, access)
+
+    def _create_uniform(self, content: bytes) -> Handle:
+        buffer = self._native.create_buffer(len(content), UNIFORM | COPY_DST)
+        self._native.write(buffer, content)
+        return buffer

@@ -1,0 +1,237 @@
+"""The WebGPU C API. The Python classes above it cost ten times as much a call.
+
+This is private to wgpu and wgpudawn, so pyproject.toml pins both. Callers hold the GPU's lock.
+"""
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..errors import DeviceError, ShaderError
+from .backends import Backend
+
+Handle = Any
+MAP_READ, MAP_WRITE, COPY_SRC, COPY_DST, UNIFORM, STORAGE = 0x1, 0x2, 0x4, 0x8, 0x40, 0x80
+_SPIN_SECONDS = 0.005  # Sleeping wakes late, which would dominate a short wait.
+
+
+class OutOfMemoryError(DeviceError, torch.OutOfMemoryError):
+    """The GPU has no room for a buffer."""
+
+
+class Pipeline(NamedTuple):
+    handle: Handle
+    layout: Handle
+
+
+class Dispatch(NamedTuple):
+    pipeline: Handle
+    bind_group: Handle
+    x: int
+    y: int
+    z: int
+
+
+class Copy(NamedTuple):
+    source: Handle
+    source_start: int
+    target: Handle
+    target_start: int
+    size: int
+
+
+def subgroup_sizes(backend: Backend, adapter: Any) -> tuple[int, int] | None:
+    """Both packages show placeholders in `adapter.info`; the C struct has the real sizes."""
+    info = backend.api.ffi.new("WGPUAdapterInfo *")
+    backend.api.lib.wgpuAdapterGetInfo(adapter._internal, info)
+    return (info.subgroupMinSize, info.subgroupMaxSize) if info.subgroupMinSize else None
+
+
+class Mapping:
+    """A request to map a buffer. `status` is None until it is answered."""
+
+    def __init__(self) -> None:
+        self.status: int | None = None
+
+
+class Native:
+    def __init__(self, backend: Backend, adapter: Any) -> None:
+        self._backend = backend
+        self._device_object = backend.request_device(adapter)
+        self._device, self._queue = self._device_object._internal, self._device_object.queue._internal
+        # Calls through `_checked` raise on an error. Those through `_lib` leave it for the next `finish`.
+        self._ffi, self._lib, self._checked = backend.api.ffi, backend.api.lib, backend.api.libf
+        self._fault = backend.module.GPUError
+        self._poll = backend.poller(self._device_object)
+        # Any thread may drop a handle, and so may a forked child: releases wait for the next submit.
+        self._dropped: dict[str, deque[Handle]] = {
+            kind: deque() for kind in ("BindGroup", "ComputePipeline", "BindGroupLayout", "Buffer")
+        }
+        self._mappings: dict[int, Mapping] = {}
+        self._tickets = itertools.count(1)
+        self._interruptions: list[BaseException] = []
+        self._on_mapped = self._ffi.callback(
+            "WGPUBufferMapCallback",
+            self._answer,
+            onerror=lambda _, error, __: self._interruptions.append(error),
+        )
+
+    def _own(self, kind: str, handle: Handle) -> Handle:
+        return self._ffi.gc(handle, self._dropped[kind].append)
+
+    def release_dropped(self) -> None:
+        for kind, handles in self._dropped.items():
+            while handles:
+                getattr(self._lib, f"wgpu{kind}Release")(handles.popleft())
+
+    def create_buffer(self, size: int, usage: int) -> Handle:
+        descriptor = self._ffi.new("WGPUBufferDescriptor *", {"size": size, "usage": usage})
+        try:
+            return self._own("Buffer", self._checked.wgpuDeviceCreateBuffer(self._device, descriptor))
+        except self._fault as fault:
+            if "lost" in str(fault).lower():
+                raise _lost(fault) from None
+            raise OutOfMemoryError(f"the GPU has no room for {size:,} bytes: {fault}") from None
+
+    def create_pipeline(self, source: str, access: Sequence[str]) -> Pipeline:
+        """`access` is "Uniform", "ReadOnlyStorage" or "Storage" for each binding."""
+        ffi, lib, checked, device = self._ffi, self._lib, self._checked, self._device
+        code, main = (ffi.new("char[]", text.encode()) for text in (self._backend.dialect(source), "main"))
+        chain = {"sType": lib.WGPUSType_ShaderSourceWGSL}
+        wgsl = ffi.new("WGPUShaderSourceWGSL *", {"chain": chain, "code": [code, len(code) - 1]})
+        entries = ffi.new("WGPUBindGroupLayoutEntry[]", len(access))
+        for index, (entry, kind) in enumerate(zip(entries, access, strict=True)):
+            entry.binding, entry.visibility = index, self._backend.module.ShaderStage.COMPUTE
+            entry.buffer.type = getattr(lib, f"WGPUBufferBindingType_{kind}")
+        try:
+            descriptor = ffi.new("WGPUShaderModuleDescriptor *", [ffi.addressof(wgsl.chain)])
+            module = checked.wgpuDeviceCreateShaderModule(device, descriptor)
+            descriptor = ffi.new(
+                "WGPUBindGroupLayoutDescriptor *", {"entryCount": len(access), "entries": entries}
+            )
+            group = self._own("BindGroupLayout", checked.wgpuDeviceCreateBindGroupLayout(device, descriptor))
+            groups = ffi.new("WGPUBindGroupLayout[]", [group])
+            fields = {"bindGroupLayoutCount": 1, "bindGroupLayouts": groups}
+            layout = checked.wgpuDeviceCreatePipelineLayout(
+                device, ffi.new("WGPUPipelineLayoutDescriptor *", fields)
+            )
+            fields = {"layout": layout, "compute": {"module": module, "entryPoint": [main, len(main) - 1]}}
+            handle = checked.wgpuDeviceCreateComputePipeline(
+                device, ffi.new("WGPUComputePipelineDescriptor *", fields)
+            )
+        except self._fault as fault:
+            raise ShaderError(str(fault)) from None
+        lib.wgpuShaderModuleRelease(module)
+        lib.wgpuPipelineLayoutRelease(layout)
+        return Pipeline(self._own("ComputePipeline", handle), group)
+
+    def create_bind_group(self, pipeline: Pipeline, windows: Sequence[tuple[Handle, int, int]]) -> Handle:
+        ffi = self._ffi
+        entries = ffi.new(
+            "WGPUBindGroupEntry[]", [(ffi.NULL, i, *window) for i, window in enumerate(windows)]
+        )
+        fields = {"layout": pipeline.layout, "entryCount": len(windows), "entries": entries}
+        try:
+            group = self._checked.wgpuDeviceCreateBindGroup(
+                self._device, ffi.new("WGPUBindGroupDescriptor *", fields)
+            )
+        except self._fault as fault:
+            raise DeviceError(f"the GPU refused a kernel's buffers: {fault}") from None
+        return self._own("BindGroup", group)
+
+    def write(self, buffer: Handle, data: bytes) -> None:
+        """Takes effect before the next submit's commands."""
+        try:
+            self._checked.wgpuQueueWriteBuffer(self._queue, buffer, 0, data, len(data))
+        except self._fault as fault:
+            raise _lost(fault) from None
+
+    def submit(self, commands: list[Dispatch | Copy]) -> None:
+        """Empties the list. An interruption leaves it either all submitted or all there."""
+        lib, null = self._lib, self._ffi.NULL
+        encoder = lib.wgpuDeviceCreateCommandEncoder(self._device, null)
+        for kind, run in itertools.groupby(commands, type):
+            if kind is Copy:
+                for copy in run:
+                    lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, *copy)
+            else:
+                self._encode_pass(encoder, run)
+        try:
+            # Submitting an invalid command buffer aborts the process in wgpu-native.
+            finished = self._checked.wgpuCommandEncoderFinish(encoder, null)
+        except self._fault as fault:
+            commands.clear()
+            raise _lost(fault) from None
+        try:
+            lib.wgpuQueueSubmit(self._queue, 1, [finished])
+        finally:
+            commands.clear()
+        lib.wgpuCommandBufferRelease(finished)
+        lib.wgpuCommandEncoderRelease(encoder)
+        self.release_dropped()
+
+    def _encode_pass(self, encoder: Handle, dispatches: Any) -> None:
+        lib, null = self._lib, self._ffi.NULL
+        set_pipeline, set_group = (
+            lib.wgpuComputePassEncoderSetPipeline,
+            lib.wgpuComputePassEncoderSetBindGroup,
+        )
+        dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
+        compute = lib.wgpuCommandEncoderBeginComputePass(encoder, null)
+        for pipeline, group, x, y, z in dispatches:
+            set_pipeline(compute, pipeline)
+            set_group(compute, 0, group, 0, null)
+            dispatch(compute, x, y, z)
+        lib.wgpuComputePassEncoderEnd(compute)
+        lib.wgpuComputePassEncoderRelease(compute)
+
+    def request_map(self, buffer: Handle, mode: int, size: int) -> Mapping:
+        ticket = next(self._tickets)
+        mapping = self._mappings[ticket] = Mapping()
+        null = self._ffi.NULL
+        callback = (null, self._lib.WGPUCallbackMode_AllowProcessEvents, self._on_mapped)
+        try:
+            self._checked.wgpuBufferMapAsync(
+                buffer, mode, 0, size, (*callback, self._ffi.cast("void *", ticket), null)
+            )
+        except self._fault as fault:
+            raise _lost(fault) from None
+        return mapping
+
+    def _answer(self, status: int, _message: Any, ticket: Any, _unused: Any) -> None:
+        self._mappings.pop(int(self._ffi.cast("uintptr_t", ticket))).status = status
+
+    def wait(self, mapping: Mapping) -> None:
+        """Polls rather than blocks, so that Ctrl-C gets through."""
+        start = time.perf_counter()
+        while mapping.status is None:
+            try:
+                self._poll()
+            except self._fault as fault:
+                raise _lost(fault) from None
+            if self._interruptions:
+                raise self._interruptions.pop()
+            if mapping.status is None and time.perf_counter() - start > _SPIN_SECONDS:
+                time.sleep(1e-4)
+        if mapping.status != self._lib.WGPUMapAsyncStatus_Success:
+            raise _lost("a buffer could not be mapped")
+
+    def mapped_bytes(self, buffer: Handle, mode: int, size: int) -> Any:
+        """A Python buffer that dangles after `unmap`."""
+        lib = self._lib
+        locate = lib.wgpuBufferGetMappedRange if mode == MAP_WRITE else lib.wgpuBufferGetConstMappedRange
+        address = locate(buffer, 0, size)
+        if not address:
+            raise _lost("a mapped buffer has no memory")
+        return self._ffi.buffer(address, size)
+
+    def unmap(self, buffer: Handle) -> None:
+        self._lib.wgpuBufferUnmap(buffer)
+
+
+def _lost(cause: object) -> DeviceError:
+    return DeviceError(f"the GPU failed or was lost, and its data with it; restart the process ({cause})")

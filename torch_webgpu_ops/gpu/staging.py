@@ -1,0 +1,131 @@
+"""Moves bytes between contiguous CPU tensors and GPU buffers, through kept staging buffers.
+
+Large transfers go in chunks, so that the CPU copies one while the bus moves another. A staging
+buffer leaves its list while in use, so an interruption discards it: reusing it could abort.
+"""
+
+import ctypes
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from .native import COPY_DST, COPY_SRC, MAP_READ, MAP_WRITE, STORAGE, Copy, Handle, Mapping, Native
+from .stream import Stream
+
+CHUNK = 8 << 20
+RING = 4
+_DIRECT_LIMIT = 128 << 10  # Below this, a plain write and a plain copy beat staging and threads.
+
+
+class _Piece(NamedTuple):
+    """Bytes of a tensor, and where they pass through a staging buffer."""
+
+    tensor: torch.Tensor
+    start: int
+    size: int
+    staged_at: int
+
+
+def _words(nbytes: int) -> int:
+    return -(-nbytes // 4) * 4
+
+
+def _bytes(tensor: torch.Tensor, start: int, size: int) -> torch.Tensor:
+    return torch.frombuffer((ctypes.c_char * size).from_address(tensor.data_ptr() + start), dtype=torch.uint8)
+
+
+class Staging:
+    def __init__(self, native: Native, stream: Stream) -> None:
+        self._native, self._stream = native, stream
+        self._outgoing: deque[tuple[Handle, Mapping]] = deque()
+        self._incoming: list[Handle] = []
+        self._marker = native.create_buffer(4, STORAGE | COPY_SRC)
+        self._unsubmitted = 0
+
+    def upload(self, tensor: torch.Tensor, buffer: Handle) -> None:
+        """Fill the buffer from its start. The tensor is free to change once this returns."""
+        nbytes = tensor.nbytes
+        if nbytes > _DIRECT_LIMIT:
+            for start in range(0, nbytes, CHUNK):
+                self._upload_chunk(tensor, buffer, start, min(CHUNK, nbytes - start))
+        elif nbytes:
+            self._stream.flush()  # A write would overtake work that is still queued.
+            self._native.write(buffer, ctypes.string_at(tensor.data_ptr(), nbytes) + bytes(-nbytes % 4))
+            self._unsubmitted += nbytes + 4096
+            if self._unsubmitted > CHUNK:  # Writes pile up in host memory until a submit.
+                self._unsubmitted = 0
+                self._stream.submit()
+
+    def _upload_chunk(self, tensor: torch.Tensor, buffer: Handle, start: int, size: int) -> None:
+        native = self._native
+        if len(self._outgoing) < RING:
+            staging = native.create_buffer(CHUNK, MAP_WRITE | COPY_SRC)
+            mapping = native.request_map(staging, MAP_WRITE, CHUNK)
+        else:
+            staging, mapping = self._outgoing.popleft()
+        native.wait(mapping)
+        mapped = torch.frombuffer(
+            native.mapped_bytes(staging, MAP_WRITE, CHUNK), dtype=torch.uint8, count=size
+        )
+        mapped.copy_(_bytes(tensor, start, size))
+        native.unmap(staging)
+        self._stream.submit(Copy(staging, 0, buffer, start, _words(size)))
+        self._outgoing.append((staging, native.request_map(staging, MAP_WRITE, CHUNK)))
+
+    def download(self, reads: Sequence[tuple[Handle, int, torch.Tensor]]) -> None:
+        """Fill each tensor from a buffer and a first byte. Submits queued work, and waits for it."""
+        in_flight: deque[tuple[Handle, Mapping, int, list[_Piece]]] = deque()
+        for copies, pieces in _chunks(reads):
+            if len(in_flight) == RING:
+                self._land(*in_flight.popleft())
+            native = self._native
+            staging = (
+                self._incoming.pop() if self._incoming else native.create_buffer(CHUNK, MAP_READ | COPY_DST)
+            )
+            self._stream.submit(
+                *(Copy(source, start, staging, at, size) for source, start, at, size in copies)
+            )
+            used = sum(copy[-1] for copy in copies)
+            in_flight.append((staging, native.request_map(staging, MAP_READ, used), used, pieces))
+        for chunk in in_flight:
+            self._land(*chunk)
+
+    def _land(self, staging: Handle, mapping: Mapping, used: int, pieces: list[_Piece]) -> None:
+        self._native.wait(mapping)
+        mapped = self._native.mapped_bytes(staging, MAP_READ, used)
+        for tensor, start, size, at in pieces:
+            if size > _DIRECT_LIMIT:
+                _bytes(tensor, start, size).copy_(
+                    torch.frombuffer(mapped, dtype=torch.uint8, offset=at, count=size)
+                )
+            else:
+                ctypes.memmove(tensor.data_ptr() + start, mapped[at : at + size], size)
+        self._native.unmap(staging)
+        self._incoming.append(staging)
+
+    def wait_idle(self) -> None:
+        self.download([(self._marker, 0, torch.empty(4, dtype=torch.uint8, device="cpu"))])
+
+
+_Chunk = tuple[list[tuple[Handle, int, int, int]], list[_Piece]]
+
+
+def _chunks(reads: Sequence[tuple[Handle, int, torch.Tensor]]) -> list[_Chunk]:
+    """Pack the reads into staging-sized groups of word-aligned copies."""
+    chunks: list[_Chunk] = []
+    used = CHUNK
+    for buffer, first, tensor in reads:
+        done, nbytes = 0, tensor.nbytes
+        while done < nbytes:
+            if used == CHUNK:
+                chunks.append(([], []))
+                used = 0
+            skew = (first + done) % 4
+            size = min(nbytes - done, CHUNK - used - skew)
+            chunks[-1][0].append((buffer, first + done - skew, used, _words(skew + size)))
+            chunks[-1][1].append(_Piece(tensor, done, size, used + skew))
+            used += _words(skew + size)
+            done += size
+    return chunks
