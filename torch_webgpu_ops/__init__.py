@@ -1,0 +1,14 @@
+"""PyTorch on any GPU, through WebGPU. Importing this registers `torch.ops.webgpu.*` and touches no GPU."""
+
+from .errors import NoVariantError, WebGPUError
+from .gpu import context as _context
+from .gpu.adapter import AdapterInfo as _AdapterInfo
+from .ops.registry import explain
+from .runtime.settings import options, trace
+
+__all__ = ["NoVariantError", "WebGPUError", "adapter_info", "explain", "options", "trace"]
+
+
+def adapter_info() -> _AdapterInfo:
+    """The adapter in use: `.name`, `.backend`, `.api`, `.is_software`, `.features` and `.limits`."""
+    return _context.current_gpu().info

@@ -1,0 +1,5 @@
+"""One file per op: its schema, what it accepts, what it means in torch, and its gradient."""
+
+from . import add, bitshift, fused_matmul, grid_sample, ngram_hash_mapping
+
+__all__ = ["add", "bitshift", "fused_matmul", "grid_sample", "ngram_hash_mapping"]

@@ -1,0 +1,108 @@
+"""The hashed n-gram lookup of an Engram layer. It carries the last tokens from call to call."""
+
+import torch
+
+from ..errors import InvalidArgumentError
+from ..runtime.execute import Request
+from ..runtime.planning import dtype_name
+from .checks import require_one_dtype, require_shape, require_usable, shape_of
+from .registry import Op, register
+
+
+def validate(
+    input_ids: torch.Tensor,
+    multipliers: torch.Tensor,
+    vocab_sizes: torch.Tensor,
+    past_ids: torch.Tensor | None = None,
+    head_offsets: torch.Tensor | None = None,
+    segment_ids: torch.Tensor | None = None,
+    *,
+    max_ngram_size: int,
+    n_head_per_ngram: int,
+    pad_id: int,
+    eos_token_id: int | None = None,
+    reset_on_eos: bool = False,
+) -> Request:
+    tables = {"multipliers": multipliers, "vocab_sizes": vocab_sizes}
+    require_one_dtype(input_ids=input_ids, **tables, past_ids=past_ids, head_offsets=head_offsets)
+    dtype = input_ids.dtype
+    if dtype not in (torch.int32, torch.int64):
+        raise InvalidArgumentError(f"input_ids is {dtype_name(dtype)}; expected int32 or int64")
+    if input_ids.dim() != 2:
+        raise InvalidArgumentError(f"input_ids is {shape_of(input_ids)}; expected [batch, sequence]")
+    for name, value, least in (
+        ("max_ngram_size", max_ngram_size, 2),
+        ("n_head_per_ngram", n_head_per_ngram, 1),
+    ):
+        if value < least:
+            raise InvalidArgumentError(f"{name} is {value}; expected at least {least}")
+    for name, token in (("pad_id", pad_id), ("eos_token_id", eos_token_id)):
+        if token is not None and not torch.iinfo(dtype).min <= token <= torch.iinfo(dtype).max:
+            raise InvalidArgumentError(f"{name} is {token}; expected a value that fits {dtype_name(dtype)}")
+    batch, length = input_ids.shape
+    history = max_ngram_size - 1
+    heads = history * n_head_per_ngram
+    require_shape("multipliers", multipliers, [max_ngram_size], "[max_ngram_size]")
+    require_shape("vocab_sizes", vocab_sizes, [heads], "[(max_ngram_size - 1) * n_head_per_ngram]")
+    require_shape("head_offsets", head_offsets, [heads], "the shape of vocab_sizes")
+    require_shape("past_ids", past_ids, [batch, history], "[batch, max_ngram_size - 1]")
+    require_shape("segment_ids", segment_ids, [batch, length], "the shape of input_ids")
+    if segment_ids is not None:
+        require_usable("segment_ids", segment_ids)
+        if segment_ids.dtype != torch.int32:
+            raise InvalidArgumentError(f"segment_ids is {dtype_name(segment_ids.dtype)}; expected int32")
+    attrs = {"max_ngram_size": max_ngram_size, "n_head_per_ngram": n_head_per_ngram, "pad_id": pad_id}
+    if eos_token_id is not None:  # Without one, there is nothing to reset on.
+        attrs |= {"eos_token_id": eos_token_id, "reset_on_eos": int(reset_on_eos)}
+    tensors = (input_ids, multipliers, vocab_sizes, past_ids, head_offsets, segment_ids)
+    return Request("ngram_hash_mapping", tensors, attrs, [[batch, length, heads], [batch, history]])
+
+
+def check_values(request: Request) -> None:
+    sizes = request.tensors[2]
+    if sizes is not None and sizes.is_cpu and (least := min(sizes.tolist())) <= 0:
+        raise InvalidArgumentError(f"ngram_hash_mapping: vocab_sizes holds {least}; expected positive sizes")
+
+
+def reference(
+    input_ids: torch.Tensor,
+    multipliers: torch.Tensor,
+    vocab_sizes: torch.Tensor,
+    past_ids: torch.Tensor | None = None,
+    head_offsets: torch.Tensor | None = None,
+    segment_ids: torch.Tensor | None = None,
+    *,
+    max_ngram_size: int,
+    n_head_per_ngram: int,
+    pad_id: int,
+    eos_token_id: int | None = None,
+    reset_on_eos: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    batch, length = input_ids.shape
+    history = max_ngram_size - 1
+    filler = pad_id if eos_token_id is None else eos_token_id
+    if past_ids is None:
+        past_ids = input_ids.new_full((batch, history), filler)
+    tokens = torch.cat([past_ids, input_ids], dim=1)
+    positions = torch.arange(length, device="cpu")
+    masked = torch.zeros_like(input_ids, dtype=torch.bool)
+    mix = input_ids * multipliers[0]
+    mixes = []
+    for back in range(1, max_ngram_size):
+        earlier = tokens[:, history - back : history - back + length]
+        if reset_on_eos and eos_token_id is not None:
+            masked |= earlier == eos_token_id
+        if segment_ids is not None:
+            masked |= segment_ids[:, (positions - back).clamp(min=0)] != segment_ids
+        mix = mix ^ (earlier.masked_fill(masked, filler) * multipliers[back])
+        mixes.append(mix)
+    hashes = torch.stack(mixes, dim=-1).repeat_interleave(n_head_per_ngram, dim=-1) % vocab_sizes.clamp(min=1)
+    return hashes if head_offsets is None else hashes + head_offsets, tokens[:, length:].clone()
+
+
+register(
+    Op("ngram_hash_mapping", validate, reference, check_values),
+    "(Tensor input_ids, Tensor multipliers, Tensor vocab_sizes, Tensor? past_ids=None, "
+    "Tensor? head_offsets=None, Tensor? segment_ids=None, *, int max_ngram_size, int n_head_per_ngram, "
+    "int pad_id, int? eos_token_id=None, bool reset_on_eos=False) -> (Tensor, Tensor)",
+)

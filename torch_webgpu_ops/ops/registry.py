@@ -1,0 +1,72 @@
+"""Makes an op's parts into `torch.ops.webgpu.<name>`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..errors import InvalidArgumentError
+from ..runtime.execute import Request, execute
+from ..runtime.explanation import Explanation, explain_request
+
+LIBRARY = torch.library.Library("webgpu", "DEF")
+
+
+@dataclass(frozen=True)
+class Op:
+    """`validate` and `reference` take the op's own arguments."""
+
+    name: str
+    validate: Callable[..., Request]  # Reads no tensor's data, so it serves fake tensors too.
+    reference: Callable[..., Any]
+    check_values: Callable[[Request], None] | None = None
+
+    def request(self, *args: Any, **kwargs: Any) -> Request:
+        try:
+            return self.validate(*args, **kwargs)
+        except InvalidArgumentError as fault:
+            raise InvalidArgumentError(f"{self.name}: {fault}") from None
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        request = self.request(*args, **kwargs)
+        if self.check_values:
+            self.check_values(request)
+
+        def reference() -> Any:
+            results = self.reference(*args, **kwargs)
+            return results if isinstance(results, tuple) else (results,)
+
+        return _unwrap(execute(request, reference))
+
+    def fake(self, *args: Any, **kwargs: Any) -> Any:
+        request = self.request(*args, **kwargs)
+        return _unwrap([args[0].new_empty(shape) for shape in request.output_shapes])
+
+
+OPS: dict[str, Op] = {}
+
+
+def _unwrap(results: Any) -> Any:
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def register(op: Op, signature: str) -> None:
+    LIBRARY.define(op.name + signature, tags=[torch.Tag.pt2_compliant_tag])
+    LIBRARY.impl(op.name, op.run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"webgpu::{op.name}", op.fake, lib=LIBRARY)
+    OPS[op.name] = op
+
+
+def register_gradient(name: str, save: Callable[..., None], backward: Callable[..., Any]) -> None:
+    torch.library.register_autograd(f"webgpu::{name}", backward, setup_context=save, lib=LIBRARY)
+
+
+def explain(op: Any, /, *args: Any, **kwargs: Any) -> Explanation:
+    """Say which variant `op(*args, **kwargs)` would run, and why the others lose. Runs nothing."""
+    name = op if isinstance(op, str) else str(op).removeprefix("webgpu.").removesuffix(".default")
+    if name not in OPS:
+        raise InvalidArgumentError(
+            f"explain: op is {op!r}; expected one of torch.ops.webgpu.{{{', '.join(OPS)}}}"
+        )
+    return explain_request(OPS[name].request(*args, **kwargs))

@@ -1,0 +1,21 @@
+"""What happens when a valid call has no kernel."""
+
+import re
+import warnings
+
+from ..errors import NoVariantError
+from .settings import Settings
+
+_warned: set[tuple[str, str]] = set()
+
+
+def permit_fallback(op: str, reason: str, settings: Settings) -> None:
+    """Returns if torch may compute the call instead."""
+    policy = settings.fallback_policy
+    if policy == "error":
+        raise NoVariantError(f"{op}: no kernel takes this call: {reason}") from None
+    settings.record(op, None, reason)
+    kind = (op, re.sub(r"\b\d+\b", "", reason))  # Other sizes are not another reason.
+    if policy == "warn" and kind not in _warned:
+        _warned.add(kind)
+        warnings.warn(f"{op} falls back to torch on the CPU: {reason}", stacklevel=2)

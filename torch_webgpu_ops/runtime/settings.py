@@ -1,0 +1,95 @@
+"""`options` and `trace`: settings that hold for a block of code, on its thread."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from ..errors import InvalidArgumentError
+from ..spec.catalog import BUILTIN, Catalog, open_catalog
+
+_POLICIES = ("warn", "allow", "error")
+# Torch's own thread-local state follows a backward pass onto autograd's threads; Python's does not.
+_KEY = "torch_webgpu_ops"
+
+
+@dataclass(frozen=True)
+class TracedCall:
+    op: str
+    variant: str | None  # None for a fallback.
+    reason: str | None = None  # Why it fell back.
+
+
+@dataclass(frozen=True)
+class Settings:
+    fallback: str | None = None
+    variant: str | None = None
+    catalog: Catalog = BUILTIN
+    traces: tuple[list[TracedCall], ...] = ()
+
+    @property
+    def fallback_policy(self) -> str:
+        return self.fallback or _policy(
+            "TORCH_WEBGPU_FALLBACK", os.environ.get("TORCH_WEBGPU_FALLBACK") or "warn"
+        )
+
+    def record(self, op: str, variant: str | None, reason: str | None = None) -> None:
+        for calls in self.traces:
+            calls.append(TracedCall(op, variant, reason))
+
+
+_DEFAULTS = Settings()
+
+
+def current_settings() -> Settings:
+    return torch._C._get_obj_in_tls(_KEY) if torch._C._is_key_in_tls(_KEY) else _DEFAULTS
+
+
+def _policy(name: str, value: object) -> str:
+    policy = str(value).strip().lower()
+    if policy not in _POLICIES:
+        raise InvalidArgumentError(f"{name} is {value!r}; expected 'warn', 'allow' or 'error'")
+    return policy
+
+
+@contextlib.contextmanager
+def using(settings: Settings) -> Iterator[None]:
+    outer = current_settings()
+    torch._C._stash_obj_in_tls(_KEY, settings)
+    try:
+        yield
+    finally:
+        torch._C._stash_obj_in_tls(_KEY, outer)
+
+
+@contextlib.contextmanager
+def options(
+    *, fallback: str | None = None, variant: str | None = None, specs: str | os.PathLike[str] | None = None
+) -> Iterator[None]:
+    """Change how ops run inside the block. What is not given stays as it is.
+
+    fallback: what to do when no kernel takes a call: "warn", "allow" or "error".
+    variant: the id of the one variant to use.
+    specs: a folder of manifests that replace ours of the same domain and name.
+    """
+    outer = current_settings()
+    inner = replace(
+        outer,
+        fallback=outer.fallback if fallback is None else _policy("options: fallback", fallback),
+        variant=outer.variant if variant is None else variant,
+        catalog=outer.catalog if specs is None else open_catalog(Path(specs).expanduser()),
+    )
+    with using(inner):
+        yield
+
+
+@contextlib.contextmanager
+def trace() -> Iterator[list[TracedCall]]:
+    """Collect the calls made inside the block. Each has `.op`, `.variant` and `.reason`."""
+    calls: list[TracedCall] = []
+    outer = current_settings()
+    with using(replace(outer, traces=(*outer.traces, calls))):
+        yield calls
