@@ -1,0 +1,74 @@
+"""For each op, calls that between them fit every variant."""
+
+import torch
+from support import random_tensor
+
+INTEGERS = [torch.uint8, torch.uint32, torch.int8, torch.int16, torch.int32, torch.int64]
+_BINARY_SHAPES = [
+    ((33, 32), (33, 32)),
+    ((33, 32), ()),
+    ((1,), (33, 32)),
+    ((7, 5), (7, 5)),
+    ((4, 3), (3,)),
+    ((5, 1, 48), (3, 1)),
+    ((2, 3, 16), (16,)),
+]
+
+
+def add():
+    for dtype in (torch.float32, torch.float16, torch.bfloat16, *INTEGERS):
+        for shapes in _BINARY_SHAPES:
+            yield [random_tensor(shape, dtype) for shape in shapes], {}
+
+
+def shift_amounts(shape, dtype):
+    return torch.randint(-2, 8 * dtype.itemsize + 3, shape).to(dtype)
+
+
+def bitshift():
+    for index, dtype in enumerate(INTEGERS):
+        for other, (x, y) in enumerate(_BINARY_SHAPES):
+            direction = ("LEFT", "RIGHT")[(index + other) % 2]
+            yield [random_tensor(x, dtype), shift_amounts(y, dtype), direction], {}
+
+
+def grid_sample():
+    choices = [
+        (torch.float32, {"mode": "bilinear", "padding_mode": "zeros"}),
+        (torch.float16, {"mode": "bicubic", "padding_mode": "reflection", "align_corners": True}),
+        (torch.bfloat16, {"mode": "nearest", "padding_mode": "border"}),
+    ]
+    for dtype, kwargs in choices:
+        for shape, points in (((2, 11, 5, 7), (3, 9, 2)), ((2, 3, 3, 5, 7), (2, 3, 5, 3))):
+            yield [random_tensor(shape, dtype), random_tensor((2, *points), dtype)], kwargs
+
+
+def ngram_arguments(dtype, batch, length, order, heads):
+    count = (order - 1) * heads
+    sizes = torch.randint(646_400, 16_000_000, (count,), dtype=dtype)
+    tensors = [torch.randint(0, 130_000, (batch, length), dtype=dtype), random_tensor((order,), dtype), sizes]
+    return tensors, {"max_ngram_size": order, "n_head_per_ngram": heads, "pad_id": 2}
+
+
+def ngram_hash_mapping():
+    for dtype in (torch.int32, torch.int64):
+        for batch, length, order, heads in ((3, 1100, 4, 3), (2, 1, 3, 1)):
+            tensors, kwargs = ngram_arguments(dtype, batch, length, order, heads)
+            yield tensors, kwargs
+            yield [*tensors, random_tensor((batch, order - 1), dtype)], kwargs
+
+
+def fused_matmul():
+    single, half = torch.float32, torch.float16
+    products = [
+        (single, (1, 67), (67, 132), {}),
+        (half, (3, 2056), (9, 2056), {"trans_b": True, "alpha": 0.5}),
+        (single, (520, 36), (36, 516), {"alpha": -2.0}),
+        (half, (2, 1, 65, 33), (3, 33, 67), {}),
+        (half, (65, 2, 32), (2, 32, 64), {"trans_batch_a": True}),
+        (half, (64, 40), (128, 64), {"trans_a": True, "trans_b": True}),
+        (half, (18, 1024), (1024, 64), {"alpha": 0.25}),
+        (torch.bfloat16, (7, 5, 3), (7, 3, 6), {"bias": random_tensor((6,), torch.bfloat16)}),
+    ]
+    for dtype, a, b, kwargs in products:
+        yield [random_tensor(a, dtype), random_tensor(b, dtype)], kwargs

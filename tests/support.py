@@ -1,0 +1,78 @@
+"""Helpers that the tests share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+import torch_webgpu_ops as wg
+
+ROOT = Path(__file__).parents[1]
+REFERENCE_MANIFESTS = ROOT.parent / "shared" / "manifests"
+FLOATS = [torch.float32, torch.float16, torch.bfloat16]
+ops = torch.ops.webgpu
+
+needs_reference_manifests = pytest.mark.skipif(
+    not REFERENCE_MANIFESTS.is_dir(), reason="the reference manifests are not beside this checkout"
+)
+
+
+def on_gpu(op, *args, variant=None, **kwargs):
+    """Call the op, and assert that a kernel ran: `variant` if given, else the one that `explain` names."""
+    with wg.options(fallback="error"), wg.trace() as calls:
+        result = op(*args, **kwargs)
+    expected = variant or wg.explain(op, *args, **kwargs).variant
+    assert expected is not None
+    assert [call.variant for call in calls] == [expected]
+    return result
+
+
+def assert_rounded(actual, exact, dtype, noise=0.0):
+    """`actual` is `exact` rounded once to `dtype`, give or take the `noise` of float32 arithmetic."""
+    assert (actual.dtype, actual.shape) == (dtype, exact.shape)
+    assert actual.is_contiguous()
+    limits = torch.finfo(dtype)
+    bound = exact.abs() * limits.eps / 2 + limits.smallest_normal * limits.eps + noise
+    excess = (actual.double() - exact).abs() - bound
+    assert bool((excess <= 0).all()), f"off by {excess.max()} more than allowed"
+
+
+def random_tensor(shape, dtype):
+    if dtype.is_floating_point:
+        return torch.randn(shape).to(dtype)
+    if dtype == torch.bool:
+        return torch.rand(shape) < 0.5
+    return torch.randint(0, 256, (*shape, dtype.itemsize), dtype=torch.uint8).view(dtype).squeeze(-1)
+
+
+def scramble(tensor, rng):
+    """The same values with other strides and a storage offset."""
+    order = rng.sample(range(tensor.dim()), tensor.dim())
+    step, offset = rng.choice([1, 1, 2]), rng.choice([0, 1, 3])
+    store = torch.zeros(tensor.numel() * step + offset, dtype=tensor.dtype, device=tensor.device)
+    view = store[offset::step].view([tensor.shape[axis] for axis in order])
+    return view.permute([order.index(axis) for axis in range(tensor.dim())]).copy_(tensor)
+
+
+def broadcast_pair(rng, sizes=(1, 2, 3, 4, 5, 8, 16)):
+    shape = [rng.choice(sizes) for _ in range(rng.randint(0, 4))]
+    return [[size if rng.random() < 0.7 else 1 for size in shape[rng.choice([0, 0, 1, 2]) :]] for _ in "ab"]
+
+
+def run_python(code, *, env=None, timeout=240):
+    """Run code in a fresh process that has imported the package, and return its output."""
+    prelude = "import torch, torch_webgpu_ops as wg\nops = torch.ops.webgpu\n"
+    done = subprocess.run(
+        [sys.executable, "-c", prelude + textwrap.dedent(code)],
+        env=os.environ | (env or {}),
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -1,0 +1,45 @@
+"""Every variant that this adapter can run is run, and checked."""
+
+import oracles
+import pytest
+import samples
+from support import REFERENCE_MANIFESTS, needs_reference_manifests, on_gpu, ops
+
+import torch_webgpu_ops as wg
+from torch_webgpu_ops.gpu.context import current_gpu
+from torch_webgpu_ops.spec.catalog import builtin_manifest, open_catalog
+from torch_webgpu_ops.spec.planner import missing_requirement
+
+OPS = ["add", "bitshift", "fused_matmul", "grid_sample", "ngram_hash_mapping"]
+
+
+def run_variant(op_name, variant):
+    if missing := missing_requirement(variant.requires, current_gpu().profile):
+        pytest.skip(missing)
+    op, executed = getattr(ops, op_name), 0
+    with wg.options(variant=variant.id):
+        for args, kwargs in getattr(samples, op_name)():
+            if wg.explain(op, *args, **kwargs).variant == variant.id:
+                result = on_gpu(op, *args, **kwargs, variant=variant.id)
+                getattr(oracles, f"check_{op_name}")(result, *args, **kwargs)
+                executed += 1
+    assert executed, f"no sample fits {variant.id}, so it never ran"
+
+
+def variants_of(manifest_of):
+    return [pytest.param(op, v, id=f"{op}-{v.id}") for op in OPS for v in manifest_of(op).variants]
+
+
+@pytest.mark.parametrize(("op", "variant"), variants_of(builtin_manifest))
+def test_each_of_our_variants_matches_the_oracle(op, variant):
+    run_variant(op, variant)
+
+
+REFERENCE = variants_of(open_catalog(REFERENCE_MANIFESTS).manifest) if REFERENCE_MANIFESTS.is_dir() else []
+
+
+@needs_reference_manifests
+@pytest.mark.parametrize(("op", "variant"), REFERENCE)
+def test_each_reference_variant_matches_the_oracle(op, variant):
+    with wg.options(specs=REFERENCE_MANIFESTS):
+        run_variant(op, variant)
