@@ -10,15 +10,27 @@ import pytest
 import torch
 
 import torch_webgpu_ops as wg
+from torch_webgpu_ops.gpu.context import current_gpu
+from torch_webgpu_ops.spec.planner import missing_requirement
 
 ROOT = Path(__file__).parents[1]
 REFERENCE_MANIFESTS = ROOT.parent / "shared" / "manifests"
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
+OPS = ["add", "bitshift", "fused_matmul", "grid_sample", "ngram_hash_mapping"]
 ops = torch.ops.webgpu
 
 needs_reference_manifests = pytest.mark.skipif(
     not REFERENCE_MANIFESTS.is_dir(), reason="the reference manifests are not beside this checkout"
 )
+
+
+def variants_of(manifest_of):
+    return [pytest.param(op, v, id=f"{op}-{v.id}") for op in OPS for v in manifest_of(op).variants]
+
+
+def require_variant(variant):
+    if missing := missing_requirement(variant.requires, current_gpu().profile):
+        pytest.skip(missing)
 
 
 def on_gpu(op, *args, variant=None, **kwargs):

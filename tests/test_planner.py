@@ -28,6 +28,7 @@ APPLE = DeviceProfile(
     (32, 32),
     (MatrixConfig("f16", "f16", 8, 8, 8), MatrixConfig("f32", "f32", 8, 8, 8)),
 )
+NVIDIA = DeviceProfile(APPLE.features, ROOMY, (32, 32), (MatrixConfig("f16", "f32", 16, 16, 16),))
 AMD = DeviceProfile(HALF, ROOMY, (32, 64))
 MINIMUM = DeviceProfile()
 
@@ -63,10 +64,19 @@ def test_derived_names_are_lazy_and_may_shadow():
     assert Scope({"size": Expression("size * 2")}, outer)["size"] == 8
 
 
-@pytest.mark.parametrize("profile", [APPLE, AMD, MINIMUM])
-def test_every_device_has_a_fast_float32_linear_layer(profile):
-    chosen = plan(builtin_manifest("fused_matmul"), profile, "float32", (8, 512, 768), (3072, 768), transB=1)
-    assert chosen.variant == "plain_rank2_tiled_reg"
+@pytest.mark.parametrize(
+    ("profile", "dtype", "variant"),
+    [
+        (APPLE, "float32", "subgroup_matrix"),
+        (NVIDIA, "float16", "subgroup_matrix"),
+        (NVIDIA, "float32", "plain_rank2_tiled_reg"),  # Its matrix units would round the operands.
+        (AMD, "float32", "plain_rank2_tiled_reg"),
+        (MINIMUM, "float32", "plain_rank2_tiled_reg"),
+    ],
+)
+def test_every_device_has_a_fast_linear_layer(profile, dtype, variant):
+    chosen = plan(builtin_manifest("fused_matmul"), profile, dtype, (8, 512, 768), (3072, 768), transB=1)
+    assert chosen.variant == variant
 
 
 @pytest.mark.parametrize(

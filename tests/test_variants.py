@@ -1,21 +1,19 @@
 """Every variant that this adapter can run is run, and checked."""
 
+import dataclasses
+
 import oracles
 import pytest
 import samples
-from support import REFERENCE_MANIFESTS, needs_reference_manifests, on_gpu, ops
+from support import REFERENCE_MANIFESTS, needs_reference_manifests, on_gpu, ops, require_variant, variants_of
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.gpu.context import current_gpu
 from torch_webgpu_ops.spec.catalog import builtin_manifest, open_catalog
-from torch_webgpu_ops.spec.planner import missing_requirement
-
-OPS = ["add", "bitshift", "fused_matmul", "grid_sample", "ngram_hash_mapping"]
 
 
 def run_variant(op_name, variant):
-    if missing := missing_requirement(variant.requires, current_gpu().profile):
-        pytest.skip(missing)
+    require_variant(variant)
     op, executed = getattr(ops, op_name), 0
     with wg.options(variant=variant.id):
         for args, kwargs in getattr(samples, op_name)():
@@ -24,10 +22,6 @@ def run_variant(op_name, variant):
                 getattr(oracles, f"check_{op_name}")(result, *args, **kwargs)
                 executed += 1
     assert executed, f"no sample fits {variant.id}, so it never ran"
-
-
-def variants_of(manifest_of):
-    return [pytest.param(op, v, id=f"{op}-{v.id}") for op in OPS for v in manifest_of(op).variants]
 
 
 @pytest.mark.parametrize(("op", "variant"), variants_of(builtin_manifest))
@@ -40,6 +34,10 @@ REFERENCE = variants_of(open_catalog(REFERENCE_MANIFESTS).manifest) if REFERENCE
 
 @needs_reference_manifests
 @pytest.mark.parametrize(("op", "variant"), REFERENCE)
-def test_each_reference_variant_matches_the_oracle(op, variant):
+def test_each_reference_variant_matches_the_oracle(op, variant, monkeypatch):
+    # Some are guarded on 32-wide subgroups. Our shaders assume no width, so narrower ones may claim it.
+    profile = current_gpu().profile
+    if profile.subgroup_sizes and profile.subgroup_sizes[1] < 32:
+        monkeypatch.setattr(current_gpu(), "profile", dataclasses.replace(profile, subgroup_sizes=(32, 32)))
     with wg.options(specs=REFERENCE_MANIFESTS):
         run_variant(op, variant)

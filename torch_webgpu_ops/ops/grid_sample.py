@@ -120,6 +120,7 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
 
 register(
     Op("grid_sample", validate, reference),
-    '(Tensor input, Tensor grid, str mode="bilinear", str padding_mode="zeros", bool align_corners=False) -> Tensor',
+    '(Tensor input, Tensor grid, str mode="bilinear", str padding_mode="zeros", '
+    "bool align_corners=False) -> Tensor",
 )
 register_gradient("grid_sample", _save, _backward)

@@ -1,0 +1,1 @@
+"""Times this package beside its peers. Run `python -m benchmarks --help`."""
