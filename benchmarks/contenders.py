@@ -143,6 +143,9 @@ class OrtWebGpu(OrtCpu):
 
         onnxruntime.register_execution_provider_library("webgpu", provider.get_library_path())
         self._devices = [d for d in onnxruntime.get_ep_devices() if d.ep_name == provider.get_ep_name()][:1]
+        # Reading back a tiny sum waits for all that is queued before it. It also keeps the device open.
+        marker, feeds = self._session(TINY_ADD, TINY_ADD.make())
+        self._wait = functools.partial(marker.run, None, feeds)
 
     def _options(self) -> Any:
         options = super()._options()
@@ -157,9 +160,7 @@ class OrtWebGpu(OrtCpu):
             binding.bind_cpu_input(name, value)  # Copies it to the GPU, once.
         for output in session.get_outputs():
             binding.bind_output(output.name, "webgpu")
-        # Reading back a tiny sum waits for all that is queued before it.
-        marker, marker_feeds = self._session(TINY_ADD, TINY_ADD.make())
-        seconds = queued_seconds(
-            lambda: session.run_with_iobinding(binding), lambda: marker.run(None, marker_feeds)
-        )
+        seconds = queued_seconds(lambda: session.run_with_iobinding(binding), self._wait)
+        binding.clear_binding_outputs()  # They must not outlive the session's allocator.
+        binding.clear_binding_inputs()
         return Timed(seconds / self._COPIES, torch.from_numpy(session.run(["out0_0"], feeds)[0]))

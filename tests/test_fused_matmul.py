@@ -1,13 +1,17 @@
+import json
 import random
 
 import oracles
 import pytest
 import torch
 from oracles import check_fused_matmul
-from support import FLOATS, on_gpu, ops, random_tensor, scramble
+from support import FLOATS, ROOT, on_gpu, ops, random_tensor, require_variant, scramble
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.gpu.context import current_gpu
+from torch_webgpu_ops.spec.catalog import builtin_manifest
+
+pytestmark = pytest.mark.kernels
 
 
 @pytest.mark.parametrize(
@@ -31,6 +35,30 @@ from torch_webgpu_ops.gpu.context import current_gpu
 def test_shapes_choose_their_variant(a, b, kwargs, variant):
     a, b = torch.randn(a), torch.randn(b)
     check_fused_matmul(on_gpu(ops.fused_matmul, a, b, **kwargs, variant=variant), a, b, **kwargs)
+
+
+@pytest.mark.parametrize("trans_b", [False, True])
+@pytest.mark.parametrize(
+    ("variant", "usual", "tile"),
+    [
+        ("plain_rank2_tiled_reg", "MEDIUM_TILE", "HUGE_TILE"),
+        ("gemv", "GEMV_NARROW_TILE", "GEMV_WIDE_TILE"),
+        ("subgroup_matrix", "UNITS_MEDIUM_TILE", "UNITS_LARGE_TILE"),
+        ("subgroup_matrix", "UNITS_MEDIUM_TILE", "UNITS_LONE_TILE"),
+    ],
+)
+def test_tiles_meant_for_large_products_are_right(variant, usual, tile, trans_b, tmp_path):
+    require_variant(next(v for v in builtin_manifest("fused_matmul").variants if v.id == variant))
+    adapter = wg.adapter_info()
+    if "UNITS" in tile and (adapter.is_software or adapter.limits["maxComputeWorkgroupStorageSize"] < 49152):
+        pytest.skip("this tile needs 48 KB of workgroup memory, and lavapipe takes minutes to compile it")
+    manifest = json.loads((ROOT / "specs" / "fused_matmul.json").read_text())
+    manifest["tunables"][usual] = manifest["tunables"][tile]
+    (tmp_path / "fused_matmul.json").write_text(json.dumps(manifest))
+    a, b = torch.randn(2 if variant == "gemv" else 130, 136).half(), torch.randn(136, 136).half()
+    with wg.options(specs=tmp_path, variant=variant):
+        result = on_gpu(ops.fused_matmul, a, b, trans_b=trans_b, variant=variant)
+    check_fused_matmul(result, a, b, trans_b=trans_b)
 
 
 def test_an_empty_inner_axis_gives_the_bias():
