@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,8 +13,6 @@ from ..errors import InvalidArgumentError
 from ..spec.catalog import BUILTIN, Catalog, open_catalog
 
 _POLICIES = ("warn", "allow", "error")
-# Torch's own thread-local state follows a backward pass onto autograd's threads; Python's does not.
-_KEY = "torch_webgpu_ops"
 
 
 @dataclass(frozen=True)
@@ -41,11 +40,8 @@ class Settings:
             calls.append(TracedCall(op, variant, reason))
 
 
-_DEFAULTS = Settings()
-
-
-def current_settings() -> Settings:
-    return torch._C._get_obj_in_tls(_KEY) if torch._C._is_key_in_tls(_KEY) else _DEFAULTS
+_current = ContextVar("settings", default=Settings())  # noqa: B039 (it is frozen)
+current_settings = _current.get
 
 
 def _policy(name: str, value: object) -> str:
@@ -57,12 +53,13 @@ def _policy(name: str, value: object) -> str:
 
 @contextlib.contextmanager
 def using(settings: Settings) -> Iterator[None]:
-    outer = current_settings()
-    torch._C._stash_obj_in_tls(_KEY, settings)
+    token = _current.set(settings)
     try:
-        yield
+        # Autograd's own threads would not see the settings.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
     finally:
-        torch._C._stash_obj_in_tls(_KEY, outer)
+        _current.reset(token)
 
 
 @contextlib.contextmanager

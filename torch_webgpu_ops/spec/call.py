@@ -34,11 +34,14 @@ def _device_scope(profile: DeviceProfile, packed: bool) -> Scope:
         ]
         return max(fitting, key=lambda config: config["M"] * config["N"] * config["K"], default=None)
 
+    def dtype_bytes(dtype: str) -> int:
+        return DTYPES[stored_dtype(_SCALAR_DTYPES.get(dtype, dtype), packed)].itemsize
+
     features = {"has": lambda name: name in profile.features}
     values = {
         "device": {"limits": dict(profile.limits), "features": features, "adapterInfo": info},
         "f16Ok": lambda dtype: dtype not in ("f16", "float16") or "shader-f16" in profile.features,
-        "dtypeBytes": lambda dtype: DTYPES[stored_dtype(_SCALAR_DTYPES.get(dtype, dtype), packed)].itemsize,
+        "dtypeBytes": dtype_bytes,
         "matrixConfig": matrix_config,
         "DISPATCH_FOLD_WIDTH": FOLD_WIDTH,
     }
