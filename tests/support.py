@@ -75,16 +75,21 @@ def broadcast_pair(rng, sizes=(1, 2, 3, 4, 5, 8, 16)):
     return [[size if rng.random() < 0.7 else 1 for size in shape[rng.choice([0, 0, 1, 2]) :]] for _ in "ab"]
 
 
-def run_python(code, *, env=None, timeout=240):
-    """Run code in a fresh process that has imported the package, and return its output."""
-    prelude = "import torch, torch_webgpu_ops as wg\nops = torch.ops.webgpu\n"
+def run_command(*args, env=None, timeout=300, status=0):
+    """Run Python with these arguments in a fresh process, and return its output."""
     done = subprocess.run(
-        [sys.executable, "-c", prelude + textwrap.dedent(code)],
+        [sys.executable, *map(str, args)],
         env=os.environ | (env or {}),
         cwd=ROOT,
         capture_output=True,
         text=True,
         timeout=timeout,
     )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    assert done.returncode == status, done.stderr
+    return done.stderr + done.stdout if status else done.stdout
+
+
+def run_python(code, **options):
+    """Run code in a fresh process that has imported the package."""
+    prelude = "import torch, torch_webgpu_ops as wg\nops = torch.ops.webgpu\n"
+    return run_command("-c", prelude + textwrap.dedent(code), **options)

@@ -8,6 +8,8 @@ from support import FLOATS, broadcast_pair, on_gpu, ops, random_tensor, scramble
 
 import torch_webgpu_ops as wg
 
+pytestmark = pytest.mark.kernels
+
 
 @pytest.mark.parametrize(
     ("a", "b", "dtype", "variant"),

@@ -6,6 +6,8 @@ from oracles import check_bitshift
 from samples import INTEGERS, shift_amounts
 from support import broadcast_pair, on_gpu, ops, random_tensor, scramble
 
+pytestmark = pytest.mark.kernels
+
 
 @pytest.mark.parametrize(
     ("dtype", "value", "amount", "direction", "expected"),

@@ -9,6 +9,8 @@ from support import FLOATS, on_gpu, ops, random_tensor, scramble
 
 import torch_webgpu_ops as wg
 
+pytestmark = pytest.mark.kernels
+
 MODES, PADDINGS = ["bilinear", "nearest", "bicubic"], ["zeros", "border", "reflection"]
 VECTOR_VARIANTS = {2: "nchw_rank4_channel_vector", 3: "ncdhw_rank5_channel_vector"}
 

@@ -14,6 +14,8 @@ from torch_webgpu_ops.runtime.planning import torch_dtype
 from torch_webgpu_ops.spec.catalog import builtin_manifest
 from torch_webgpu_ops.spec.plan import Window
 
+pytestmark = pytest.mark.kernels
+
 GUARD = 1 << 16
 POISON = 0xFF  # NaN in every float type, so it survives even a product with zero.
 

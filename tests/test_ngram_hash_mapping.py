@@ -8,6 +8,8 @@ from support import on_gpu, ops, random_tensor, scramble
 
 from torch_webgpu_ops.ops.ngram_hash_mapping import reference
 
+pytestmark = pytest.mark.kernels
+
 op = ops.ngram_hash_mapping
 
 

@@ -11,6 +11,8 @@ import torch_webgpu_ops as wg
 from torch_webgpu_ops.gpu.context import current_gpu
 from torch_webgpu_ops.spec.catalog import builtin_manifest, open_catalog
 
+pytestmark = pytest.mark.kernels
+
 
 def run_variant(op_name, variant):
     require_variant(variant)

@@ -1,0 +1,33 @@
+"""The examples run as users run them. Those marked `pretrained` download their model."""
+
+import re
+
+import pytest
+from PIL import Image
+from support import OPS, run_command
+
+
+def run_example(name, *args, tolerance):
+    output = run_command(f"examples/{name}.py", *args, env={"TORCH_WEBGPU_FALLBACK": "error"})
+    assert "adapter: " in output
+    assert float(re.search(r"difference from torch: (\S+)", output)[1]) <= tolerance
+    return output
+
+
+def test_the_quickstart_runs_all_five_ops():
+    output = run_example("quickstart", tolerance=1e-4)
+    assert re.findall(r"^  (\w+): \w+ x1$", output, re.MULTILINE) == OPS
+
+
+def test_ngram_decoding_resumes_from_a_saved_state():
+    assert "equals one-shot hashing: True" in run_example("engram", tolerance=0)
+
+
+def test_a_warped_picture_is_saved(tmp_path):
+    run_example("warp_image", "--output", tmp_path / "out.png", tolerance=1e-4)
+    assert Image.open(tmp_path / "out.png").size == (512, 384)
+
+
+@pytest.mark.pretrained
+def test_minilm_ranks_as_the_stock_model_does():
+    assert "same ranking as the stock model: True" in run_example("minilm_linear_layers", tolerance=1e-5)
