@@ -5,6 +5,7 @@ import torch
 
 import torch_webgpu_ops as wg
 
+wg.register_device()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
@@ -15,3 +16,9 @@ def _seeded_and_strict():
     torch.manual_seed(0)
     with wg.options(fallback="error"):
         yield
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--all-opinfo", action="store_true", help="run all of torch's OpInfo samples, not a share"
+    )

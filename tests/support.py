@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.gpu.context import current_gpu
@@ -16,6 +17,7 @@ from torch_webgpu_ops.spec.planner import missing_requirement
 ROOT = Path(__file__).parents[1]
 REFERENCE_MANIFESTS = ROOT.parent / "shared" / "manifests"
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
+DEVICE_DTYPES = [*FLOATS, torch.int64, torch.int32, torch.int8, torch.uint8, torch.uint32, torch.bool]
 OPS = ["add", "bitshift", "fused_matmul", "grid_sample", "ngram_hash_mapping"]
 ops = torch.ops.webgpu
 
@@ -68,6 +70,24 @@ def scramble(tensor, rng):
     store = torch.zeros(tensor.numel() * step + offset, dtype=tensor.dtype, device=tensor.device)
     view = store[offset::step].view([tensor.shape[axis] for axis in order])
     return view.permute([order.index(axis) for axis in range(tensor.dim())]).copy_(tensor)
+
+
+def to_device(values):
+    """The same arguments on the device, with their strides, offsets and shared storages."""
+    storages = {}
+
+    def move(value):
+        if isinstance(value, str | torch.device) and str(value) == "cpu":
+            return "webgpu"
+        if not isinstance(value, torch.Tensor):
+            return value
+        storage = value.untyped_storage()
+        if storage not in storages:
+            storages[storage] = torch.empty(0, dtype=torch.uint8).set_(storage).to("webgpu").untyped_storage()
+        moved = torch.empty(0, dtype=value.dtype, device="webgpu")
+        return moved.set_(storages[storage], value.storage_offset(), value.shape, value.stride())
+
+    return tree_map(move, values)
 
 
 def broadcast_pair(rng, sizes=(1, 2, 3, 4, 5, 8, 16)):

@@ -6,9 +6,31 @@ from .gpu.adapter import AdapterInfo as _AdapterInfo
 from .ops.registry import explain
 from .runtime.settings import options, trace
 
-__all__ = ["NoVariantError", "WebGPUError", "adapter_info", "explain", "options", "trace"]
+__all__ = [
+    "NoVariantError",
+    "WebGPUError",
+    "adapter_info",
+    "explain",
+    "options",
+    "register_device",
+    "synchronize",
+    "trace",
+]
 
 
 def adapter_info() -> _AdapterInfo:
     """The adapter in use: `.name`, `.backend`, `.api`, `.is_software`, `.features` and `.limits`."""
     return _context.current_gpu().info
+
+
+def register_device() -> None:
+    """From here on "webgpu" is a torch device. Safe to call twice."""
+    from .device.registration import register
+
+    register()
+
+
+def synchronize() -> None:
+    """Wait for all queued work. Raises if a kernel met an index out of range."""
+    if gpu := _context.started_gpu():
+        gpu.synchronize()

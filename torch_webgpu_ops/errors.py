@@ -27,3 +27,16 @@ class DeviceError(WebGPUError):
 
 class NoAdapterError(DeviceError):
     """This process has no GPU that it can use."""
+
+
+class BadIndexError(WebGPUError, IndexError):
+    """A kernel met an index out of range."""
+
+
+# What a kernel reports, by number.
+BAD_INDEX, ZERO_DIVISOR, BAD_VOCAB_SIZE = 1, 2, 3
+FAULTS: dict[int, tuple[type[WebGPUError], str]] = {
+    BAD_INDEX: (BadIndexError, "index out of range"),
+    ZERO_DIVISOR: (InvalidArgumentError, "ZeroDivisionError: integer division by zero"),
+    BAD_VOCAB_SIZE: (InvalidArgumentError, "ngram_hash_mapping: vocab_sizes is not positive"),
+}

@@ -7,6 +7,7 @@ import warnings
 
 from ..errors import NoAdapterError
 from .adapter import Adapter, choose_adapter, list_adapters
+from .faults import Faults
 from .kernels import Kernels
 from .native import Native
 from .pool import Pool
@@ -31,17 +32,19 @@ class Gpu:
         self.stream = Stream(self.native)
         self.kernels = Kernels(self.native)
         self.staging = Staging(self.native, self.stream)
+        self.faults = Faults(self.native, self.staging)
         idle_limit = _SOFTWARE_IDLE_LIMIT if self.info.is_software else _IDLE_LIMIT
         self.pool = Pool(self.native, self.info.limits["maxBufferSize"], idle_limit, self._free_dropped)
 
     def synchronize(self) -> None:
         with self.lock:
             self.staging.wait_idle()
+            self.faults.download([])
 
     def _free_dropped(self) -> None:
         """Memory comes free only once the work that uses it is done."""
         self.kernels.forget_buffers()
-        self.synchronize()
+        self.staging.wait_idle()
 
 
 _gpu: Gpu | None = None

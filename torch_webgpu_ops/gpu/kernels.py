@@ -2,6 +2,8 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from ..errors import ShaderError
 from ..spec.plan import PassPlan, Plan, Window
@@ -24,6 +26,7 @@ class Kernels:
         self._pipeline = functools.lru_cache(_MAX_PIPELINES)(self._compile)
         self._uniform = functools.lru_cache(_MAX_UNIFORMS)(self._create_uniform)
         self._bound: dict[tuple[object, ...], list[Dispatch]] = {}
+        self.retained: WeakKeyDictionary[object, Any] = WeakKeyDictionary()  # What replays keep bound.
         self.compiled = 0
 
     def bind(self, plan: Plan, buffers: Sequence[Handle]) -> list[Dispatch]:
@@ -39,6 +42,7 @@ class Kernels:
     def forget_buffers(self) -> None:
         """A bind group keeps its buffers alive."""
         self._bound.clear()
+        self.retained.clear()
 
     def _bind_pass(self, step: PassPlan, buffers: Sequence[Handle]) -> Dispatch:
         try:

@@ -143,10 +143,10 @@ class Native:
             raise DeviceError(f"the GPU refused a kernel's buffers: {fault}") from None
         return self._own("BindGroup", group)
 
-    def write(self, buffer: Handle, data: bytes) -> None:
+    def write(self, buffer: Handle, data: bytes, start: int = 0) -> None:
         """Takes effect before the next submit's commands."""
         try:
-            self._checked.wgpuQueueWriteBuffer(self._queue, buffer, 0, data, len(data))
+            self._checked.wgpuQueueWriteBuffer(self._queue, buffer, start, data, len(data))
         except self._fault as fault:
             raise _lost(fault) from None
 

@@ -73,8 +73,9 @@ class Pool:
             self.empty()
 
     def empty(self) -> None:
-        while self._returns:
-            self.lent_bytes -= self._returns.popleft()[1]
         self._idle.clear()
         self.idle_bytes = 0
         self._let_go()
+        while self._returns:
+            self.lent_bytes -= self._returns.popleft()[1]
+        self._native.release_dropped()

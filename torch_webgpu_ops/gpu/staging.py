@@ -44,22 +44,24 @@ class Staging:
         self._marker = native.create_buffer(4, STORAGE | COPY_SRC)
         self._unsubmitted = 0
 
-    def upload(self, tensor: torch.Tensor, buffer: Handle) -> None:
-        """Fill the buffer from its start. The tensor is free to change once this returns."""
+    def upload(self, tensor: torch.Tensor, buffer: Handle, first: int = 0) -> None:
+        """Write whole words, from byte `first` on. The tensor is free to change once this returns."""
         nbytes = tensor.nbytes
         if nbytes > _DIRECT_LIMIT:
             for start in range(0, nbytes, CHUNK):
-                self._upload_chunk(tensor, buffer, start, min(CHUNK, nbytes - start))
+                self._upload_chunk(_bytes(tensor, start, min(CHUNK, nbytes - start)), buffer, first + start)
         elif nbytes:
             self._stream.flush()  # A write would overtake work that is still queued.
-            self._native.write(buffer, ctypes.string_at(tensor.data_ptr(), nbytes) + bytes(-nbytes % 4))
+            self._native.write(
+                buffer, ctypes.string_at(tensor.data_ptr(), nbytes) + bytes(-nbytes % 4), first
+            )
             self._unsubmitted += nbytes + 4096
             if self._unsubmitted > CHUNK:  # Writes pile up in host memory until a submit.
                 self._unsubmitted = 0
                 self._stream.submit()
 
-    def _upload_chunk(self, tensor: torch.Tensor, buffer: Handle, start: int, size: int) -> None:
-        native = self._native
+    def _upload_chunk(self, chunk: torch.Tensor, buffer: Handle, start: int) -> None:
+        native, size = self._native, len(chunk)
         if len(self._outgoing) < RING:
             staging = native.create_buffer(CHUNK, MAP_WRITE | COPY_SRC)
             mapping = native.request_map(staging, MAP_WRITE, CHUNK)
@@ -69,7 +71,7 @@ class Staging:
         mapped = torch.frombuffer(
             native.mapped_bytes(staging, MAP_WRITE, CHUNK), dtype=torch.uint8, count=size
         )
-        mapped.copy_(_bytes(tensor, start, size))
+        mapped.copy_(chunk)
         native.unmap(staging)
         self._stream.submit(Copy(staging, 0, buffer, start, _words(size)))
         self._outgoing.append((staging, native.request_map(staging, MAP_WRITE, CHUNK)))

@@ -2,4 +2,7 @@
 
 from . import add, bitshift, fused_matmul, grid_sample, ngram_hash_mapping
 
-__all__ = ["add", "bitshift", "fused_matmul", "grid_sample", "ngram_hash_mapping"]
+# isort: split
+from . import autocast
+
+__all__ = ["add", "autocast", "bitshift", "fused_matmul", "grid_sample", "ngram_hash_mapping"]

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..runtime.execute import Request
+from ..runtime.request import Request, broadcast_cuts
 from .checks import require_broadcast, require_one_dtype
 from .registry import Op, register, register_gradient
 
@@ -14,7 +14,7 @@ SIGNED_TWINS = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint
 
 def validate(a: torch.Tensor, b: torch.Tensor) -> Request:
     require_one_dtype(a=a, b=b)
-    return Request("add", (a, b), {}, [require_broadcast(a=a, b=b)])
+    return Request("add", (a, b), {}, [require_broadcast(a=a, b=b)], broadcast_cuts)
 
 
 def reference(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -3,8 +3,8 @@
 import torch
 
 from ..errors import InvalidArgumentError
-from ..runtime.execute import Request
 from ..runtime.planning import dtype_name
+from ..runtime.request import Request, broadcast_cuts
 from .checks import choose, require_broadcast, require_one_dtype
 from .registry import Op, register
 
@@ -16,7 +16,7 @@ def validate(x: torch.Tensor, y: torch.Tensor, direction: str) -> Request:
     if x.is_floating_point() or x.is_complex() or x.dtype == torch.bool:
         raise InvalidArgumentError(f"x is {dtype_name(x.dtype)}; expected an integer dtype")
     attrs = {"direction": choose("direction", direction, _DIRECTIONS)}
-    return Request("bitshift", (x, y), attrs, [require_broadcast(x=x, y=y)])
+    return Request("bitshift", (x, y), attrs, [require_broadcast(x=x, y=y)], broadcast_cuts)
 
 
 def reference(x: torch.Tensor, y: torch.Tensor, direction: str) -> torch.Tensor:

@@ -1,27 +1,30 @@
 """alpha * matmul(a, b) + bias, where each operand may first be transposed."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from ..errors import InvalidArgumentError
-from ..runtime.execute import Request
+from ..runtime.request import Cut, Request
 from .checks import broadcast, require_one_dtype, require_shape, shape_of
 from .registry import Op, register, register_gradient
 
 
-def _logical_shape(operand: torch.Tensor, trans: bool, trans_batch: bool) -> list[int]:
-    shape = shape_of(operand)
+def _logical_axes(operand: torch.Tensor, trans: bool, trans_batch: bool) -> list[int]:
+    axes = list(range(operand.dim()))
     if trans_batch:
-        shape.insert(-1, shape.pop(0))
-    return shape[:-2] + shape[:-3:-1] if trans else shape
+        axes.insert(-1, axes.pop(0))
+    return axes[:-2] + axes[:-3:-1] if trans else axes
+
+
+def _logical_shape(operand: torch.Tensor, trans: bool, trans_batch: bool) -> list[int]:
+    return [operand.shape[axis] for axis in _logical_axes(operand, trans, trans_batch)]
 
 
 def _logical(operand: torch.Tensor, trans: bool, trans_batch: bool) -> torch.Tensor:
     """The operand as it enters the product."""
-    if trans_batch:
-        operand = operand.movedim(0, -2)
-    return operand.mT if trans and operand.dim() > 1 else operand
+    return operand.permute(_logical_axes(operand, trans, trans_batch))
 
 
 def validate(
@@ -63,7 +66,27 @@ def validate(
         "transBatchA": int(trans_batch_a),
         "transBatchB": int(trans_batch_b),
     }
-    return Request("fused_matmul", (a, b, bias), attrs, [batch + left[-2:-1] + columns])
+    return Request("fused_matmul", (a, b, bias), attrs, [batch + left[-2:-1] + columns], _cuts)
+
+
+def _cuts(request: Request) -> Iterator[Cut]:
+    """The batch axes, the rows and the columns."""
+    a, b, _ = request.tensors
+    assert a is not None and b is not None
+    left = _logical_axes(a, request.attrs["transA"], request.attrs["transBatchA"])
+    right = _logical_axes(b, request.attrs["transB"], request.attrs["transBatchB"])
+    batch = max(len(left), len(right), 2) - 2
+    for axis in range(batch):
+        back = batch + 2 - axis
+        own = [
+            axes[-back] if len(axes) >= back and t.shape[axes[-back]] > 1 else None
+            for t, axes in ((a, left), (b, right))
+        ]
+        yield Cut([*own, None], [axis])
+    if len(left) > 1:
+        yield Cut([left[-2], None, None], [batch])
+    if len(right) > 1:
+        yield Cut([None, right[-1], 0], [len(request.output_shapes[0]) - 1])
 
 
 def reference(

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from ..errors import InvalidArgumentError
-from ..runtime.execute import Request
 from ..runtime.planning import dtype_name
+from ..runtime.request import Cut, Request
 from .checks import choose, require_one_dtype, require_shape, shape_of
 from .registry import Op, register, register_gradient
 
@@ -45,7 +45,13 @@ def validate(
         "padding_mode": choose("padding_mode", padding_mode, _PADDINGS),
         "align_corners": int(align_corners),
     }
-    return Request("grid_sample", (input, grid), attrs, [shape_of(input)[:2] + points])
+    return Request("grid_sample", (input, grid), attrs, [shape_of(input)[:2] + points], _cuts)
+
+
+def _cuts(request: Request) -> list[Cut]:
+    """The images, the channels and the points."""
+    points = [Cut([None, axis - 1], [axis]) for axis in range(2, len(request.output_shapes[0]))]
+    return [Cut([0, 0], [0]), Cut([1, None], [1]), *points]
 
 
 def reference(

@@ -3,8 +3,8 @@
 import torch
 
 from ..errors import InvalidArgumentError
-from ..runtime.execute import Request
 from ..runtime.planning import dtype_name
+from ..runtime.request import Cut, Request
 from .checks import require_one_dtype, require_shape, require_usable, shape_of
 from .registry import Op, register
 
@@ -55,7 +55,13 @@ def validate(
     if eos_token_id is not None:  # Without one, there is nothing to reset on.
         attrs |= {"eos_token_id": eos_token_id, "reset_on_eos": int(reset_on_eos)}
     tensors = (input_ids, multipliers, vocab_sizes, past_ids, head_offsets, segment_ids)
-    return Request("ngram_hash_mapping", tensors, attrs, [[batch, length, heads], [batch, history]])
+    return Request("ngram_hash_mapping", tensors, attrs, [[batch, length, heads], [batch, history]], _cuts)
+
+
+def _cuts(request: Request) -> list[Cut]:
+    """The sequences, and the tokens."""
+    along_tokens = Cut([1, None, None, None, None, 1], [1, None], lookback=request.output_shapes[1][1])
+    return [Cut([0, None, None, 0, None, 0], [0, 0]), along_tokens]
 
 
 def check_values(request: Request) -> None:

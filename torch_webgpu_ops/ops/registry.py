@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from ..errors import InvalidArgumentError
-from ..runtime.execute import Request, execute
+from ..runtime.execute import execute
 from ..runtime.explanation import Explanation, explain_request
+from ..runtime.opaque import opaque
+from ..runtime.request import Request
 
 LIBRARY = torch.library.Library("webgpu", "DEF")
 
@@ -19,7 +21,7 @@ class Op:
 
     name: str
     validate: Callable[..., Request]  # Reads no tensor's data, so it serves fake tensors too.
-    reference: Callable[..., Any]
+    reference: Callable[..., Any] | None  # A user's kernel has none, and so no fallback.
     check_values: Callable[[Request], None] | None = None
 
     def request(self, *args: Any, **kwargs: Any) -> Request:
@@ -28,23 +30,29 @@ class Op:
         except InvalidArgumentError as fault:
             raise InvalidArgumentError(f"{self.name}: {fault}") from None
 
+    @opaque
     def run(self, *args: Any, **kwargs: Any) -> Any:
         request = self.request(*args, **kwargs)
         if self.check_values:
             self.check_values(request)
+        return _unwrap(execute(request, self.reference and (lambda: _wrap(self.in_torch(*args, **kwargs)))))
 
-        def reference() -> Any:
-            results = self.reference(*args, **kwargs)
-            return results if isinstance(results, tuple) else (results,)
-
-        return _unwrap(execute(request, reference))
+    def in_torch(self, *args: Any, **kwargs: Any) -> Any:
+        assert self.reference is not None
+        if self.check_values:
+            self.check_values(self.request(*args, **kwargs))
+        return _unwrap([result.contiguous() for result in _wrap(self.reference(*args, **kwargs))])
 
     def fake(self, *args: Any, **kwargs: Any) -> Any:
-        request = self.request(*args, **kwargs)
-        return _unwrap([args[0].new_empty(shape) for shape in request.output_shapes])
+        return _unwrap(self.request(*args, **kwargs).empty_outputs())
 
 
 OPS: dict[str, Op] = {}
+_listeners: list[Callable[[Op], None]] = []
+
+
+def _wrap(results: Any) -> Any:
+    return results if isinstance(results, tuple) else (results,)
 
 
 def _unwrap(results: Any) -> Any:
@@ -56,6 +64,15 @@ def register(op: Op, signature: str) -> None:
     LIBRARY.impl(op.name, op.run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"webgpu::{op.name}", op.fake, lib=LIBRARY)
     OPS[op.name] = op
+    for listener in _listeners:
+        listener(op)
+
+
+def for_each_op(listener: Callable[[Op], None]) -> None:
+    """Calls it for the ops that there are, and for those loaded later."""
+    _listeners.append(listener)
+    for op in OPS.values():
+        listener(op)
 
 
 def register_gradient(name: str, save: Callable[..., None], backward: Callable[..., Any]) -> None:

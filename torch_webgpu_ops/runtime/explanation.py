@@ -7,8 +7,9 @@ from ..gpu.context import current_gpu
 from ..spec.call import Call
 from ..spec.plan import Verdict
 from ..spec.planner import judge, plan_call
-from .execute import Request
+from ..steps.step import binding_limit
 from .host import uploaded_layouts
+from .request import Request, first_piece
 from .settings import current_settings
 
 
@@ -32,9 +33,9 @@ def explain_request(request: Request) -> Explanation:
     manifest = settings.catalog.manifest(request.op)
     verdicts: tuple[Verdict, ...] = ()
     try:
-        call = Call.fit(
-            manifest, current_gpu().profile, uploaded_layouts(manifest, request.tensors), request.attrs
-        )
+        profile = current_gpu().profile
+        piece = first_piece(request, binding_limit(profile), manifest.least_itemsize)
+        call = Call.fit(manifest, profile, uploaded_layouts(manifest, piece.tensors), request.attrs)
         verdicts = judge(call, settings.variant)
         plan = plan_call(call, settings.variant)
     except (NoAdapterError, NoVariantError) as refusal:

@@ -4,7 +4,7 @@ import re
 import warnings
 
 from ..errors import NoVariantError
-from .settings import Settings
+from .settings import Settings, TracedCall
 
 _warned: set[tuple[str, str]] = set()
 
@@ -14,8 +14,14 @@ def permit_fallback(op: str, reason: str, settings: Settings) -> None:
     policy = settings.fallback_policy
     if policy == "error":
         raise NoVariantError(f"{op}: no kernel takes this call: {reason}") from None
-    settings.record(op, None, reason)
+    with settings.record(TracedCall(op, None, reason)):
+        pass
     kind = (op, re.sub(r"\b\d+\b", "", reason))  # Other sizes are not another reason.
     if policy == "warn" and kind not in _warned:
         _warned.add(kind)
         warnings.warn(f"{op} falls back to torch on the CPU: {reason}", stacklevel=2)
+
+
+def refuse_if_forced(op: str, reason: str, settings: Settings) -> None:
+    if settings.variant is not None:
+        raise NoVariantError(f"{op}: the forced variant does not apply: {reason}") from None

@@ -17,7 +17,7 @@ from .planning import dtype_name, torch_dtype
 _HUGE_PAGE = 2 << 20
 
 
-def _is_permutation(tensor: torch.Tensor) -> bool:
+def is_block(tensor: torch.Tensor) -> bool:
     """Whether its elements fill one block of memory, as those of `weight.t()` do."""
     expected = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
@@ -29,7 +29,7 @@ def _is_permutation(tensor: torch.Tensor) -> bool:
 
 def uploaded_layout(tensor: torch.Tensor, strided: bool) -> Layout:
     """How the tensor will lie in its buffer. A kernel that follows strides is spared the reordering."""
-    if strided and not tensor.is_contiguous() and _is_permutation(tensor):
+    if strided and not tensor.is_contiguous() and is_block(tensor):
         return Layout(dtype_name(tensor.dtype), tuple(tensor.shape), tensor.stride())
     return Layout.dense(dtype_name(tensor.dtype), tensor.shape)
 

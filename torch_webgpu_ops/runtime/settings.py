@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from torch.autograd import profiler
 
 from ..errors import InvalidArgumentError
 from ..spec.catalog import BUILTIN, Catalog, open_catalog
 
 _POLICIES = ("warn", "allow", "error")
+_UNNAMED = contextlib.nullcontext()
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class TracedCall:
     op: str
     variant: str | None  # None for a fallback.
     reason: str | None = None  # Why it fell back.
+    sources: tuple[str, ...] = ()  # On the device: the ATen ops that this kernel did the work of.
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,17 @@ class Settings:
             "TORCH_WEBGPU_FALLBACK", os.environ.get("TORCH_WEBGPU_FALLBACK") or "warn"
         )
 
-    def record(self, op: str, variant: str | None, reason: str | None = None) -> None:
+    def record(self, call: TracedCall) -> contextlib.AbstractContextManager[object]:
+        """Adds the call to the traces. What it returns names the call's work in torch's profiler."""
         for calls in self.traces:
-            calls.append(TracedCall(op, variant, reason))
+            calls.append(call)
+        if not profiler._is_profiler_enabled:
+            return _UNNAMED
+        return profiler.record_function(f"webgpu::{call.op}[{call.variant or 'fallback'}]")
+
+    @property
+    def is_watched(self) -> bool:
+        return bool(self.traces) or profiler._is_profiler_enabled
 
 
 _current = ContextVar("settings", default=Settings())  # noqa: B039 (it is frozen)

@@ -40,7 +40,10 @@ def _lane_type(dtype: str, lanes: int, writable: bool) -> str:
 def storage(binding: StorageBinding, index: int, layout: Layout, packed: bool, scope: Scope) -> Resource:
     dtype = stored_dtype(layout.dtype, packed)
     itemsize = DTYPES[dtype].itemsize
-    if binding.element_type is None:
+    atomic = bool(binding.atomic and binding.atomic(scope))
+    if atomic:
+        lanes, element, element_bytes = 1, "atomic<u32>", 4
+    elif binding.element_type is None:
         lanes = max(count(binding.lanes, scope), 1) if binding.lanes else 1
         element, element_bytes = _lane_type(dtype, lanes, binding.writable), lanes * itemsize
     else:
@@ -67,6 +70,7 @@ def storage(binding: StorageBinding, index: int, layout: Layout, packed: bool, s
         "lanes": lanes,
         "value": DTYPES[dtype].value,
         "writable": binding.writable,
+        "atomic": atomic,
     }
     declaration = f"var<storage, {'read_write' if binding.writable else 'read'}> {binding.name}: {array};"
     return Resource(Window(index, binding.writable, start, size), declaration, view)

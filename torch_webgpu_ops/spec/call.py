@@ -16,7 +16,7 @@ FOLD_WIDTH = 65535
 TENSOR_GROUPS = ("shapes", "ranks", "strides", "offsets", "tensorDtypes", "present")
 GLOBAL_NAMES = frozenset(
     {*FUNCTIONS, *TENSOR_GROUPS, "dtypes", "attrs", "tunables", "constants", "device"}
-    | {"f16Ok", "dtypeBytes", "matrixConfig", "DISPATCH_FOLD_WIDTH"}
+    | {"f16Ok", "dtypeBytes", "matrixConfig", "DISPATCH_FOLD_WIDTH", "item"}
 )
 _SCALAR_DTYPES = {"f32": "float32", "f16": "float16", "i32": "int32", "u32": "uint32", "vec2<u32>": "int64"}
 
@@ -86,6 +86,7 @@ class Call:
     scope: Scope
     layouts: dict[str, Layout | None]  # Inputs, then outputs.
     types: dict[str, str]
+    members: dict[str, list[str]]  # The names of the tensors that a variadic one stands for.
 
     @classmethod
     def fit(
@@ -97,23 +98,27 @@ class Call:
         outputs: Sequence[Layout] = (),
     ) -> "Call":
         """Outputs that are not given get the shape that the manifest infers."""
-        if any(inputs[len(manifest.inputs) :]):
+        if any(inputs[len(manifest.inputs) :]) and not any(tensor.variadic for tensor in manifest.inputs):
             raise NoVariantError(f"the manifest takes only {len(manifest.inputs)} tensors")
         values: dict[str, Any] = {group: {} for group in (*TENSOR_GROUPS, "dtypes")}
         values |= {"attrs": _attributes(manifest, attrs), "tunables": manifest.tunables}
         scope = Scope(manifest.derive, _device_scope(profile, manifest.packed), values)
-        call = cls(manifest, profile, scope, {}, {})
+        call = cls(manifest, profile, scope, {}, {}, {})
         for index, tensor in enumerate(manifest.inputs):
-            call._admit(tensor, inputs[index] if index < len(inputs) else None)
+            call._admit(tensor, inputs[index:])
         try:
             for tensor in manifest.inputs:
                 call._check_shape(tensor)
             for index, tensor in enumerate(manifest.outputs):
-                call._admit(tensor, outputs[index] if outputs else call.infer(tensor, scope))
+                call._admit(tensor, outputs[index:] or [call.infer(tensor, scope)])
                 call._check_shape(tensor)
         except ExpressionError as fault:
             raise InvalidArgumentError(f"the shapes do not fit: {fault}") from None
         return call
+
+    def layouts_of(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+        names = [name for tensor in tensors for name in self.members.get(tensor.name, [tensor.name])]
+        return tuple(self.layouts[name] for name in names)
 
     def infer(self, tensor: Tensor, scope: Scope) -> Layout:
         allowed = self.manifest.types.get(tensor.dtype, (tensor.dtype,))
@@ -125,19 +130,27 @@ class Call:
         dtype = self.types.get(tensor.dtype) or allowed[0]
         return Layout.dense(dtype, [_count(tensor.shape, size) for size in shape])
 
-    def _admit(self, tensor: Tensor, layout: Layout | None) -> None:
+    def _admit(self, tensor: Tensor, remaining: Sequence[Layout | None]) -> None:
         name, scope = tensor.name, self.scope
-        self.layouts[name] = layout
+        if tensor.variadic:
+            members = {f"{name}{index}": layout for index, layout in enumerate(remaining) if layout}
+            for member, item in members.items():
+                self._check_dtype(tensor, member, item)
+            self.members[name] = list(members)
+            self.layouts.update(members)
+            scope["tensorDtypes"][name] = [item.dtype for item in members.values()]
+            return
+        layout = self.layouts[name] = remaining[0] if remaining else None
         scope["present"][name] = layout is not None
         if layout is None:
             if not tensor.optional:
                 raise InvalidArgumentError(f"the tensor {name} is required")
             return
-        allowed = self.manifest.types.get(tensor.dtype, (tensor.dtype,))
         if self.types.setdefault(tensor.dtype, layout.dtype) != layout.dtype:
             raise InvalidArgumentError(f"{name} is {layout.dtype}; expected {self.types[tensor.dtype]}")
-        if layout.dtype not in allowed:
-            raise NoVariantError(f"{name} is {layout.dtype}, and the kernels take {', '.join(allowed)}")
+        self._check_dtype(tensor, name, layout)
+        if not tensor.strided and layout.numel and (layout.lead or not layout.is_dense):
+            raise NoVariantError(f"{name} is not dense, and the kernels do not follow strides")
         scope["dtypes"][tensor.dtype] = DTYPES[layout.dtype].scalar
         scope["tensorDtypes"][name] = layout.dtype
         scope["shapes"][name] = list(layout.shape)
@@ -145,8 +158,13 @@ class Call:
         scope["strides"][name] = list(layout.strides)
         scope["offsets"][name] = layout.lead
 
+    def _check_dtype(self, tensor: Tensor, name: str, layout: Layout) -> None:
+        allowed = self.manifest.types.get(tensor.dtype, (tensor.dtype,))
+        if layout.dtype not in allowed:
+            raise NoVariantError(f"{name} is {layout.dtype}, and the kernels take {', '.join(allowed)}")
+
     def _check_shape(self, tensor: Tensor) -> None:
-        layout = self.layouts[tensor.name]
+        layout = self.layouts.get(tensor.name)
         if layout is not None and tensor.rank is not None and len(layout.shape) != tensor.rank(self.scope):
             rank = tensor.rank(self.scope)
             raise InvalidArgumentError(f"{tensor.name} is {list(layout.shape)}; expected rank {rank}")

@@ -53,7 +53,7 @@ def _broadcast_strides(shape: Shape, strides: Shape, target: Shape) -> Shape:
     return [0] * (len(target) - len(shape)) + own
 
 
-def _collapse(shape: Shape, strides: list[Shape]) -> dict[str, Any]:
+def collapse(shape: Shape, strides: list[Shape]) -> dict[str, Any]:
     """Merge the axes that every operand steps through evenly. At least one axis remains."""
     sizes: Shape = []
     steps: list[Shape] = []
@@ -95,7 +95,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "moveAxis": _move_axis,
     "denseStrides": lambda shape: list(dense_strides([whole(size) for size in shape])),
     "broadcastStrides": _broadcast_strides,
-    "collapse": _collapse,
+    "collapse": collapse,
     "gcd": lambda values: math.gcd(*values),
     "ceilDiv": lambda a, b: int(-(-a // b)),
     "pow2ceil": lambda value: 1 << _log2ceil(value),

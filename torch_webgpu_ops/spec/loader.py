@@ -148,7 +148,7 @@ class _Loader:
         )
 
     def _tensor(self, name: str, node: Node, names: Names) -> Tensor:
-        node.only("id role onnx dtype rank shape optional strided")
+        node.only("id role onnx dtype rank shape optional strided variadic")
         return Tensor(
             name=name,
             dtype=node["dtype"].choice("dtype", [*self.types, *DTYPES]),
@@ -156,6 +156,7 @@ class _Loader:
             shape=names.optional(node, "shape"),
             optional=node.get("optional", False).expect(bool),
             strided=node.get("strided", False).expect(bool),
+            variadic=node.get("variadic", False).expect(bool),
         )
 
     def _variant(self, node: Node, outer: Names) -> Variant:
@@ -214,7 +215,7 @@ class _Loader:
             shared = self.root.get("bindings", {})
             handle = node.choice("binding", [*shared.expect(dict), *tensors])
             node = shared.get(handle, {})
-        node.only("name arg semantic buffer elementType lanes length struct")
+        node.only("name arg semantic buffer elementType lanes length atomic struct")
         name = node.get("name", handle).identifier()
         if "struct" in node:
             return _uniform(name, node["struct"], names)
@@ -235,4 +236,5 @@ class _Loader:
             element_type=names.reference(node, "elementType"),
             lanes=names.optional(node, "lanes"),
             length=names.reference(node, "length"),
+            atomic=names.optional(node, "atomic"),
         )

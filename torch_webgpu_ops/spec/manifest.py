@@ -19,6 +19,7 @@ class Tensor:
     shape: Expression | None = None  # An output without one is laid out by the caller.
     optional: bool = False
     strided: bool = False  # Its kernels honour `strides` and `offsets`; other tensors arrive dense.
+    variadic: bool = False  # It stands for all remaining tensors, which are numbered from 0.
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class StorageBinding:
     element_type: Expression | None
     lanes: Expression | None
     length: Expression | None
+    atomic: Expression | None
 
 
 @dataclass(frozen=True)
@@ -102,3 +104,7 @@ class Manifest:
     derive: Derive
     variants: tuple[Variant, ...]  # By descending priority.
     templates: Templates
+
+    @property
+    def least_itemsize(self) -> int:
+        return 1 if self.packed else 4

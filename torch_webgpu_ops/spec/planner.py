@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, replace
 
 from ..errors import ManifestError, NoVariantError
 from . import bindings
@@ -11,7 +10,7 @@ from .call import FOLD_WIDTH, Call, count
 from .document import unknown
 from .expression import Expression, ExpressionError, Scope
 from .layout import Layout
-from .manifest import Pass, Requirements, UniformBinding, Variant
+from .manifest import Pass, Requirements, StorageBinding, UniformBinding, Variant
 from .plan import PassPlan, Plan, Verdict, Window
 from .profile import DeviceProfile
 
@@ -119,7 +118,7 @@ def _admit(call: Call, variant: Variant) -> _Candidate:
             raise _Rejection(lambda: f"needs {failed.describe(call.scope)}")
         scope = Scope(variant.derive, call.scope)
         scratch = {tensor.name: call.infer(tensor, scope) for tensor in variant.intermediates}
-        has_work = any(layout and layout.numel for layout in _outputs(call))
+        has_work = any(layout and layout.numel for layout in call.layouts_of(call.manifest.outputs))
         passes = [_bind(call, spec, scope, call.layouts | scratch) for spec in variant.passes if has_work]
     except ExpressionError as fault:
         raise _Rejection(fault.__str__) from None
@@ -136,8 +135,14 @@ def _within(profile: DeviceProfile, limit: str, what: str, amount: int) -> None:
         _require(f"{what} is {amount}, past the device's {limit} of {profile.limits[limit]}")
 
 
-def _outputs(call: Call) -> tuple[Any, ...]:
-    return tuple(call.layouts[tensor.name] for tensor in call.manifest.outputs)
+def _each_tensor(call: Call, binding: StorageBinding, scope: Scope) -> list[tuple[StorageBinding, Scope]]:
+    """A variadic tensor has a binding for each member, whose number is `item`."""
+    if binding.tensor not in call.members:
+        return [(binding, scope)]
+    return [
+        (replace(binding, name=member, tensor=member), Scope({}, scope, {"item": item}))
+        for item, member in enumerate(call.members[binding.tensor])
+    ]
 
 
 def _bind(call: Call, spec: Pass, outer: Scope, layouts: dict[str, Layout | None]) -> _BoundPass:
@@ -146,13 +151,17 @@ def _bind(call: Call, spec: Pass, outer: Scope, layouts: dict[str, Layout | None
     resources = []
     for binding in spec.bindings:
         if isinstance(binding, UniformBinding):
-            resources.append(bindings.uniform(binding, scope))
-        elif (layout := layouts[binding.tensor]) is not None:
-            resource = bindings.storage(binding, indices[binding.tensor], layout, call.manifest.packed, scope)
-            assert isinstance(resource.content, Window)
-            size = resource.content.size
-            _within(call.profile, "maxStorageBufferBindingSize", f"the byte size of {binding.tensor}", size)
-            resources.append(resource)
+            uniform = bindings.uniform(binding, scope)
+            resources += [uniform] if uniform.content else []  # Its lists may all be empty.
+            continue
+        for member, own_scope in _each_tensor(call, binding, scope):
+            if (layout := layouts[member.tensor]) is not None:
+                index = indices[member.tensor]
+                resource = bindings.storage(member, index, layout, call.manifest.packed, own_scope)
+                assert isinstance(resource.content, Window)
+                what = f"the byte size of {member.tensor}"
+                _within(call.profile, "maxStorageBufferBindingSize", what, resource.content.size)
+                resources.append(resource)
     buffers = sum(isinstance(resource.content, Window) for resource in resources)
     _within(call.profile, "maxStorageBuffersPerShaderStage", "the number of buffers", buffers)
     axes = [count(axis, scope) for axis in spec.dispatch.axes]
@@ -177,8 +186,8 @@ def _render(call: Call, candidate: _Candidate) -> Plan:
         passes.append(PassPlan(bound.spec.name, source, contents, bound.grid))
     return Plan(
         variant=candidate.variant.id,
-        inputs=tuple(call.layouts[tensor.name] for tensor in manifest.inputs),
-        outputs=_outputs(call),
+        inputs=call.layouts_of(manifest.inputs),
+        outputs=call.layouts_of(manifest.outputs),
         intermediates=candidate.intermediates,
         passes=tuple(passes),
         packed=manifest.packed,

@@ -1,0 +1,1 @@
+"""`torch.compile(backend="webgpu")`: an ATen graph -> fused steps -> a program that replays."""

@@ -1,0 +1,93 @@
+"""A compiled ATen graph: replayed segments, and between them the nodes that must run by themselves."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from functorch.compile import make_boxed_func
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
+from torch.fx.node import map_arg
+
+from ..device.storage import is_on_device
+from .capture import STAND_INS, Unrecordable
+from .hoist import host_work_first
+from .segment import Segment
+
+
+@dataclass(frozen=True)
+class _Piece:
+    places: range  # Of its nodes.
+    inputs: list[Node]
+    outputs: list[Node]
+    spent: list[Node]  # Inputs that nothing after it needs.
+    segment: Segment | None
+
+
+class CompiledGraph:
+    def __init__(self, module: GraphModule) -> None:
+        graph = module.graph
+        self._arguments = graph.find_nodes(op="placeholder")
+        self._constants = {
+            node: operator.attrgetter(node.target)(module) for node in graph.find_nodes(op="get_attr")
+        }
+        self._results = graph.output_node().args[0]
+        self._nodes = host_work_first([node for node in graph.nodes if node.op == "call_function"])
+        self._places = {node: place for place, node in enumerate([*self._nodes, graph.output_node()])}
+        self._pieces = self._cut(range(len(self._nodes)), is_replayed=True)
+
+    @classmethod
+    def boxed(cls, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        boxed: Callable[..., Any] = make_boxed_func(cls(module))
+        return boxed
+
+    def _last_use(self, node: Node) -> int:
+        return max((self._places[user] for user in node.users), default=-1)
+
+    def _cut(self, places: range, is_replayed: bool) -> list[_Piece]:
+        nodes = self._nodes[places.start : places.stop]
+        sources = (source for node in nodes for source in node.all_input_nodes)
+        inputs = list(
+            dict.fromkeys(source for source in sources if self._places.get(source, -1) not in places)
+        )
+        outputs = [node for node in nodes if self._last_use(node) >= places.stop]
+        spent = [node for node in inputs if self._last_use(node) < places.stop]
+        traced = [node.meta.get("val") for node in inputs]
+        is_static = all(map(is_on_device, traced)) and not has_free_symbols(traced)
+        segment = Segment(nodes, inputs, outputs, is_static) if is_replayed else None
+        return [_Piece(places, inputs, outputs, spent, segment)] if nodes else []
+
+    def __call__(self, *args: Any) -> Any:
+        values = self._constants | dict(zip(self._arguments, args, strict=True))
+        waiting, done = self._pieces[::-1], []
+        while waiting:
+            piece = waiting.pop()
+            try:
+                self._run(piece, values)
+                done.append(piece)
+            except Unrecordable as refusal:  # The cut stays for later calls.
+                at = self._places[refusal.node]
+                waiting += self._cut(range(at + 1, piece.places.stop), is_replayed=True)
+                waiting += self._cut(range(at, at + 1), is_replayed=False)
+                waiting += self._cut(range(piece.places.start, at), is_replayed=True)
+        self._pieces = done
+        return [values[result] if isinstance(result, Node) else result for result in self._results]
+
+    def _run(self, piece: _Piece, values: dict[Node, Any]) -> None:
+        results = piece.segment and piece.segment.run([values[node] for node in piece.inputs])
+        if results is None:
+            for place in piece.places:
+                self._run_eagerly(place, values)
+            return
+        values.update(zip(piece.outputs, results, strict=True))
+        for node in piece.spent:
+            del values[node]
+
+    def _run_eagerly(self, place: int, values: dict[Node, Any]) -> None:
+        node = self._nodes[place]
+        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+        values[node] = STAND_INS.get(node.target, node.target)(*args, **kwargs)
+        for source in node.all_input_nodes:
+            if self._last_use(source) == place:
+                del values[source]

@@ -1,0 +1,31 @@
+"""Moves work on the CPU to the front of a graph where it can, so that it does not cut the replay in two."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+from ..device.storage import is_on_device
+
+
+def _makes_device_tensor(node: Node) -> bool:
+    return any(map(is_on_device, tree_leaves(node.meta.get("val"))))
+
+
+def _is_upload(node: Node) -> bool:
+    values = [source.meta.get("val") for source in node.all_input_nodes]
+    return any(torch.is_tensor(value) and value.is_cpu and value.dim() for value in values)
+
+
+def host_work_first(nodes: Sequence[Node]) -> list[Node]:
+    """The graph is functional but for its last nodes, so only random ops and those must keep their order."""
+    later = set(nodes)
+    early = []
+    for node in nodes:
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        is_free = later.isdisjoint(node.all_input_nodes) and not is_random and not node.is_impure()
+        if is_free and (_is_upload(node) or not _makes_device_tensor(node)):
+            early.append(node)
+            later.remove(node)
+    return early + [node for node in nodes if node in later]

@@ -1,0 +1,110 @@
+"""Runs an op that has no kernel on CPU copies of its tensors, which overlap as the originals do."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map
+
+from ..errors import NoVariantError
+from ..lowering.recorder import op_name
+from ..ops.registry import OPS
+from ..runtime.fallback import permit_fallback, refuse_if_forced
+from ..runtime.settings import current_settings
+from .storage import NAME, is_on_device, span
+from .transfer import read_bytes, upload, with_flags_of, write_bytes
+
+_ALIGNMENT = 16  # Of the widest element. Buffers are larger than their storage by at least the rest of it.
+
+
+class _Mirror:
+    """The stretch of one storage that some tensors lie in."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        starts = [int(tensor.storage_offset()) * tensor.itemsize * (tensor.numel() > 0) for tensor in tensors]
+        end = max(
+            start + span(tensor) * tensor.itemsize for start, tensor in zip(starts, tensors, strict=True)
+        )
+        self._owner, self._first = tensors[0], min(starts) // _ALIGNMENT * _ALIGNMENT
+        self._data = read_bytes(self._owner, self._first, -(-(end - self._first) // _ALIGNMENT) * _ALIGNMENT)
+        self.copies = {}
+        for start, tensor in zip(starts, tensors, strict=True):
+            host = torch.empty(0, dtype=tensor.dtype, device="cpu")
+            host.set_(
+                self._data.untyped_storage(),
+                (start - self._first) // tensor.itemsize,
+                tensor.shape,
+                tensor.stride(),
+            )
+            self.copies[id(tensor)] = with_flags_of(tensor, host)
+
+    def write_back(self) -> None:
+        write_bytes(self._owner, self._first, self._data)
+
+
+@functools.cache
+def _written_names(op: OpOverload) -> list[str]:
+    """Batch norm's schemas do not say that it changes its running statistics, but this knows."""
+    info = torch._C._SchemaInfo(op._schema)  # type: ignore[attr-defined]
+    return [argument.name for argument in op._schema.arguments if info.is_mutable(argument.name)]
+
+
+def written_tensors(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    named = {
+        argument.name: value for argument, value in zip(op._schema.arguments, args, strict=False)
+    } | dict(kwargs)
+    return [
+        value
+        for value in tree_leaves([named.get(name) for name in _written_names(op)])
+        if torch.is_tensor(value)
+    ]
+
+
+def run_on_cpu(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], reason: str) -> Any:
+    settings, name = current_settings(), op_name(op)
+    if name in OPS:
+        refuse_if_forced(name, reason, settings)
+        if OPS[name].reference is None:
+            raise NoVariantError(f"{name}: no kernel takes this call, and torch has no such op: {reason}")
+    tensors = {id(value): value for value in tree_leaves((args, kwargs)) if is_on_device(value)}
+    by_storage = defaultdict(list)
+    for tensor in tensors.values():
+        by_storage[tensor.untyped_storage()].append(tensor)
+    mirrors = {storage: _Mirror(group) for storage, group in by_storage.items()}
+    copies = {key: host for mirror in mirrors.values() for key, host in mirror.copies.items()}
+
+    def on_cpu(value: Any) -> Any:
+        return (
+            torch.device("cpu")
+            if isinstance(value, torch.device) and value.type == NAME
+            else copies.get(id(value), value)
+        )
+
+    # It runs before the policy is asked, so that a wrong call raises its own error under any policy.
+    host_args, host_kwargs = tree_map(on_cpu, (args, kwargs))
+    results = (OPS[name].in_torch if name in OPS else op)(*host_args, **host_kwargs)
+    permit_fallback(name, reason, settings)
+
+    written = list(filter(is_on_device, written_tensors(op, args, kwargs)))
+    for storage in {
+        tensor.untyped_storage() for tensor in written if tensor.shape == copies[id(tensor)].shape
+    }:
+        mirrors[storage].write_back()
+    for tensor in written:
+        if tensor.shape != copies[id(tensor)].shape:
+            tensor.resize_(copies[id(tensor)].shape).copy_(copies[id(tensor)])
+    originals = {
+        id(host): tensors[key] for key, host in copies.items() if any(tensors[key] is t for t in written)
+    }
+
+    def on_device(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if value.layout != torch.strided or value.is_quantized:
+            raise NoVariantError(f"{name}: the webgpu device holds only dense tensors; use .cpu() first")
+        return originals[id(value)] if id(value) in originals else upload(value)
+
+    return tree_map(on_device, results)

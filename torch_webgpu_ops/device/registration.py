@@ -1,0 +1,69 @@
+"""Tells torch about the device, through its experimental hooks for back ends written in Python."""
+
+import functools
+import threading
+from typing import Any
+
+import torch
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from ..errors import WebGPUError
+from ..lowering import whole
+from ..lowering.table import LOWERINGS, variants
+from ..ops.registry import Op, for_each_op
+from ..runtime.opaque import opaque
+from . import autocast, basics, composites, dispatch, module
+from .patches import apply_patches
+from .storage import NAME, as_bytes
+from .transfer import upload
+
+_KEY, _AUTOGRAD_KEY = "PrivateUse1", "AutogradPrivateUse1"
+_libraries: dict[str, torch.library.Library] = {}  # A registration lasts as long as its library.
+_lock = threading.Lock()
+
+
+def _library(namespace: str) -> torch.library.Library:
+    if namespace not in _libraries:
+        _libraries[namespace] = torch.library.Library(namespace, "IMPL")
+    return _libraries[namespace]
+
+
+def _implement(op: Any, kernel: Any, key: str = _KEY) -> None:
+    _library(op.namespace).impl(op, opaque(kernel) if hasattr(kernel, "__code__") else kernel, key)
+
+
+def _implement_custom(op: Op) -> None:
+    _implement(getattr(torch.ops.webgpu, op.name).default, dispatch.custom(op))
+
+
+def _restore(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
+    return upload(as_bytes(storage)).untyped_storage() if location.startswith(NAME) else None
+
+
+def register() -> None:
+    with _lock:
+        if not _libraries:
+            _register()
+
+
+def _register() -> None:
+    if (taken := torch._C._get_privateuse1_backend_name()) != "privateuseone":
+        raise WebGPUError(f"torch has room for one outside device, and {taken!r} has taken it")
+    _setup_privateuseone_for_python_backend(NAME, module)
+    lowered = [op for op in LOWERINGS if op.namespace != "webgpu"]
+    kernels = {
+        op: dispatch.lowered(op) for op in {*lowered, *(other for op in lowered for other in variants(op))}
+    }
+    kernels |= {op: functools.partial(dispatch.without_kernel, op) for op in composites.FOR_OTHER_BACK_ENDS}
+    for op, kernel in (kernels | basics.KERNELS).items():
+        _implement(op, kernel)
+    for op, kernel in (whole.KEPT_WHOLE | composites.KERNELS).items():
+        _implement(op, kernel)
+        _implement(op, kernel, _AUTOGRAD_KEY)
+    for_each_op(_implement_custom)
+    _library("_").fallback(dispatch.without_kernel, _KEY)
+    _library("_").fallback(torch.library.fallthrough_kernel, autocast.KEY)
+    for op, kernel in autocast.KERNELS.items():
+        _implement(op, kernel, autocast.KEY)
+    torch.serialization.register_package(15, lambda storage: None, _restore)
+    apply_patches()

@@ -1,0 +1,78 @@
+"""Device tensors: ordinary torch tensors whose storage holds a pooled buffer and no host memory.
+
+Making them takes private functions of torch's, which are here, in patches.py and in registration.py.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..gpu.context import current_gpu
+from ..gpu.pool import Buffer
+
+NAME = "webgpu"
+Storage = Any  # A torch.UntypedStorage with the attribute `buffer`.
+_DEVICE = torch.device("privateuseone", 0)
+_CPU_KEYS = torch.DispatchKeySet(torch.DispatchKey.CPU)
+_point = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
+_new_tensor = torch._C._acc.create_empty_tensor  # type: ignore[attr-defined]
+_new_storage = torch._C._construct_storage_from_data_pointer
+# Torch and its users tell storages apart by address. These are never reused, and no process maps them.
+_next_address = [1 << 62]
+
+
+def storage_of(buffer: Buffer, nbytes: int) -> Storage:
+    """The caller holds the GPU's lock."""
+    address = _next_address[0]
+    _next_address[0] += buffer.size
+    storage: Storage = _new_storage(address, _DEVICE, nbytes)
+    storage.buffer = buffer
+    return storage
+
+
+def allocate(nbytes: int) -> Storage:
+    gpu = current_gpu()
+    with gpu.lock:
+        return storage_of(gpu.pool.acquire(nbytes), nbytes)
+
+
+def point(
+    tensor: torch.Tensor, storage: Any, offset: int, shape: Sequence[int], strides: Sequence[int]
+) -> None:
+    _point(_CPU_KEYS, tensor, storage, offset, shape, strides)
+
+
+def tensor_on(
+    storage: Any, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], offset: int = 0
+) -> torch.Tensor:
+    tensor: torch.Tensor = _new_tensor((), dtype)
+    _point(_CPU_KEYS, tensor, storage, offset, shape, strides)
+    return tensor
+
+
+def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    if storage.device == _DEVICE:
+        return tensor_on(storage, torch.uint8, (storage.nbytes(),), (1,))
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def buffer_of(tensor: torch.Tensor) -> Buffer:
+    storage: Any = tensor.untyped_storage()
+    return storage.buffer  # type: ignore[no-any-return]
+
+
+def is_on_device(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.device == _DEVICE
+
+
+def span(tensor: torch.Tensor) -> int:
+    """The number of elements from its first to its last."""
+    if tensor.numel() == 0:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def empty_like(model: torch.Tensor) -> torch.Tensor:
+    """With the very strides of a tensor from any device."""
+    return tensor_on(allocate(span(model) * model.itemsize), model.dtype, model.shape, model.stride())

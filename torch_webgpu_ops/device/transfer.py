@@ -1,0 +1,64 @@
+"""Moves bytes between CPU tensors and device tensors."""
+
+import torch
+
+from ..gpu.context import current_gpu
+from ..runtime.host import empty_result, is_block
+from .storage import buffer_of, empty_like, span
+
+_WORD = 4
+
+
+def read_bytes(tensor: torch.Tensor, first: int, count: int) -> torch.Tensor:
+    """Bytes of the tensor's storage. Waits for queued work."""
+    gpu, data = current_gpu(), empty_result([count], torch.uint8)
+    with gpu.lock:
+        gpu.faults.download([(buffer_of(tensor).handle, first, data)])
+    return data
+
+
+def write_bytes(tensor: torch.Tensor, first: int, data: torch.Tensor) -> None:
+    """Writes whole words of the tensor's storage."""
+    gpu = current_gpu()
+    with gpu.lock:
+        gpu.staging.upload(data, buffer_of(tensor).handle, first)
+
+
+def with_flags_of(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """Torch marks a view as conjugated or negated, and leaves its bytes alone."""
+    torch._C._set_conj(tensor, model.is_conj())
+    torch._C._set_neg(tensor, model.is_neg())
+    return tensor
+
+
+def download(tensor: torch.Tensor) -> torch.Tensor:
+    """A CPU tensor of the same values. Where the device's is one block, it has the same strides."""
+    if span(tensor) > 2 * tensor.numel() and not tensor.is_complex() and not tensor.is_neg():
+        tensor = tensor.contiguous()  # Cheaper than to move the gaps.
+    data = read_bytes(tensor, int(tensor.storage_offset()) * tensor.itemsize, span(tensor) * tensor.itemsize)
+    host = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    return with_flags_of(tensor, host.set_(data.untyped_storage(), 0, tensor.shape, tensor.stride()))
+
+
+def upload(tensor: torch.Tensor) -> torch.Tensor:
+    """A device tensor of the same values. Where the CPU's is one block, it has the same strides."""
+    tensor = tensor.resolve_conj().resolve_neg()
+    tensor = tensor if is_block(tensor) else tensor.contiguous()
+    uploaded = empty_like(tensor)
+    write_bytes(uploaded, 0, tensor)
+    return uploaded
+
+
+def upload_into(target: torch.Tensor, source: torch.Tensor) -> bool:
+    """False, with nothing done, if the target's words hold other elements too."""
+    first = int(target.storage_offset()) * target.itemsize
+    ends_on_word = target.nbytes % _WORD == 0 or first + target.nbytes == target.untyped_storage().nbytes()
+    if not is_block(target) or first % _WORD or not ends_on_word or target.is_conj() or target.is_neg():
+        return False
+    is_ready = (source.dtype, source.shape, source.stride()) == (target.dtype, target.shape, target.stride())
+    if not is_ready or source.is_conj() or source.is_neg():
+        source = torch.empty_strided(target.shape, target.stride(), dtype=target.dtype, device="cpu").copy_(
+            source
+        )
+    write_bytes(target, first, source)
+    return True

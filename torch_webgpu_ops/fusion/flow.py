@@ -1,0 +1,54 @@
+"""The steps under rewriting, and who reads and writes each storage."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from ..spec.profile import DeviceProfile
+from ..steps.step import Step
+
+
+class Flow:
+    def __init__(
+        self, steps: Sequence[Step], kept: set[int], sizes: Mapping[int, int], profile: DeviceProfile
+    ) -> None:
+        self.kept, self.sizes, self.profile = kept, sizes, profile
+        self.steps: dict[int, Step] = {}  # By their places in the order, which they keep.
+        self.readers: defaultdict[int, set[int]] = defaultdict(set)
+        self.writers: defaultdict[int, set[int]] = defaultdict(set)
+        for place, step in enumerate(steps):
+            self.put(place, step)
+
+    def put(self, place: int, step: Step) -> None:
+        self._unlink(place)
+        self.steps[place] = step
+        for slot in step.reads:
+            self.readers[slot].add(place)
+        for slot in step.writes:
+            self.writers[slot].add(place)
+
+    def remove(self, place: int) -> None:
+        self._unlink(place)
+        del self.steps[place]
+
+    def _unlink(self, place: int) -> None:
+        if step := self.steps.get(place):
+            for slot in step.reads | step.writes:
+                self.readers[slot].discard(place)
+                self.writers[slot].discard(place)
+
+    def users(self, slot: int) -> set[int]:
+        return self.readers[slot] | self.writers[slot]
+
+    def are_written(self, slots: Iterable[int], after: int, before: int) -> bool:
+        return any(after < place < before for slot in slots for place in self.writers[slot])
+
+    def sole_consumers(self, place: int) -> list[int]:
+        """The steps that read this one's result, if it could as well be computed where each of them is."""
+        step = self.steps[place]
+        if len(step.written_views) != 1:
+            return []
+        (slot,) = step.writes
+        readers = sorted(self.readers[slot])
+        if slot in self.kept or self.writers[slot] != {place} or not readers or readers[0] <= place:
+            return []
+        return [] if self.are_written(step.reads, place, readers[-1]) else readers

@@ -1,0 +1,1 @@
+"""ATen ops -> steps. An op runs once on meta tensors, and what it would do is written down."""

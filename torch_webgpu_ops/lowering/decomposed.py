@@ -1,0 +1,39 @@
+"""Ops that torch's own decompositions write in terms of lowered ones. Fusion joins the parts again."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch.utils._pytree import tree_leaves
+
+from .table import aten, lowers, overloads
+
+_ACTIVATIONS = """
+    celu elu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid_forward mish softplus softshrink
+    threshold _prelu_kernel
+"""
+_ARITHMETIC = "isinf isneginf isposinf lerp logaddexp logit nan_to_num sgn xlogy"
+_STRUCTURE = "eye isin linspace roll stack unfold_copy diag_embed"
+_REDUCTIONS = """
+    aminmax count_nonzero linalg_vector_norm logsumexp mse_loss nansum native_group_norm nll_loss_forward
+    _native_batch_norm_legit_no_training
+"""
+_GRADIENTS = """
+    elu_backward embedding_dense_backward gelu_backward hardtanh_backward leaky_relu_backward mse_loss_backward
+    native_layer_norm_backward nll_loss_backward select_backward sigmoid_backward silu_backward slice_backward
+    tanh_backward threshold_backward _log_softmax_backward_data _softmax_backward_data
+"""
+
+
+def _through(decomposition: Callable[..., Any], out: Any, *args: Any, **kwargs: Any) -> None:
+    for target, result in zip(tree_leaves(out), tree_leaves(decomposition(*args, **kwargs)), strict=True):
+        if isinstance(target, torch.Tensor):
+            target.copy_(result)
+
+
+for _name in (_ACTIVATIONS + _ARITHMETIC + " " + _STRUCTURE + _REDUCTIONS + _GRADIENTS).split():
+    for _op in overloads(getattr(aten, _name)):
+        if _op in decomposition_table:
+            lowers(_op)(functools.partial(_through, decomposition_table[_op]))

@@ -1,0 +1,164 @@
+"""Sums, extremes, softmax, norms and cumsum."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..errors import NoVariantError
+from ..steps.node import Node, apply
+from . import formulas
+from .emit import launch
+from .rows import Rows, over_row
+from .table import aten, lowers
+
+Dims = int | Sequence[int] | None
+
+
+def _reduction(
+    op: str, out: torch.Tensor, x: torch.Tensor, dim: Dims = None, keepdim: bool = False, **_: Any
+) -> None:
+    rows = Rows(x, dim)
+    if op in ("maximum", "minimum") and not rows.length:
+        raise NoVariantError("an empty row has no extreme")
+    rows.emit(rows.each_row(out, over_row(op, rows.load(x, out.dtype))))
+
+
+lowers(aten.sum)(functools.partial(_reduction, "add"))
+lowers(aten.prod)(functools.partial(_reduction, "multiply"))
+lowers(aten.amax, aten.max.default)(functools.partial(_reduction, "maximum"))
+lowers(aten.amin, aten.min.default)(functools.partial(_reduction, "minimum"))
+
+
+def _truth(
+    needs_all: bool, out: torch.Tensor, x: torch.Tensor, dim: Dims = None, keepdim: bool = False
+) -> None:
+    if dim == []:
+        out.copy_(x.bool())
+        return
+    rows = Rows(x, dim)
+    value = rows.load(x, torch.bool)
+    found = over_row("maximum", ~value if needs_all else value)
+    rows.emit(rows.each_row(out, ~found if needs_all else found))
+
+
+lowers(aten.any)(functools.partial(_truth, False))
+lowers(aten.all)(functools.partial(_truth, True))
+
+
+@lowers(aten.mean)
+def _mean(out: torch.Tensor, x: torch.Tensor, dim: Dims = None, keepdim: bool = False, **_: Any) -> None:
+    rows = Rows(x, dim)
+    rows.emit(rows.each_row(out, rows.mean(rows.load(x, torch.float32))))
+
+
+def _extreme(op: str, out: Any, x: torch.Tensor, dim: int | None = None, keepdim: bool = False) -> None:
+    """The first place of the extreme, or of a NaN; and the extreme itself if `out` is a pair."""
+    rows = Rows(x, dim)
+    *values, indices = out if isinstance(out, tuple) else (out,)
+    if not rows.length or (x.dtype == torch.bool and not values):
+        raise NoVariantError("the row is empty, or of bools")
+    value = rows.load(x)
+    extreme = over_row(op, value)
+    place = over_row(
+        "minimum", (value.equals(extreme) | formulas.is_nan(value)).choose(rows.position(), rows.length)
+    )
+    rows.emit(rows.each_row(indices, place), *(rows.each_row(tensor, extreme) for tensor in values))
+
+
+lowers(aten.argmax, aten.max.dim)(functools.partial(_extreme, "maximum"))
+lowers(aten.argmin, aten.min.dim)(functools.partial(_extreme, "minimum"))
+
+
+def _spread(
+    takes_root: bool,
+    out: Any,
+    x: torch.Tensor,
+    dim: Dims = None,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> None:
+    rows = Rows(x, dim)
+    value = rows.load(x)
+    mean = rows.mean(value)
+    freedom = max(rows.length - (1 if correction is None else correction), 0)
+    variance = over_row("add", formulas.power(value - mean, 2)) / freedom
+    results = apply("sqrt", variance) if takes_root else variance, mean
+    rows.emit(*map(rows.each_row, out if isinstance(out, tuple) else [out], results))
+
+
+lowers(aten.var, aten.var_mean)(functools.partial(_spread, False))
+lowers(aten.std, aten.std_mean)(functools.partial(_spread, True))
+
+
+def _exponentials(value: Node) -> tuple[Node, Node, Node]:
+    """The row's largest value, the exponentials of the distances from it, and their sum."""
+    peak = over_row("maximum", value)
+    weight = apply("exp", value - peak)
+    return peak, weight, over_row("add", weight)
+
+
+@lowers(aten._softmax)
+def _softmax(out: torch.Tensor, x: torch.Tensor, dim: int, half_to_float: bool) -> None:
+    rows = Rows(x, dim)
+    _, weight, total = _exponentials(rows.load(x))
+    rows.emit(rows.each_element(out, weight * (1 / total)))
+
+
+@lowers(aten._safe_softmax)
+def _safe_softmax(out: torch.Tensor, x: torch.Tensor, dim: int, dtype: torch.dtype | None = None) -> None:
+    rows = Rows(x, dim)
+    peak, weight, total = _exponentials(rows.load(x, out.dtype))
+    rows.emit(rows.each_element(out, peak.equals(-math.inf).choose(0, weight * (1 / total))))
+
+
+@lowers(aten._log_softmax)
+def _log_softmax(out: torch.Tensor, x: torch.Tensor, dim: int, half_to_float: bool) -> None:
+    rows = Rows(x, dim)
+    value = rows.load(x)
+    peak, _, total = _exponentials(value)
+    rows.emit(rows.each_element(out, value - peak - apply("log", total)))
+
+
+@lowers(aten.native_layer_norm)
+def _layer_norm(
+    out: Sequence[torch.Tensor],
+    x: torch.Tensor,
+    shape: Sequence[int],
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    eps: float,
+) -> None:
+    rows = Rows(x, range(-len(shape), 0))
+    if not rows.length:
+        raise NoVariantError("the rows are empty")
+    value = rows.load(x)
+    mean = rows.mean(value)
+    scale = apply("rsqrt", rows.mean(formulas.power(value - mean, 2)) + eps)
+    result = (value - mean) * scale
+    result = result if weight is None else result * rows.load(weight, torch.float32)
+    result = result if bias is None else result + rows.load(bias, torch.float32)
+    rows.emit(rows.each_element(out[0], result), rows.each_row(out[1], mean), rows.each_row(out[2], scale))
+
+
+def rms_norm(
+    out: torch.Tensor, x: torch.Tensor, shape: Sequence[int], weight: torch.Tensor | None, eps: float | None
+) -> None:
+    rows = Rows(x, range(-len(shape), 0))
+    value = rows.load(x)
+    result = value * apply(
+        "rsqrt", rows.mean(value * value) + (torch.finfo(torch.float32).eps if eps is None else eps)
+    )
+    rows.emit(rows.each_element(out, result if weight is None else result * rows.load(weight, torch.float32)))
+
+
+@lowers(aten.cumsum)
+def _cumsum(out: torch.Tensor, x: torch.Tensor, dim: int, **_: Any) -> None:
+    shape = out.shape or (1,)
+    dim %= len(shape)
+    lines = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
+    sums = torch.empty(lines, dtype=out.dtype, device="meta")
+    launch("cumsum", [x.to(out.dtype).reshape(lines)], [sums], {})
+    out.copy_(sums.view(out.shape))

@@ -1,0 +1,78 @@
+"""Builds jobs that reduce a tensor along some of its axes."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from ..errors import NoVariantError
+from ..runtime.planning import dtype_name
+from ..spec.layout import dense_strides
+from ..steps.job import Job, Store
+from ..steps.node import Node, constant, load, position
+from ..steps.view import View
+from .emit import broadcast, emit, store
+from .tape import view_of
+
+_RANGES = {
+    "f32": (-math.inf, math.inf),
+    "i32": (-(2**31), 2**31 - 1),
+    "u32": (0, 2**32 - 1),
+    "i64": (-(2**63), 2**63 - 1),
+}
+
+
+def over_row(op: str, value: Node) -> Node:
+    """`op` is "add", "multiply", "maximum" or "minimum"."""
+    least, most = _RANGES[value.kind]
+    start = {"add": 0, "multiply": 1, "maximum": least, "minimum": most}[op]
+    return Node("reduce", value.kind, (value, constant(start, value.kind)), op)
+
+
+class Rows:
+    """A tensor's shape as rows that run along `dims`. With none given, it is one row."""
+
+    def __init__(self, like: torch.Tensor, dims: int | Sequence[int] | None) -> None:
+        self._own_shape = tuple(like.shape) or (1,)
+        rank = len(self._own_shape)
+        listed = [dims] if isinstance(dims, int) else dims or range(rank)
+        self._along = sorted({dim % rank for dim in listed})
+        if len(self._along) < len(listed) or any(not -rank <= dim < rank for dim in listed):
+            raise NoVariantError(f"dim is {dims}, for {like.dim()} axes")
+        self._order = [axis for axis in range(rank) if axis not in self._along] + self._along
+        self._outer = rank - len(self._along)
+        self._shape = tuple(self._own_shape[axis] for axis in self._order)
+        self.length = math.prod(self._shape[self._outer :])
+
+    def _view(self, tensor: torch.Tensor) -> View:
+        return broadcast(view_of(tensor), self._own_shape).permute(self._order)
+
+    def load(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> Node:
+        return load(self._view(tensor)).cast(dtype_name(dtype or tensor.dtype))
+
+    def position(self) -> Node:
+        """Of an element in its row."""
+        return position(self._shape, (0,) * self._outer + dense_strides(self._shape[self._outer :]))
+
+    def mean(self, value: Node) -> Node:
+        return over_row("add", value) / self.length
+
+    def each_element(self, out: torch.Tensor, value: Node) -> Store:
+        return store(self._view(out), value)
+
+    def each_row(self, out: torch.Tensor, value: Node) -> Store:
+        view = view_of(out)
+        axes = self._order[: self._outer] if out.dim() == len(self._shape) else range(self._outer)
+        strides = (*(view.strides[axis] for axis in axes), *[0] * len(self._along))
+        return store(view._replace(shape=self._shape, strides=strides), value)
+
+    def emit(self, *stores: Store) -> None:
+        job = Job(stores, len(self._along))
+        if self.length > 1:
+            return emit(job)
+        # Of one element, a reduction is that element; of none, the value that it starts from.
+        job = job.rewrite(lambda node: node.args[1 - self.length] if node.op == "reduce" else node)
+        shape = (*self._shape[: self._outer], *[1] * len(self._along))
+        for item in job.stores:
+            if self.length or not any(item.view.strides[self._outer :]):
+                emit(Job((item,)).map_views(lambda view: view._replace(shape=shape)))

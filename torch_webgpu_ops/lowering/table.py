@@ -1,0 +1,65 @@
+"""Which function lowers which ATen op."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+
+# It takes the op's results, with their shapes and no content, and then the op's arguments.
+Lowering = Callable[..., None]
+LOWERINGS: dict[OpOverload, Lowering] = {}
+aten: Any = torch.ops.aten
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether torch defines it by other ops on every device, gradient included."""
+    return op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+
+
+def out_names(op: OpOverload) -> list[str]:
+    return [argument.name for argument in op._schema.arguments if argument.is_out]
+
+
+def _reaching_a_device(packet: OpOverloadPacket) -> list[OpOverload]:
+    every = (getattr(packet, name) for name in packet.overloads())
+    return [op for op in every if torch._C._dispatch_has_kernel(op.name()) and not is_composite(op)]
+
+
+def overloads(packet: OpOverloadPacket) -> list[OpOverload]:
+    return [op for op in _reaching_a_device(packet) if not out_names(op)]
+
+
+def lowers(*ops: OpOverload | OpOverloadPacket) -> Callable[[Lowering], Lowering]:
+    def register(lowering: Lowering) -> Lowering:
+        for op in ops:
+            LOWERINGS.update(dict.fromkeys([op] if isinstance(op, OpOverload) else overloads(op), lowering))
+        return lowering
+
+    return register
+
+
+def _parameters(op: OpOverload) -> list[tuple[str, str]]:
+    return [(arg.name, str(arg.type)) for arg in op._schema.arguments if not arg.is_out]
+
+
+@functools.cache
+def functional_twin(op: OpOverload) -> OpOverload | None:
+    """For an in-place or `out=` op, the lowered op that returns the same values in new tensors."""
+    name = op.overloadpacket.__name__
+    name = name.replace("__i", "__") if name.endswith("__") else name.removesuffix("_")
+    if not op._schema.is_mutable or op.namespace != "aten" or not hasattr(aten, name):
+        return None
+    twins = (twin for twin in overloads(getattr(aten, name)) if twin in LOWERINGS and twin is not op)
+    return next((twin for twin in twins if _parameters(twin) == _parameters(op)), None)
+
+
+def variants(op: OpOverload) -> list[OpOverload]:
+    """The in-place and `out=` ops whose twin this one is."""
+    name = op.overloadpacket.__name__
+    names = [name, f"__i{name[2:]}" if name.startswith("__") else f"{name}_"]
+    packets = [getattr(aten, name) for name in names if op.namespace == "aten" and hasattr(aten, name)]
+    return [
+        other for packet in packets for other in _reaching_a_device(packet) if functional_twin(other) is op
+    ]

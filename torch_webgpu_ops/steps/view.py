@@ -1,0 +1,90 @@
+"""A tensor as a place in a numbered storage."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..spec.layout import BINDING_ALIGNMENT, DTYPES, Layout, dense_strides
+
+NO_SLOT = -1  # A view of no storage counts positions.
+FAULT_SLOT = -2  # Where kernels report a bad index.
+
+
+class View(NamedTuple):
+    slot: int
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+    reach: int = 0  # The most that an index from another tensor adds to a position.
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.dtype, self.shape, self.strides, self.offset)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """The first element that it may touch, and the one after the last."""
+        if 0 in self.shape:
+            return self.offset, self.offset
+        moves = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        first = self.offset + sum(move for move in moves if move < 0)
+        return first, first + sum(map(abs, moves)) + self.reach + 1
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """The strides, with 0 for axes of one element, whose strides mean nothing."""
+        return tuple(stride * (size != 1) for size, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def memory_order(self) -> list[int]:
+        """The axes, from the one with the longest stride to the one with the shortest."""
+        return sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis]))
+
+    @property
+    def is_block(self) -> bool:
+        """Whether it touches each element of its extent once."""
+        return not self.reach and self.permute(self.memory_order).layout.is_dense
+
+    def permute(self, order: Sequence[int]) -> "View":
+        shape, strides = (tuple(values[axis] for axis in order) for values in (self.shape, self.strides))
+        return self._replace(shape=shape, strides=strides)
+
+    def narrow(self, axis: int, start: int, size: int) -> "View":
+        shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
+        return self._replace(shape=shape, offset=self.offset + start * self.strides[axis])
+
+    def same_elements(self, other: "View") -> bool:
+        """Whether every position is the same element in both."""
+        mine, theirs = (view._replace(strides=view.steps) for view in (self, other))
+        return mine == theirs and not self.reach
+
+    def apart_from(self, other: "View") -> bool:
+        """True only if they share no element, as the parts of a concatenation do not."""
+        if self.dtype != other.dtype or self.reach or other.reach or min((0, *self.steps, *other.steps)) < 0:
+            return False
+        for period in {*self.steps, *other.steps, 2**62} - {0}:
+            (a, a_end), (b, b_end) = (view._within(period) for view in (self, other))
+            if max(a_end, b_end) <= period and (a_end <= b or b_end <= a):
+                return True
+        return False
+
+    def _within(self, period: int) -> tuple[int, int]:
+        strides = tuple(stride % period for stride in self.strides)
+        return self._replace(strides=strides, offset=self.offset % period).extent
+
+
+def dense_view(slot: int, dtype: str, shape: Sequence[int]) -> View:
+    return View(slot, dtype, tuple(shape), dense_strides(shape))
+
+
+def window(views: Sequence[View]) -> Layout:
+    """The stretch of their one storage that a binding must cover."""
+    extents = [view.extent for view in views]
+    first = min(start for start, _ in extents)
+    first -= first % (BINDING_ALIGNMENT // DTYPES[views[0].dtype].itemsize)
+    return Layout(views[0].dtype, (max(end for _, end in extents) - first,), (1,), first)
