@@ -1,7 +1,9 @@
 """This package and its peers, each timed two ways: data resident, and CPU tensors in and out."""
 
+import contextlib
 import functools
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -37,6 +39,12 @@ class Ours:
         with mock.patch.dict(os.environ, TORCH_WEBGPU_BACKEND=backend):
             self.gpu = context.Gpu(choose_adapter(list_adapters()))
 
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """A process normally has one GPU; here the back ends take turns."""
+        with mock.patch.object(context, "_gpu", self.gpu), wg.options(fallback="error"):
+            yield
+
     def resident(self, row: Workload, tensors: Tensors, manifest: Manifest | None = None) -> Timed:
         gpu, manifest = self.gpu, manifest or builtin_manifest(row.op)
         request = OPS[row.op].request(*tensors, **row.kwargs)
@@ -58,8 +66,7 @@ class Ours:
 
     def round_trip(self, row: Workload, tensors: Tensors) -> Timed:
         call = functools.partial(getattr(torch.ops.webgpu, row.op), *tensors, **row.kwargs)
-        # A process normally has one GPU; here the back ends take turns.
-        with mock.patch.object(context, "_gpu", self.gpu), wg.options(fallback="error"):
+        with self.in_use():
             result = call()
             return Timed(median_seconds(call), result[0] if isinstance(result, tuple) else result)
 

@@ -104,15 +104,21 @@ def measure_row(row: Workload, contenders: dict[str, Any], ceilings: Report, way
     return report
 
 
+def require_hardware(found: Sequence[Ours]) -> Ours:
+    if not found or found[0].gpu.info.is_software:
+        sys.exit("No hardware GPU was found, and a software adapter's times say nothing about speed.")
+    return found[0]
+
+
+def describe_machine(ours: Ours) -> Report:
+    cpu = f"{platform.machine()}, {torch.get_num_threads()} threads"
+    return {"gpu": ours.gpu.info.name, "cpu": cpu, "torch": torch.__version__}
+
+
 def run(rows: Sequence[Workload], ways: Sequence[str]) -> Report:
     contenders = find_contenders()
-    ours = next((contenders[name] for name in OURS if name in contenders), None)
-    if ours is None or ours.gpu.info.is_software:
-        sys.exit("No hardware GPU was found, and a software adapter's times say nothing about speed.")
-    report: Report = {
-        "gpu": ours.gpu.info.name,
-        "cpu": f"{platform.machine()}, {torch.get_num_threads()} threads",
-        "torch": torch.__version__,
+    ours = require_hardware([contenders[name] for name in OURS if name in contenders])
+    report: Report = describe_machine(ours) | {
         "ceilings": measure_ceilings(ours),
         "planning": measure_planning(ours),
         "rows": [],

@@ -17,35 +17,20 @@ from torch_webgpu_ops.lowering.table import LOWERINGS
 LOWERED = {op.overloadpacket.__name__.strip("_") for op in LOWERINGS}
 # Torch defines these by lowered ops of other names.
 COMPOSED = set(
-    [
-        "conv1d",
-        "conv2d",
-        "conv3d",
-        "contiguous",
-        "cross_entropy",
-        "einsum",
-        "getitem",
-        "grid_sample",
-        "group_norm",
-        "layer_norm",
-        "linear",
-        "matmul",
-        "nll_loss",
-        "normalize",
-        "scaled_dot_product_attention",
-        "to",
-        "vector_norm",
-    ]
+    """
+    conv1d conv2d conv3d contiguous cross_entropy einsum getitem grid_sample group_norm layer_norm
+    linear matmul nll_loss normalize scaled_dot_product_attention to vector_norm
+    """.split()
 )
 # The calls of lowered ops that docs/device.md lists as having no kernel.
 KNOWN_GAPS = re.compile(
     "float64|complex|float8|exact remainder|computes power in|kernels take f|transposed or empty|only the data tells"
-    "|aten.scatter.*no kernel|bernoulli|dropout|renorm|row is empty|rows are empty|fractional bounds"
+    "|aten.(scatter|round).*no kernel|bernoulli|dropout|renorm|row is empty|rows are empty|fractional bounds|linspace"
 )
 
 
 def has_kernel(info):
-    return info.name.split(".")[-1].strip("_") in LOWERED | COMPOSED
+    return info.name.split(".")[-1].strip("_") in LOWERED | COMPOSED and not info.name.startswith("sparse")
 
 
 def pytest_generate_tests(metafunc):

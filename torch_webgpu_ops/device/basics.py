@@ -11,7 +11,7 @@ from ..lowering.table import aten
 from ..runtime.host import is_block
 from . import eager
 from .cpu_fallback import run_on_cpu
-from .storage import NAME, allocate, empty_like, is_on_device, point, span
+from .storage import NAME, allocate, as_bytes, empty_like, is_on_device, point, span
 from .transfer import download, upload, upload_into
 
 KERNELS: dict[Any, Callable[..., Any]] = {}
@@ -67,11 +67,7 @@ def _resize(tensor: torch.Tensor, size: Sequence[int], memory_format: Any = None
     if list(tensor.shape) == list(size) and memory_format is None:
         return tensor
     model = torch.empty(size, device="meta", memory_format=memory_format)
-    storage, offset = tensor.untyped_storage(), int(tensor.storage_offset())
-    if model.numel() and (offset + model.numel()) * tensor.itemsize > storage.nbytes():
-        storage.resize_((offset + model.numel()) * tensor.itemsize)
-    point(tensor, storage, offset, size, model.stride())
-    return tensor
+    return _set(tensor, tensor.untyped_storage(), int(tensor.storage_offset()), size, model.stride())
 
 
 @_implements(aten.set_.source_Storage_storage_offset)
@@ -85,7 +81,10 @@ def _set(
         )
     model = torch.empty_strided(size, stride, device="meta") if stride else torch.empty(size, device="meta")
     if model.numel() and (offset + span(model)) * tensor.itemsize > storage.nbytes():
-        storage.resize_((offset + span(model)) * tensor.itemsize)
+        # Torch cannot grow such a storage in place, so older views stay on the old one.
+        old, storage = as_bytes(storage), allocate((offset + span(model)) * tensor.itemsize)
+        if len(old):
+            as_bytes(storage)[: len(old)] = old
     point(tensor, storage, offset, size, model.stride())
     return tensor
 
@@ -105,6 +104,18 @@ def _set_empty(tensor: torch.Tensor) -> torch.Tensor:
     return _set_whole(tensor, allocate(0))
 
 
+def _is_flagged(tensor: torch.Tensor) -> bool:
+    """Torch resolves a conjugated or negated view before most ops, but leaves it to copies."""
+    return tensor.is_conj() or tensor.is_neg()
+
+
+@_implements(aten.clone.default)
+def _clone(tensor: torch.Tensor, **options: Any) -> Any:
+    if _is_flagged(tensor):
+        return torch.empty_like(tensor, **options).copy_(tensor)
+    return eager.run(aten.clone.default, (tensor,), options)
+
+
 @_implements(aten.copy_.default)
 def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     if not is_on_device(target):
@@ -117,7 +128,7 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
         source = upload(source.to("cpu", target.dtype))
     if source._is_zerotensor():
         return target.zero_()
-    if target.is_conj() or target.is_neg() or source.is_conj() or source.is_neg():
+    if _is_flagged(target) or _is_flagged(source):
         run_on_cpu(aten.copy_.default, (target, source), {}, "a view is conjugated or negated")
     else:
         eager.run(aten.copy_.default, (target, source), {})
@@ -135,7 +146,7 @@ def _to_copy(tensor: torch.Tensor, device: Any = None, non_blocking: bool = Fals
         return torch.empty_like(tensor, device=device, **options)
     if is_leaving:
         return _converted(download(tensor), device, options)
-    return eager.run(aten._to_copy.default, (tensor,), options)
+    return eager.run(aten._to_copy.default, (tensor.resolve_conj().resolve_neg(),), options)
 
 
 def _converted(tensor: torch.Tensor, device: torch.device, options: dict[str, Any]) -> Any:

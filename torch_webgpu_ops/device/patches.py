@@ -13,16 +13,6 @@ def _clone(storage: Storage) -> Storage:
     return as_bytes(storage).clone().untyped_storage()
 
 
-def _resize(storage: Storage, size: int) -> Storage:
-    """Every view of it follows, as on the CPU."""
-    resized = allocate(size)
-    if kept := min(size, storage.nbytes()):
-        as_bytes(resized)[:kept].copy_(as_bytes(storage)[:kept])
-    storage._swap_data_ptr_(resized)
-    storage.buffer = resized.buffer
-    return storage
-
-
 def _divert(owner: Any, name: str, ours: Callable[..., Any]) -> None:
     """Sends the calls whose first argument is on the device to `ours`."""
     theirs = getattr(owner, name)
@@ -37,7 +27,6 @@ def _divert(owner: Any, name: str, ours: Callable[..., Any]) -> None:
 def apply_patches() -> None:
     # Torch's versions need an allocator, which only C++ can register.
     _divert(torch.UntypedStorage, "clone", _clone)
-    _divert(torch.UntypedStorage, "resize_", _resize)
     _divert(torch.UntypedStorage, "new", lambda storage: allocate(0))
     # Torch's formats numbers in float64, with an op for each question about them.
     formatter = torch._tensor_str._tensor_str

@@ -68,6 +68,14 @@ def _arange(out: torch.Tensor, *bounds: float, **options: Any) -> None:
     assign(out, coordinate(tuple(out.shape), 0).as_kind(kind) * step + constant(start, kind))
 
 
+@lowers(aten.linspace.default)
+def _linspace(out: torch.Tensor, start: float, end: float, steps: int, **options: Any) -> None:
+    if not out.is_floating_point():
+        raise NoVariantError("a range of integers has fractional bounds")
+    index, step = coordinate((steps,), 0).as_kind("f32"), (end - start) / max(steps - 1, 1)
+    assign(out, (index < steps / 2).choose(start + index * step, end - (steps - 1 - index) * step))
+
+
 @lowers(aten.cat.default)
 def _cat(out: torch.Tensor, tensors: Sequence[torch.Tensor], dim: int = 0) -> None:
     parts, dim = [tensor for tensor in tensors if tensor.numel()], dim % out.dim()

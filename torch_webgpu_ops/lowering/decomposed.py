@@ -15,10 +15,10 @@ _ACTIVATIONS = """
     threshold _prelu_kernel
 """
 _ARITHMETIC = "isinf isneginf isposinf lerp logaddexp logit nan_to_num sgn xlogy"
-_STRUCTURE = "eye isin linspace roll stack unfold_copy diag_embed"
+_STRUCTURE = "eye roll stack unfold_copy diag_embed"
 _REDUCTIONS = """
     aminmax count_nonzero linalg_vector_norm logsumexp mse_loss nansum native_group_norm nll_loss_forward
-    _native_batch_norm_legit_no_training
+    nll_loss2d_forward _native_batch_norm_legit_no_training
 """
 _GRADIENTS = """
     elu_backward embedding_dense_backward gelu_backward hardtanh_backward leaky_relu_backward mse_loss_backward

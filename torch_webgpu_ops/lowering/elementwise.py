@@ -41,7 +41,6 @@ _ON_NUMBERS: dict[Any, Formula] = {
         for op in ["exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf"]
     },
     **{getattr(aten, op).default: _rounding(op) for op in ("floor", "ceil", "trunc", "round")},
-    aten.div: formulas.divide,
     aten.floor_divide: lambda a, b: formulas.divide(a, b, "floor"),
     aten.remainder: formulas.remainder,
     aten.fmod: lambda a, b: formulas.remainder(a, b, floors=False),
@@ -114,6 +113,14 @@ for _op, _formula in _COMPARISONS.items():
 
 def _subtract(out: torch.Tensor, a: Any, b: Any, alpha: float = 1) -> None:
     _arithmetic(lambda a, b: a - (b if alpha == 1 else b * alpha), False, out, a, b)
+
+
+@lowers(aten.div)
+def _divide(out: torch.Tensor, a: Any, b: Any, rounding_mode: str | None = None) -> None:
+    left, right = _arithmetic_operand(a, out), _arithmetic_operand(b, out)
+    if rounding_mode == "trunc" and out.is_floating_point():
+        return assign(out, apply("trunc", (left / right).cast(view_of(out).dtype)))
+    _arithmetic(formulas.divide, False, out, a, b, rounding_mode=rounding_mode)
 
 
 lowers(aten.sub)(_subtract)

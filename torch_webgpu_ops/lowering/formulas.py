@@ -58,8 +58,6 @@ def _divide_integers(a: Node, b: Node, floors: bool) -> tuple[Node, Node]:
 def divide(a: Node, b: Node, rounding_mode: str | None = None) -> Node:
     if rounding_mode is None:
         return a / b
-    if rounding_mode == "trunc" and a.kind == "f32":
-        return apply("trunc", a / b)
     return _divide_integers(a, b, floors=rounding_mode == "floor")[0]
 
 

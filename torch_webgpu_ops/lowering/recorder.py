@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ..errors import NoVariantError, WebGPUError
 from ..runtime.planning import torch_dtype
@@ -33,21 +33,10 @@ _META = torch.device("meta")
 # They touch no element, as views do not.
 _FREE = {
     getattr(aten, name)
-    for name in [
-        "_unsafe_view",
-        "empty",
-        "empty_like",
-        "empty_permuted",
-        "empty_strided",
-        "new_empty",
-        "new_empty_strided",
-        "sym_numel",
-        "sym_size",
-        "sym_storage_offset",
-        "sym_stride",
-        "unsafe_split",
-        "unsafe_split_with_sizes",
-    ]
+    for name in """
+    _unsafe_view empty empty_like empty_permuted empty_strided new_empty new_empty_strided sym_numel
+    sym_size sym_storage_offset sym_stride unsafe_split unsafe_split_with_sizes
+    """.split()
 }
 
 
@@ -110,6 +99,13 @@ def _infer(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
         raise NoVariantError(f"the shape of its result is not known beforehand: {fault}") from None
 
 
+def _on_own_storage(result: torch.Tensor) -> torch.Tensor:
+    """Some meta kernels hand back their argument, or keep its gaps and its offset."""
+    storage = result.untyped_storage()
+    is_own = storage not in ACTIVE.get().storages and storage.nbytes() == result.nbytes
+    return result if is_own else torch.empty_like(result)
+
+
 class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.call(op, args, kwargs or {})
@@ -128,6 +124,8 @@ class _Recorder(TorchDispatchMode):
             raise NoVariantError("its result is not a dense tensor on the device")
         if op in LOWERINGS:
             out = _infer(op, args, kwargs)
+            if not op._schema.is_mutable:
+                out = tree_map_only(torch.Tensor, _on_own_storage, out)
             with self:
                 LOWERINGS[op](out, *args, **kwargs)
             return out

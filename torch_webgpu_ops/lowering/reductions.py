@@ -48,6 +48,18 @@ lowers(aten.any)(functools.partial(_truth, False))
 lowers(aten.all)(functools.partial(_truth, True))
 
 
+@lowers(aten.isin)
+def _is_in(
+    out: torch.Tensor, elements: Any, choices: Any, assume_unique: bool = False, invert: bool = False
+) -> None:
+    if torch.is_tensor(choices):
+        if out.numel() * choices.numel() > 2**30:
+            raise NoVariantError("there are too many pairs to compare")
+        choices = choices.flatten()
+    matches = (elements.unsqueeze(-1) if torch.is_tensor(elements) else elements) == choices
+    out.copy_(matches.any(-1) != invert)
+
+
 @lowers(aten.mean)
 def _mean(out: torch.Tensor, x: torch.Tensor, dim: Dims = None, keepdim: bool = False, **_: Any) -> None:
     rows = Rows(x, dim)

@@ -9,26 +9,9 @@ from ..spec.layout import DTYPES
 from .view import NO_SLOT, View
 
 _FLOAT_OPS = frozenset(
-    [
-        "abs",
-        "divide",
-        "power",
-        "exp",
-        "expm1",
-        "log",
-        "log1p",
-        "sqrt",
-        "rsqrt",
-        "sin",
-        "cos",
-        "tanh",
-        "erf",
-        "floor",
-        "ceil",
-        "trunc",
-        "round",
-        "is_nan",
-    ]
+    """
+    abs divide power exp expm1 log log1p sqrt rsqrt sin cos tanh erf floor ceil trunc round is_nan
+    """.split()
 )
 _INTEGER_OPS = frozenset(["and", "or", "xor", "quotient", "shift_left", "shift_right"])
 _TESTS = frozenset(["equal", "less", "less_equal", "is_nan"])
