@@ -21,7 +21,7 @@ class _Piece:
     places: range  # Of its nodes.
     inputs: list[Node]
     outputs: list[Node]
-    spent: list[Node]  # Inputs that nothing after it needs.
+    spent: list[Node]  # Results of earlier pieces that no later one needs.
     segment: Segment | None
 
 
@@ -52,14 +52,18 @@ class CompiledGraph:
             dict.fromkeys(source for source in sources if self._places.get(source, -1) not in places)
         )
         outputs = [node for node in nodes if self._last_use(node) >= places.stop]
-        spent = [node for node in inputs if self._last_use(node) < places.stop]
+        spent = [node for node in inputs if node in self._places and self._last_use(node) < places.stop]
         traced = [node.meta.get("val") for node in inputs]
-        is_static = all(map(is_on_device, traced)) and not has_free_symbols(traced)
+        # An empty tensor has no address to tell it by.
+        is_static = (
+            all(map(is_on_device, traced)) and not has_free_symbols(traced) and all(t.numel() for t in traced)
+        )
         segment = Segment(nodes, inputs, outputs, is_static) if is_replayed else None
         return [_Piece(places, inputs, outputs, spent, segment)] if nodes else []
 
     def __call__(self, *args: Any) -> Any:
-        values = self._constants | dict(zip(self._arguments, args, strict=True))
+        values = dict(zip(self._arguments, args, strict=True))
+        values.update(self._constants)
         waiting, done = self._pieces[::-1], []
         while waiting:
             piece = waiting.pop()
@@ -75,7 +79,7 @@ class CompiledGraph:
         return [values[result] if isinstance(result, Node) else result for result in self._results]
 
     def _run(self, piece: _Piece, values: dict[Node, Any]) -> None:
-        results = piece.segment and piece.segment.run([values[node] for node in piece.inputs])
+        results = piece.segment and piece.segment.run(list(map(values.__getitem__, piece.inputs)))
         if results is None:
             for place in piece.places:
                 self._run_eagerly(place, values)

@@ -1,7 +1,9 @@
 """A run of graph nodes that replays as one program for each set of input layouts."""
 
+import itertools
+import operator
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -44,6 +46,7 @@ class Segment:
         self._addresses: list[int | None] = [None] * len(self._inputs)
         self._layouts: list[Any] = [None] * len(self._inputs)
         self._handles: list[Any] = [None] * len(self._inputs)
+        self._owners = [0] * len(self._inputs)  # The handles' ids, which compare faster.
         self._context: tuple[Any, ...] = ()
         self._program: Program | None = None
 
@@ -59,24 +62,21 @@ class Segment:
             if program is None or self._writes_to_an_alias(program):
                 return None
             results = program.run(gpu, values, self._handles)
-        if settings.is_watched:
-            program.schedule.announce(settings)
+        program.schedule.announce(settings)
         return results
 
     def _writes_to_an_alias(self, program: Program) -> bool:
         """Fusion took each input for a storage of its own."""
-        handles = self._handles
-        if not program.written_inputs or len(set(map(id, handles))) == len(handles):
+        owners = self._owners
+        if not program.written_inputs or len(set(owners)) == len(owners):
             return False
-        return any(handles.count(handles[index]) > 1 for index in program.written_inputs)
+        return any(owners.count(owners[index]) > 1 for index in program.written_inputs)
 
     def _program_for(self, values: Sequence[Any], gpu: Gpu, settings: Settings) -> Program | None:
-        changed: Sequence[int] = range(len(values))
+        changed: Iterable[int] = range(len(values))
         if self._is_static:
-            last, self._addresses = self._addresses, [value.data_ptr() or None for value in values]
-            changed = [
-                index for index, now in enumerate(self._addresses) if now != last[index] or now is None
-            ]
+            last, self._addresses = self._addresses, list(map(torch.Tensor.data_ptr, values))
+            changed = itertools.compress(changed, map(operator.ne, self._addresses, last))
         context = (settings.catalog, settings.variant, gpu.profile)
         is_same = context == self._context
         for index in changed:
@@ -84,6 +84,7 @@ class Segment:
             is_same = is_same and layout == self._layouts[index]
             self._layouts[index] = layout
             self._handles[index] = buffer_of(value).handle if is_on_device(value) else None
+            self._owners[index] = id(self._handles[index])
         if is_same and self._program:
             self._misses = 0
         else:

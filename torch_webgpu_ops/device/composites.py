@@ -47,3 +47,8 @@ KERNELS = {
     aten._thnn_fused_lstm_cell.default: _lstm_cell,
     aten._thnn_fused_gru_cell.default: _gru_cell,
 }
+
+
+def pin_for_cuda(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
+    """Torch would ask the newest device for pinned memory, and ours has none."""
+    return torch.empty_like(tensor, pin_memory=True).copy_(tensor)

@@ -21,13 +21,13 @@ def empty_cache() -> None:
             gpu.pool.empty()
 
 
-def _pool_bytes(*counters: str) -> int:
+def _pool_bytes(counter: str) -> int:
     gpu = started_gpu()
     if gpu is None:
         return 0
     with gpu.lock:
         gpu.pool.collect()
-        return sum(getattr(gpu.pool, counter) for counter in counters)
+        return int(getattr(gpu.pool, counter))
 
 
 def memory_allocated(device: Any = None) -> int:
@@ -37,7 +37,7 @@ def memory_allocated(device: Any = None) -> int:
 
 def memory_reserved(device: Any = None) -> int:
     """`memory_allocated`, and the buffers kept for reuse."""
-    return _pool_bytes("lent_bytes", "idle_bytes")
+    return _pool_bytes("reserved_bytes")
 
 
 def max_memory_allocated(device: Any = None) -> int:
@@ -50,7 +50,7 @@ def reset_peak_memory_stats(device: Any = None) -> None:
 
 
 def is_available() -> bool:
-    """Always false: torch would take true to mean that CPU memory is pinned and profiled through this device."""
+    """Always false, or DataLoader would try to pin memory through this device."""
     return False
 
 

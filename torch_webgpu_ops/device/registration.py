@@ -9,7 +9,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 from ..errors import WebGPUError
 from ..lowering import whole
-from ..lowering.table import LOWERINGS, variants
+from ..lowering.table import LOWERINGS, aten, variants
 from ..ops.registry import Op, for_each_op
 from ..runtime.opaque import opaque
 from . import autocast, basics, composites, dispatch, module
@@ -60,6 +60,8 @@ def _register() -> None:
     for op, kernel in (whole.KEPT_WHOLE | composites.KERNELS).items():
         _implement(op, kernel)
         _implement(op, kernel, _AUTOGRAD_KEY)
+    if torch.backends.cuda.is_built():
+        _implement(aten._pin_memory.default, composites.pin_for_cuda, "CPU")
     for_each_op(_implement_custom)
     _library("_").fallback(dispatch.without_kernel, _KEY)
     _library("_").fallback(torch.library.fallthrough_kernel, autocast.KEY)

@@ -6,7 +6,7 @@ This is private to wgpu and wgpudawn, so pyproject.toml pins both. Callers hold 
 import itertools
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -44,6 +44,15 @@ class Copy(NamedTuple):
     size: int
 
 
+class Encoded(NamedTuple):
+    """Commands that were encoded ahead of time. It can be submitted once."""
+
+    handle: Handle
+
+
+Command = Dispatch | Copy | Encoded
+
+
 def subgroup_sizes(backend: Backend, adapter: Any) -> tuple[int, int] | None:
     """Both packages show placeholders in `adapter.info`; the C struct has the real sizes."""
     info = backend.api.ffi.new("WGPUAdapterInfo *")
@@ -69,7 +78,8 @@ class Native:
         self._poll = backend.poller(self._device_object)
         # Any thread may drop a handle, and so may a forked child: releases wait for the next submit.
         self._dropped: dict[str, deque[Handle]] = {
-            kind: deque() for kind in ("BindGroup", "ComputePipeline", "BindGroupLayout", "Buffer")
+            kind: deque()
+            for kind in ("CommandBuffer", "BindGroup", "ComputePipeline", "BindGroupLayout", "Buffer")
         }
         self._mappings: dict[int, Mapping] = {}
         self._tickets = itertools.count(1)
@@ -150,8 +160,7 @@ class Native:
         except self._fault as fault:
             raise _lost(fault) from None
 
-    def submit(self, commands: list[Dispatch | Copy]) -> None:
-        """Empties the list. An interruption leaves it either all submitted or all there."""
+    def encode(self, commands: Iterable[Any]) -> Encoded:
         lib, null = self._lib, self._ffi.NULL
         encoder = lib.wgpuDeviceCreateCommandEncoder(self._device, null)
         for kind, run in itertools.groupby(commands, type):
@@ -164,14 +173,24 @@ class Native:
             # Submitting an invalid command buffer aborts the process in wgpu-native.
             finished = self._checked.wgpuCommandEncoderFinish(encoder, null)
         except self._fault as fault:
-            commands.clear()
             raise _lost(fault) from None
+        lib.wgpuCommandEncoderRelease(encoder)
+        return Encoded(self._own("CommandBuffer", finished))
+
+    def submit(self, commands: list[Command]) -> None:
+        """Empties the list. An interruption leaves it either all submitted or all there."""
+        encoded: list[Any] = []
         try:
-            lib.wgpuQueueSubmit(self._queue, 1, [finished])
+            for is_encoded, run in itertools.groupby(commands, Encoded.__instancecheck__):
+                encoded += run if is_encoded else [self.encode(run)]
+        except DeviceError:
+            commands.clear()
+            raise
+        handles = [part.handle for part in encoded]
+        try:
+            self._lib.wgpuQueueSubmit(self._queue, len(handles), handles)
         finally:
             commands.clear()
-        lib.wgpuCommandBufferRelease(finished)
-        lib.wgpuCommandEncoderRelease(encoder)
         self.release_dropped()
 
     def _encode_pass(self, encoder: Handle, dispatches: Any) -> None:
@@ -182,8 +201,10 @@ class Native:
         )
         dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
         compute = lib.wgpuCommandEncoderBeginComputePass(encoder, null)
+        current = None
         for pipeline, group, x, y, z in dispatches:
-            set_pipeline(compute, pipeline)
+            if pipeline is not current:
+                set_pipeline(compute, current := pipeline)
             set_group(compute, 0, group, 0, null)
             dispatch(compute, x, y, z)
         lib.wgpuComputePassEncoderEnd(compute)

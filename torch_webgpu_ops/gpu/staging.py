@@ -93,6 +93,7 @@ class Staging:
             in_flight.append((staging, native.request_map(staging, MAP_READ, used), used, pieces))
         for chunk in in_flight:
             self._land(*chunk)
+        self._stream.note_idle()
 
     def _land(self, staging: Handle, mapping: Mapping, used: int, pieces: list[_Piece]) -> None:
         self._native.wait(mapping)

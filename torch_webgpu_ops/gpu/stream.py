@@ -2,28 +2,34 @@
 
 from collections.abc import Iterable
 
-from .native import Copy, Dispatch, Native
+from .native import Command, Native
 
-_BATCH = 64  # Long enough to pay for a submit, short enough to keep the GPU fed.
+# After a wait the GPU is idle, so the first batch is short. Later ones grow, to pay for their submits.
+_FIRST_BATCH, _LONGEST_BATCH = 16, 256
 
 
 class Stream:
     def __init__(self, native: Native) -> None:
         self._native = native
-        self._commands: list[Dispatch | Copy] = []
+        self._commands: list[Command] = []
+        self._batch = _FIRST_BATCH
         self.submits = 0
 
-    def enqueue(self, commands: Iterable[Dispatch | Copy]) -> None:
-        if len(self._commands) >= _BATCH:
-            self.flush()
-        self._commands.extend(commands)
+    def enqueue(self, commands: Iterable[Command]) -> None:
+        if len(self._commands) >= self._batch:
+            self.submit()
+            self._batch = min(2 * self._batch, _LONGEST_BATCH)
+        self._commands += commands
 
-    def submit(self, *commands: Dispatch | Copy) -> None:
+    def submit(self, *commands: Command) -> None:
         """Send what is queued and then these, in one submit."""
-        self._commands.extend(commands)
+        self._commands += commands
         self._native.submit(self._commands)
         self.submits += 1
 
     def flush(self) -> None:
         if self._commands:
             self.submit()
+
+    def note_idle(self) -> None:
+        self._batch = _FIRST_BATCH

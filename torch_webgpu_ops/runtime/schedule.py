@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
+from torch.autograd import profiler
+
 from ..errors import NoVariantError
 from ..fusion import fuse
 from ..spec.layout import DTYPES
@@ -34,7 +36,7 @@ class Schedule:
     may_fault: bool
 
     def announce(self, settings: Settings) -> None:
-        for launch in self.launches:
+        for launch in self.launches if settings.traces or profiler._is_profiler_enabled else ():
             with settings.record(launch.call):
                 pass
 

@@ -46,10 +46,6 @@ class Settings:
             return _UNNAMED
         return profiler.record_function(f"webgpu::{call.op}[{call.variant or 'fallback'}]")
 
-    @property
-    def is_watched(self) -> bool:
-        return bool(self.traces) or profiler._is_profiler_enabled
-
 
 _current = ContextVar("settings", default=Settings())  # noqa: B039 (it is frozen)
 current_settings = _current.get
