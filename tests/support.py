@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.gpu.context import current_gpu
@@ -88,6 +88,33 @@ def to_device(values):
         return moved.set_(storages[storage], value.storage_offset(), value.shape, value.stride())
 
     return tree_map(move, values)
+
+
+def check_on_device(function, *args, kernels=None, **tolerance):
+    """The function gives what it gives on the CPU, with no fallback. `kernels` are the ops or variants it uses."""
+    moved = to_device(args)
+    with wg.options(fallback="error"), wg.trace() as calls:
+        actual = function(*moved)
+    assert all(leaf.device.type == "webgpu" for leaf in tree_leaves(actual))
+    torch.testing.assert_close(
+        tree_map(torch.Tensor.cpu, actual), function(*args), equal_nan=True, **tolerance
+    )
+    if kernels is not None:
+        assert [call.variant if call.variant in kernels else call.op for call in calls] == kernels
+    return calls
+
+
+def check_compiled(function, *args, **tolerance):
+    """The compiled function gives the CPU's results and leaves its arguments as the CPU does."""
+    torch.compiler.reset()
+    moved = to_device(args)
+    with wg.trace() as calls:
+        actual = torch.compile(function, backend="webgpu")(*moved)
+    expected = function(*args)
+    torch.testing.assert_close(
+        (actual, moved), (expected, args), check_device=False, equal_nan=True, **tolerance
+    )
+    return [call.op for call in calls]
 
 
 def broadcast_pair(rng, sizes=(1, 2, 3, 4, 5, 8, 16)):

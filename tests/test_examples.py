@@ -31,3 +31,17 @@ def test_a_warped_picture_is_saved(tmp_path):
 @pytest.mark.pretrained
 def test_minilm_ranks_as_the_stock_model_does():
     assert "same ranking as the stock model: True" in run_example("minilm_linear_layers", tolerance=1e-5)
+
+
+def test_a_users_kernel_runs_in_all_three_ways():
+    assert "scale: scalar x1\n  scale: vec4 x2" in run_example("own_kernel", tolerance=0)
+
+
+@pytest.mark.pretrained
+def test_minilm_on_the_device_ranks_as_on_the_cpu():
+    assert "same ranking as the stock model: True" in run_example("minilm_on_device", tolerance=1e-5)
+
+
+@pytest.mark.pretrained
+def test_smollm2_generates_the_cpus_tokens():
+    assert "same tokens as on the CPU: True" in run_example("generate", "--tokens", 2, tolerance=1e-3)

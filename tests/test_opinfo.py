@@ -58,15 +58,7 @@ def assert_matches(actual, expected, is_pointwise):
         )
         rtol = max(2 * torch.finfo(expected.dtype).eps, 1e-5)
         atol = rtol * scale
-        actual = (
-            actual.cpu().to(expected.dtype)
-            if expected.itemsize == 2 and actual.dtype == torch.float32 and STATISTICS
-            else actual
-        )
     torch.testing.assert_close(actual.cpu(), expected, rtol=rtol, atol=atol, equal_nan=True)
-
-
-STATISTICS = True
 
 
 def check_sample(info, sample, op):
@@ -81,6 +73,11 @@ def check_sample(info, sample, op):
         return []  # An in-place variant cannot take every sample.
     with wg.options(fallback="allow"), wg.trace() as calls:
         actual = op(*on_device[0], **on_device[1])
+    if "grid_sample" in info.name:  # The CPU computes coordinates in half precision, and loses pixels.
+        wide = tree_map_only(torch.Tensor, torch.Tensor.float, arguments)
+        expected = op(*wide[0], **wide[1]).to(expected.dtype)
+    elif info.name in ("native_layer_norm", "native_group_norm"):  # As on CUDA, statistics may be float32.
+        actual = actual[0], *(statistic.to(expected[1].dtype) for statistic in actual[1:])
     is_pointwise = isinstance(info, UnaryUfuncInfo | BinaryUfuncInfo)
     for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         assert_matches(ours, theirs, is_pointwise)

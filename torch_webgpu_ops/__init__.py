@@ -4,6 +4,7 @@ from .errors import NoVariantError, WebGPUError
 from .gpu import context as _context
 from .gpu.adapter import AdapterInfo as _AdapterInfo
 from .ops.registry import explain
+from .ops.user_kernel import load_kernel
 from .runtime.settings import options, trace
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "WebGPUError",
     "adapter_info",
     "explain",
+    "load_kernel",
     "options",
     "register_device",
     "synchronize",

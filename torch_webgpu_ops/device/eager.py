@@ -94,7 +94,7 @@ def _prepare(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], buf
 
 def run(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     gpu, settings = current_gpu(), current_settings()
-    key = [id(op), settings.catalog, settings.variant, gpu, torch.get_default_dtype()]
+    key = [id(op), settings.catalog, settings.variant, gpu.profile, torch.get_default_dtype()]
     buffers: list[Buffer] = []
     _describe(args, key, buffers)
     if kwargs:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ..errors import ShaderError
+from ..errors import DeviceError, ShaderError
 from ..spec.plan import PassPlan, Plan, Window
 from .native import COPY_DST, UNIFORM, Dispatch, Handle, Native, Pipeline
 
@@ -36,7 +36,10 @@ class Kernels:
         if dispatches is None:
             if len(self._bound) >= _MAX_BOUND:
                 self._bound.clear()
-            dispatches = self._bound[key] = [self._bind_pass(step, buffers) for step in plan.passes]
+            dispatches = [self._bind_pass(step, buffers) for step in plan.passes]
+            if not plan.is_ours:
+                self._try_out(dispatches)
+            self._bound[key] = dispatches
         return dispatches
 
     def forget_buffers(self) -> None:
@@ -44,11 +47,21 @@ class Kernels:
         self._bound.clear()
         self.retained.clear()
 
-    def _bind_pass(self, step: PassPlan, buffers: Sequence[Handle]) -> Dispatch:
+    def pipeline(self, step: PassPlan) -> Pipeline:
         try:
-            pipeline = self._pipeline(step.source, tuple(map(_access, step.bindings)))
+            return self._pipeline(step.source, tuple(map(_access, step.bindings)))
         except ShaderError as fault:
             raise ShaderError(f"the shader of {step.name} does not compile:\n{fault}") from None
+
+    def _try_out(self, dispatches: list[Dispatch]) -> None:
+        """A dispatch that the GPU refuses would take the rest of its batch with it."""
+        try:
+            self._native.encode(dispatches)
+        except DeviceError as fault:
+            raise ShaderError(f"the shader does not fit its bindings: {fault.__cause__}") from None
+
+    def _bind_pass(self, step: PassPlan, buffers: Sequence[Handle]) -> Dispatch:
+        pipeline = self.pipeline(step)
         windows = [
             (self._uniform(item), 0, len(item))
             if isinstance(item, bytes)

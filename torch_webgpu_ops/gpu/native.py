@@ -173,7 +173,7 @@ class Native:
             # Submitting an invalid command buffer aborts the process in wgpu-native.
             finished = self._checked.wgpuCommandEncoderFinish(encoder, null)
         except self._fault as fault:
-            raise _lost(fault) from None
+            raise _lost(fault) from fault
         lib.wgpuCommandEncoderRelease(encoder)
         return Encoded(self._own("CommandBuffer", finished))
 
@@ -182,7 +182,8 @@ class Native:
         encoded: list[Any] = []
         try:
             for is_encoded, run in itertools.groupby(commands, Encoded.__instancecheck__):
-                encoded += run if is_encoded else [self.encode(run)]
+                parts = list(run)
+                encoded += parts if is_encoded else [self.encode(parts)]
         except DeviceError:
             commands.clear()
             raise

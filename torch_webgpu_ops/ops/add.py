@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ..runtime.request import Request, broadcast_cuts
+from .batching import align_ranks
 from .checks import require_broadcast, require_one_dtype
 from .registry import Op, register, register_gradient
 
@@ -33,5 +34,5 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     )
 
 
-register(Op("add", validate, reference), "(Tensor a, Tensor b) -> Tensor")
+register(Op("add", validate, reference, fold=align_ranks), "(Tensor a, Tensor b) -> Tensor")
 register_gradient("add", _save, _backward)

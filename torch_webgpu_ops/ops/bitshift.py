@@ -5,6 +5,7 @@ import torch
 from ..errors import InvalidArgumentError
 from ..runtime.planning import dtype_name
 from ..runtime.request import Request, broadcast_cuts
+from .batching import align_ranks
 from .checks import choose, require_broadcast, require_one_dtype
 from .registry import Op, register
 
@@ -34,4 +35,6 @@ def reference(x: torch.Tensor, y: torch.Tensor, direction: str) -> torch.Tensor:
     return shifted.to(x.dtype)
 
 
-register(Op("bitshift", validate, reference), "(Tensor x, Tensor y, str direction) -> Tensor")
+register(
+    Op("bitshift", validate, reference, fold=align_ranks), "(Tensor x, Tensor y, str direction) -> Tensor"
+)

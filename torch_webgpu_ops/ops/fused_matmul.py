@@ -7,6 +7,7 @@ import torch
 
 from ..errors import InvalidArgumentError
 from ..runtime.request import Cut, Request
+from .batching import align_ranks
 from .checks import broadcast, require_one_dtype, require_shape, shape_of
 from .registry import Op, register, register_gradient
 
@@ -111,6 +112,20 @@ def reference(
     return product.to(a.dtype)
 
 
+def _fold(size: int, mapped: list[bool], a: torch.Tensor, b: torch.Tensor, *rest: Any) -> list[Any] | None:
+    alpha, trans_a, trans_b, trans_batch_a, trans_batch_b, bias = (
+        *rest,
+        *(1.0, False, False, False, False, None)[len(rest) :],
+    )
+    if any(mapped[2:]) or trans_batch_a or trans_batch_b:
+        return None
+    if a.dim() - mapped[0] == 1:
+        a, trans_a = a.unsqueeze(-2), False
+    if b.dim() - mapped[1] == 1:
+        b, trans_b = b.unsqueeze(-1), False
+    return align_ranks(size, mapped, a, b, alpha, trans_a, trans_b, False, False, bias)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     a, b, ctx.alpha, *ctx.transposes, bias = inputs
     ctx.save_for_backward(a, b, bias)
@@ -161,7 +176,7 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
 
 
 register(
-    Op("fused_matmul", validate, reference),
+    Op("fused_matmul", validate, reference, fold=_fold),
     "(Tensor a, Tensor b, float alpha=1.0, bool trans_a=False, bool trans_b=False, "
     "bool trans_batch_a=False, bool trans_batch_b=False, Tensor? bias=None) -> Tensor",
 )

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from ..errors import InvalidArgumentError
 from ..runtime.planning import dtype_name
 from ..runtime.request import Cut, Request
+from .batching import join_batch
 from .checks import choose, require_one_dtype, require_shape, shape_of
 from .registry import Op, register, register_gradient
 
@@ -111,6 +112,10 @@ def _tricubic(
     return total
 
 
+def _fold(size: int, mapped: list[bool], input: torch.Tensor, grid: torch.Tensor, *choices: Any) -> list[Any]:
+    return [join_batch(size, mapped[0], input), join_batch(size, mapped[1], grid), *choices]
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     ctx.save_for_backward(*inputs[:2])
     ctx.choices = inputs[2:]
@@ -125,7 +130,7 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
 
 
 register(
-    Op("grid_sample", validate, reference),
+    Op("grid_sample", validate, reference, fold=_fold),
     '(Tensor input, Tensor grid, str mode="bilinear", str padding_mode="zeros", '
     "bool align_corners=False) -> Tensor",
 )

@@ -5,6 +5,7 @@ import torch
 from ..errors import InvalidArgumentError
 from ..runtime.planning import dtype_name
 from ..runtime.request import Cut, Request
+from .batching import join_batch
 from .checks import require_one_dtype, require_shape, require_usable, shape_of
 from .registry import Op, register
 
@@ -106,8 +107,15 @@ def reference(
     return hashes if head_offsets is None else hashes + head_offsets, tokens[:, length:].clone()
 
 
+def _fold(size: int, mapped: list[bool], *tensors: torch.Tensor | None) -> list[torch.Tensor | None] | None:
+    tables = (1, 2, 4)  # All sequences of one call share them.
+    if any(is_mapped and index in tables for index, is_mapped in enumerate(mapped)):
+        return None
+    return [t if index in tables else join_batch(size, mapped[index], t) for index, t in enumerate(tensors)]
+
+
 register(
-    Op("ngram_hash_mapping", validate, reference, check_values),
+    Op("ngram_hash_mapping", validate, reference, check_values, _fold),
     "(Tensor input_ids, Tensor multipliers, Tensor vocab_sizes, Tensor? past_ids=None, "
     "Tensor? head_offsets=None, Tensor? segment_ids=None, *, int max_ngram_size, int n_head_per_ngram, "
     "int pad_id, int? eos_token_id=None, bool reset_on_eos=False) -> (Tensor, Tensor)",

@@ -9,6 +9,7 @@ from ..errors import InvalidArgumentError, ManifestError, NoVariantError
 from .expression import Expression, ExpressionError, Scope
 from .functions import FUNCTIONS, whole
 from .layout import DTYPES, Layout, stored_dtype
+from .limits import start_meter
 from .manifest import Manifest, Tensor
 from .profile import DeviceProfile
 
@@ -74,9 +75,9 @@ def _count(expression: Expression, value: Any) -> int:
     try:
         if whole(value) < 0:
             raise ValueError(f"{value} is negative")
-    except (ValueError, OverflowError) as fault:
+    except (ValueError, OverflowError, TypeError) as fault:
         raise ExpressionError(f"`{expression.source}`: {fault}") from None
-    return int(value)
+    return whole(value)
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ class Call:
         """Outputs that are not given get the shape that the manifest infers."""
         if any(inputs[len(manifest.inputs) :]) and not any(tensor.variadic for tensor in manifest.inputs):
             raise NoVariantError(f"the manifest takes only {len(manifest.inputs)} tensors")
+        start_meter(manifest.path, manifest.is_ours)
         values: dict[str, Any] = {group: {} for group in (*TENSOR_GROUPS, "dtypes")}
         values |= {"attrs": _attributes(manifest, attrs), "tunables": manifest.tunables}
         scope = Scope(manifest.derive, _device_scope(profile, manifest.packed), values)
@@ -109,6 +111,11 @@ class Call:
         try:
             for tensor in manifest.inputs:
                 call._check_shape(tensor)
+                layout = call.layouts.get(tensor.name)
+                if layout and tensor.shape and layout.shape != (shape := call.infer(tensor, scope).shape):
+                    raise InvalidArgumentError(
+                        f"{tensor.name} is {list(layout.shape)}; expected {list(shape)}"
+                    )
             for index, tensor in enumerate(manifest.outputs):
                 call._admit(tensor, outputs[index:] or [call.infer(tensor, scope)])
                 call._check_shape(tensor)

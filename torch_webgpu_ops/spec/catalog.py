@@ -5,9 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..errors import ManifestError
+from .limits import check_file
 from .loader import load_manifest
 from .manifest import Manifest
 from .templates import DATA_ROOT
+
+USER_MANIFESTS: dict[str, Manifest] = {}  # By op, from `load_kernel`.
 
 
 @functools.cache
@@ -26,7 +29,7 @@ class Catalog:
         self._replacements = replacements
 
     def manifest(self, op: str) -> Manifest:
-        ours = builtin_manifest(op)
+        ours = USER_MANIFESTS.get(op) or builtin_manifest(op)
         return self._replacements.get((ours.domain, ours.name), ours)
 
 
@@ -38,7 +41,14 @@ def open_catalog(folder: Path) -> Catalog:
     if not folder.is_dir():
         raise ManifestError(f"specs: {folder} is not a folder")
     files = sorted([*folder.glob("*.json"), *folder.rglob("*.jinja"), *folder.glob("*.wgsl")])
-    return _load_catalog(folder.resolve(), tuple((file.name, file.read_bytes()) for file in files))
+    return _load_catalog(
+        folder.resolve(), tuple((file.name, _content(file)) for file in files if file.is_file())
+    )
+
+
+def _content(file: Path) -> bytes:
+    check_file(file)
+    return file.read_bytes()
 
 
 @functools.lru_cache(maxsize=8)

@@ -3,12 +3,14 @@
 import difflib
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from ..errors import ManifestError
+from .limits import MAX_NESTING, check_file
 
 T = TypeVar("T")
 _KINDS = {dict: "an object", list: "a list", str: "text", bool: "true or false", int: "a whole number"}
@@ -17,9 +19,16 @@ _KINDS = {dict: "an object", list: "a list", str: "text", bool: "true or false",
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     """A complaint about `name` that points to the nearest known one."""
     choices = sorted(known)
-    nearest = difflib.get_close_matches(name, choices, n=1)
+    nearest = difflib.get_close_matches(name[:100], choices, n=1)
     hint = f"did you mean {nearest[0]!r}?" if nearest else f"known are: {', '.join(choices) or 'none'}"
     return f"unknown {kind} {name!r}; {hint}"
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries = dict(pairs)
+    if len(entries) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is there twice")
+    return entries
 
 
 @dataclass(frozen=True)
@@ -31,9 +40,23 @@ class Node:
     @classmethod
     def read(cls, file: Path) -> "Node":
         try:
-            return cls(json.loads(file.read_bytes()), file)
-        except (OSError, ValueError, RecursionError) as fault:
+            check_file(file)
+            root = cls(json.loads(file.read_bytes(), object_pairs_hook=_without_repeats), file)
+        except RecursionError:
+            raise ManifestError(f"{file}: it nests deeper than the limit of {MAX_NESTING}") from None
+        except (OSError, ValueError) as fault:
             raise ManifestError(f"{file}: cannot be read as JSON: {fault}") from None
+        level = [root.value]
+        for _ in range(MAX_NESTING):
+            nested = (
+                value.values() if isinstance(value, dict) else value
+                for value in level
+                if isinstance(value, dict | list)
+            )
+            level = [item for items in nested for item in items]
+        if level:
+            root.fail(f"it nests deeper than the limit of {MAX_NESTING}")
+        return root
 
     def fail(self, cause: str) -> NoReturn:
         raise ManifestError(f"{self.file}: {self.path or 'top level'}: {cause}")

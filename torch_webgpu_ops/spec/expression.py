@@ -9,10 +9,20 @@ from jinja2.parser import Parser
 from jinja2.visitor import NodeTransformer
 
 from ..errors import ManifestError
-from .sandbox import Sandbox
+from .limits import MAX_EXPRESSION_LENGTH
+from .sandbox import Sandbox, check_syntax
 
 _SANDBOX = Sandbox()
-EVALUATION_FAULTS = (TemplateError, ArithmeticError, LookupError, TypeError, ValueError, RecursionError)
+EVALUATION_FAULTS = (
+    TemplateError,
+    ArithmeticError,
+    LookupError,
+    TypeError,
+    ValueError,
+    RecursionError,
+    AttributeError,
+    SyntaxError,
+)
 
 
 class ExpressionError(ManifestError):
@@ -31,11 +41,14 @@ class Expression:
 
     def __init__(self, source: str) -> None:
         self.source = source
+        if len(source) > MAX_EXPRESSION_LENGTH:
+            raise ValueError(f"it is longer than the limit of {MAX_EXPRESSION_LENGTH:,} characters")
         parser = Parser(_SANDBOX, source, state="variable")
         result = parser.parse_expression()
         if not parser.stream.eos:
             parser.fail(f"unexpected {parser.stream.current.value!r} after the expression")
         tree = nodes.Template([nodes.ExprStmt(result)])
+        check_syntax(tree)
         self.names = frozenset(name.name for name in tree.find_all(nodes.Name))
         self.entries = frozenset(
             (entry.node.name, entry.attr)
@@ -47,7 +60,7 @@ class Expression:
     @functools.cached_property
     def _template(self) -> Template:
         tree = nodes.Template([nodes.Assign(nodes.Name("result", "store"), self._result)])
-        return _SANDBOX.from_string(tree.set_lineno(1).set_environment(_SANDBOX))  # type: ignore[arg-type]
+        return _SANDBOX.from_string(tree)
 
     def __call__(self, scope: "Scope") -> Any:
         try:
@@ -61,7 +74,7 @@ class Expression:
         except EVALUATION_FAULTS as fault:
             raise ExpressionError(f"`{self.source}`: {fault}") from None
 
-    def describe(self, scope: "Scope") -> str:
+    def describe(self, scope: "Scope", depth: int = 3) -> str:
         """The source, with the values that it reads."""
         groups = {group for group, _ in self.entries}
         reads = [*(self.names - groups), *(f"{group}.{key}" for group, key in self.entries)]
@@ -74,8 +87,8 @@ class Expression:
             if callable(value) or isinstance(value, dict):
                 continue
             definition = scope.definition(read)
-            if isinstance(value, bool) and definition:
-                values.append(f"{read} = {definition.describe(scope)}")
+            if isinstance(value, bool) and definition and depth:
+                values.append(f"{read} = {definition.describe(scope, depth - 1)}")
             else:
                 values.append(f"{read} = {value!r}")
         return f"`{self.source}`" + (f" ({', '.join(values)})" if values else "")

@@ -13,6 +13,8 @@ Shape = list[int]
 
 def whole(value: Any) -> int:
     """The integer that `value` stands for."""
+    if not isinstance(value, int) and hasattr(value, "__index__"):
+        return value  # type: ignore[no-any-return]  # A symbolic size of torch.compile's stays one.
     if not isinstance(value, int | float) or value != int(value):
         raise ValueError(f"{value!r} is not a whole number")
     return int(value)

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..errors import ManifestError
 from .call import GLOBAL_NAMES, TENSOR_GROUPS
-from .document import Node
+from .document import Node, unknown
 from .layout import DTYPES
 from .manifest import (
     Attribute,
@@ -192,15 +192,22 @@ class _Loader:
         shader = source["shader"] if "shader" in source else node["shader"]
         shader_name = shader.expect(str)
         try:
-            self.templates.names_read(shader_name)
+            needed = self.templates.load(shader_name)
         except ManifestError as fault:
             shader.fail(str(fault))
+        for name in sorted(needed - names.visible):
+            shader.fail(f"{shader_name}: {unknown('name', name, names.visible)}")
         listed = node["bindings"]
         if isinstance(listed.value, str):
             sets = self.root.get("bindingSets", {})
             listed = sets[listed.choice("binding set", sets.expect(dict))]
         bindings = tuple(self._binding(item, names, tensors) for item in listed)
         _refuse_repeats(listed, "binding name", [binding.name for binding in bindings])
+        buffers = [binding for binding in bindings if isinstance(binding, StorageBinding)]
+        written = {buffer.tensor for buffer in buffers if buffer.writable}
+        _refuse_repeats(
+            listed, "writable tensor", [buffer.tensor for buffer in buffers if buffer.tensor in written]
+        )
         return Pass(
             name=node.get("name", shader_name).expect(str),
             shader=shader_name,

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from .expression import Expression
-from .templates import Templates
+from .templates import DATA_ROOT, Templates
 
+_OUR_FOLDER = DATA_ROOT / "specs"
 Derive = Mapping[str, Expression]
 
 
@@ -104,6 +105,10 @@ class Manifest:
     derive: Derive
     variants: tuple[Variant, ...]  # By descending priority.
     templates: Templates
+
+    @property
+    def is_ours(self) -> bool:
+        return self.path.parent == _OUR_FOLDER
 
     @property
     def least_itemsize(self) -> int:

@@ -31,6 +31,7 @@ class Plan:
     intermediates: tuple[Layout, ...]
     passes: tuple[PassPlan, ...]
     packed: bool
+    is_ours: bool = True
 
     @property
     def tensors(self) -> tuple[Layout | None, ...]:

@@ -191,6 +191,7 @@ def _render(call: Call, candidate: _Candidate) -> Plan:
         intermediates=candidate.intermediates,
         passes=tuple(passes),
         packed=manifest.packed,
+        is_ours=manifest.is_ours,
     )
 
 

@@ -1,57 +1,105 @@
 """Finds and renders the WGSL templates of one manifest."""
 
 import functools
+import traceback
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jinja2 import FileSystemLoader, StrictUndefined, TemplateNotFound, TemplateSyntaxError, meta, nodes
+from jinja2 import FunctionLoader, StrictUndefined, TemplateNotFound, TemplateSyntaxError, meta, nodes
+from jinja2.loaders import split_template_path
 
 from ..errors import ManifestError
 from .expression import EVALUATION_FAULTS, ExpressionError, Scope
-from .sandbox import Sandbox
+from .limits import check_file
+from .sandbox import Sandbox, check_syntax
 
 # A wheel holds specs/ and wgsl/ inside the package, and a checkout beside it.
 _PACKAGE = Path(__file__).resolve().parents[1]
 DATA_ROOT = _PACKAGE if (_PACKAGE / "wgsl").is_dir() else _PACKAGE.parent
+TEMPLATE_NAMES = frozenset({"env", "source", "range", "dict", "namespace", "self"})
 _MAX_RENDERED = 512
 
 
+@dataclass(frozen=True)
+class _Survey:
+    read: frozenset[str]
+    needed: frozenset[str]  # The names that it reads whichever way its conditions go.
+    defined: frozenset[str]
+    pulled_in: tuple[str | None, ...]
+
+
+def _always_read(node: nodes.Node) -> set[str]:
+    if isinstance(node, nodes.Name):
+        return {node.name}
+    if isinstance(node, nodes.If | nodes.CondExpr):
+        return _always_read(node.test)
+    if isinstance(
+        node, nodes.Test | nodes.Filter | nodes.For | nodes.Macro | nodes.CallBlock | nodes.And | nodes.Or
+    ):
+        return set()
+    return set().union(*map(_always_read, node.iter_child_nodes()))
+
+
 @functools.lru_cache(maxsize=256)
-def _survey(source: str) -> tuple[frozenset[str], tuple[str | None, ...]]:
-    """The names that a template's text mentions, and the templates that it pulls in."""
+def _survey(source: str) -> _Survey:
     tree = Sandbox().parse(source)
-    names = frozenset(name.name for name in tree.find_all(nodes.Name) if name.ctx == "load")
-    return names, tuple(meta.find_referenced_templates(tree))
+    check_syntax(tree)
+    names = list(tree.find_all(nodes.Name))
+    imported = [name for node in tree.find_all(nodes.FromImport) for name in node.names]
+    defined = {name.name for name in names if name.ctx != "load"} | {
+        node.name for node in tree.find_all(nodes.Macro)
+    }
+    defined |= {name if isinstance(name, str) else name[1] for name in imported}
+    return _Survey(
+        read=frozenset(name.name for name in names if name.ctx == "load"),
+        needed=frozenset(_always_read(tree)),
+        defined=frozenset(defined | {node.target for node in tree.find_all(nodes.Import)}),
+        pulled_in=tuple(meta.find_referenced_templates(tree)),
+    )
 
 
 class Templates:
     """Templates are sought in `folder`, then in wgsl/."""
 
     def __init__(self, folder: Path) -> None:
-        self._loader = FileSystemLoader([folder, DATA_ROOT / "wgsl"], encoding="utf-8-sig")
-        self._sandbox = Sandbox(self._loader)
+        self._folders = [folder, DATA_ROOT / "wgsl"]
+        self._sources: dict[str, str] = {}  # As they were at load, whatever happens to the files.
+        self._sandbox = Sandbox(FunctionLoader(lambda name: (self._sources[name], name, None)))
+        self._surveys: dict[str, list[_Survey]] = {}
         self._names: dict[str, tuple[str, ...]] = {}
         self._rendered: dict[tuple[str, str], str] = {}
 
-    def names_read(self, template: str) -> tuple[str, ...]:
-        """Every name that the template, or one that it pulls in, may read."""
-        if template not in self._names:
-            names: set[str] = set()
-            files = [template]
+    def load(self, template: str) -> frozenset[str]:
+        """Reads it and all that it pulls in. Returns the names that it needs and does not define."""
+        if template not in self._surveys:
+            files, surveys = [template], []
             for file in files:
-                mentioned, referenced = self._read(file)
-                names |= mentioned
-                for other in referenced:
+                surveys.append(self._read(file))
+                for other in surveys[-1].pulled_in:
                     if other is None:
                         raise ManifestError(f"{file}: an include or import must spell out its file name")
                     if other not in files:
                         files.append(other)
-            self._names[template] = tuple(sorted(names))
-        return self._names[template]
+            self._surveys[template] = surveys
+            self._names[template] = tuple(sorted({name for survey in surveys for name in survey.read}))
+        surveys = self._surveys[template]
+        return surveys[0].needed.difference(TEMPLATE_NAMES, *(survey.defined for survey in surveys))
 
-    def _read(self, file: str) -> tuple[frozenset[str], tuple[str | None, ...]]:
+    @property
+    def sources(self) -> dict[str, str]:
+        return dict(self._sources)
+
+    def _read(self, file: str) -> _Survey:
         try:
-            return _survey(self._loader.get_source(self._sandbox, file)[0])
+            paths = [folder.joinpath(*split_template_path(file)) for folder in self._folders]
+            path = next(filter(Path.is_file, paths), None)
+            if path is None:
+                raise TemplateNotFound(file)
+            check_file(path)
+            if file not in self._sources:
+                self._sources[file] = path.read_text(encoding="utf-8-sig")
+            return _survey(self._sources[file])
         except TemplateNotFound:
             raise ManifestError(f"no template {file!r} beside the manifest or in wgsl/") from None
         except TemplateSyntaxError as fault:
@@ -61,14 +109,20 @@ class Templates:
 
     def render(self, template: str, scope: Scope) -> str:
         """Rendering is the dear part of planning, so it is skipped when all that it reads is unchanged."""
-        values = {name: _value(scope, name) for name in self.names_read(template) if name in scope}
+        values = {name: _value(scope, name) for name in self._names[template] if name in scope}
         key = (template, repr([value for value in values.values() if not callable(value)]))
         source = self._rendered.get(key)
         if source is None or any(isinstance(value, Scope) for value in values.values()):
             try:
                 source = self._sandbox.get_template(template).render(values)
             except EVALUATION_FAULTS as fault:
-                raise ManifestError(f"{template}: {fault}") from None
+                frames = [
+                    frame
+                    for frame in traceback.extract_tb(fault.__traceback__)
+                    if frame.filename in self._sources
+                ]
+                where = f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else template
+                raise ManifestError(f"{where}: {fault}") from None
             if len(self._rendered) >= _MAX_RENDERED:
                 self._rendered.clear()
             self._rendered[key] = source

@@ -1,0 +1,171 @@
+"""Every variant of the device's manifests runs between guard words, and matches torch in float64."""
+
+import dataclasses
+import itertools
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import FLOATS, OPS, check_on_device, random_tensor, to_device
+from torch.utils._pytree import tree_map
+
+import torch_webgpu_ops as wg
+from torch_webgpu_ops.gpu.context import current_gpu
+from torch_webgpu_ops.gpu.native import Copy
+from torch_webgpu_ops.spec.catalog import builtin_manifest, builtin_ops
+from torch_webgpu_ops.spec.plan import Window
+
+pytestmark = pytest.mark.kernels
+GUARD, POISON = 1 << 14, 0xFF
+
+
+@pytest.fixture(autouse=True)
+def _between_guards(monkeypatch):
+    """Each pass runs on copies of its windows, with poison before and after them."""
+    gpu = current_gpu()
+    bind = gpu.kernels.bind
+
+    def run_pass(plan, step, handles):
+        windows = [item for item in step.bindings if isinstance(item, Window)]
+        images = [torch.full((2 * GUARD + window.size,), POISON, dtype=torch.uint8) for window in windows]
+        copies = [gpu.pool.acquire(len(image)) for image in images]
+        for window, image, copy in zip(windows, images, copies, strict=True):
+            gpu.staging.upload(image, copy.handle)
+            gpu.stream.submit(Copy(handles[window.tensor], window.start, copy.handle, GUARD, window.size))
+        places = itertools.count()
+        moved = [
+            Window(next(places), b.writable, GUARD, b.size) if isinstance(b, Window) else b
+            for b in step.bindings
+        ]
+        alone = dataclasses.replace(plan, passes=(dataclasses.replace(step, bindings=tuple(moved)),))
+        gpu.stream.enqueue(bind(alone, [copy.handle for copy in copies]))
+        for window, image, copy in zip(windows, images, copies, strict=True):
+            if window.writable:
+                gpu.stream.submit(Copy(copy.handle, GUARD, handles[window.tensor], window.start, window.size))
+                gpu.staging.download([(copy.handle, 0, image)])
+                assert bool((image[:GUARD] == POISON).all() and (image[-GUARD:] == POISON).all())
+
+    def run_now(plan, handles):
+        for step in plan.passes:
+            run_pass(plan, step, handles)
+        return []
+
+    monkeypatch.setattr(gpu.kernels, "bind", run_now)
+
+
+def attend(**options):
+    return lambda *tensors: F.scaled_dot_product_attention(*tensors, **options)
+
+
+def samples_of(op, dtype):
+    def tensors(*shapes):
+        return [random_tensor(shape, dtype) for shape in shapes]
+
+    if op == "elementwise":
+        yield lambda a, b: a.mT * b, *tensors((3, 8, 5), (8,))
+        yield lambda table, index: table[index, 4:], *tensors((9, 12)), torch.tensor([[8, 0], [-1, 3]])
+        yield (
+            lambda a, i, b: a.index_add_(1, i, b),
+            *tensors((5, 3, 4)),
+            torch.tensor([2, 0]),
+            *tensors((5, 2, 4)),
+        )
+    elif op == "reduce":
+        yield lambda x: x.sum(0), *tensors((700, 37))
+        yield lambda x: x.softmax(-1), *tensors((3, 5004))
+        yield lambda x: x.max(1)[:], *tensors((2, 301, 3))
+        yield lambda x, w: F.layer_norm(x, (12,), w), *tensors((70, 12), (12,))
+    elif op == "cumsum":
+        yield lambda x: x.cumsum(1), *tensors((2, 700, 3))
+    else:
+        mask = torch.rand(2, 1, 5, 300) < 0.7
+        mask[0, 0, 1] = False
+        yield attend(enable_gqa=True), *tensors((2, 4, 5, 16), (2, 2, 300, 16), (2, 2, 300, 40)), mask
+        yield attend(is_causal=True, scale=0.3), *tensors((1, 2, 67, 6), (1, 2, 70, 6), (1, 1, 70, 3))
+        yield (
+            lambda q, k, m: attend()(q.transpose(1, 2), k.mT, k.mT, m),
+            *tensors((2, 3, 2, 8), (2, 2, 8, 33), (3, 33)),
+        )
+
+
+DEVICE_VARIANTS = [(op, v.id) for op in builtin_ops() if op not in OPS for v in builtin_manifest(op).variants]
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(("op", "variant"), DEVICE_VARIANTS)
+def test_each_variant_matches_float64(op, variant, dtype):
+    for function, *args in samples_of(op, dtype):
+        exact = function(*(arg.double() if arg.is_floating_point() else arg for arg in args))
+        with wg.options(variant=variant), wg.trace() as calls:
+            actual = function(*to_device(args))
+        assert [(call.op, call.variant) for call in calls] == [(op, variant)]
+        actual = tree_map(lambda t: t.cpu().double() if t.is_floating_point() else t.cpu(), actual)
+        torch.testing.assert_close(actual, exact, rtol=torch.finfo(dtype).eps, atol=2e-5)
+
+
+def test_a_long_row_is_split():
+    x = torch.randint(100, (3_000_001,))
+    check_on_device(lambda x: (x.sum(), x.argmax()), x, kernels=["split_rows"] * 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.int8], ids=str)
+def test_repeated_indices_add_up(dtype):
+    index, values = torch.randint(5, (200,)), torch.randint(-1, 2, (200,)).to(dtype)
+    check_on_device(torch.Tensor.scatter_add, torch.zeros(5, dtype=dtype), 0, index, values, rtol=0, atol=0)
+
+
+EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, 2.0, -3.0, 1e-30, 1e30, -1e30, 3e38, math.inf, -math.inf, math.nan]
+
+
+@pytest.mark.parametrize(
+    "name",
+    "exp expm1 log log1p sqrt rsqrt sin cos tanh erf sigmoid reciprocal abs neg sign round floor relu".split(),
+)
+def test_functions_keep_torchs_edges_and_relative_accuracy(name):
+    spread = torch.randn(2000).mul(4).exp() * torch.randn(2000).sign()
+    x = torch.cat([torch.tensor(EDGES), spread])
+    # A GPU's exponential is as exact as its argument times log2(e) in float32.
+    rtol = 1e-5 if name in ("exp", "expm1", "sigmoid") else 1e-6
+    check_on_device(getattr(torch, name), x, kernels=["elementwise"], rtol=rtol, atol=2e-38)
+
+
+@pytest.mark.parametrize("name", "div pow maximum minimum eq ne lt ge".split())
+def test_pairs_of_edges_match_torch(name):
+    x = torch.tensor(EDGES)
+    check_on_device(getattr(torch, name), x[:, None], x, kernels=["elementwise"], rtol=1e-5, atol=2e-38)
+
+
+def test_exact_quotients_and_roots_are_exact():
+    n = torch.arange(1.0, 400)
+    check_on_device(lambda n: ((n[:, None] * n) / n, (n * n).sqrt(), 2 ** n[:20]), n, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int8, torch.uint8], ids=str)
+def test_integer_arithmetic_is_exact(dtype):
+    a, b = (
+        random_tensor((40, 1), dtype),
+        (random_tensor((40,), dtype) >> torch.arange(40).to(dtype) % (8 * dtype.itemsize)) | 1,
+    )
+
+    def arithmetic(a, b):
+        return a - b, a * b, a // b, a % b, a.fmod(b), a < b, a.maximum(b), a.float(), a.sum(), b.cumsum(0)
+
+    check_on_device(arithmetic, a, b, rtol=0, atol=0)
+
+
+def test_nan_wins_every_reduction():
+    x = torch.tensor([[1.0, math.nan, 3.0, math.nan], [-math.inf] * 4, [2.0, 5.0, 5.0, -math.inf]])
+    check_on_device(lambda x: (x.amax(1), x.argmax(1), x.argmin(1), x.softmax(1), x.sum(1)), x)
+
+
+@pytest.mark.parametrize("rows", [1, 70])
+def test_a_product_takes_an_epilogue(rows):
+    def layer(x, weight, residual):
+        return F.gelu(x @ weight).mul(residual[:, :1]) + residual
+
+    args = torch.randn(rows, 600).half() / 16, torch.randn(600, 66).half(), torch.randn(rows, 66).half()
+    with wg.trace() as calls:
+        actual = torch.compile(layer, backend="webgpu", dynamic=False)(*to_device(args))
+    assert [call.op for call in calls] == ["fused_matmul"]
+    torch.testing.assert_close(actual.cpu(), layer(*args), rtol=2e-3, atol=1e-2)

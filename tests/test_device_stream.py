@@ -1,0 +1,97 @@
+"""Queueing, memory, and errors that arrive with the next read."""
+
+import gc
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_webgpu_ops as wg
+from torch_webgpu_ops.gpu.context import current_gpu
+from torch_webgpu_ops.gpu.native import OutOfMemoryError
+
+
+def test_work_goes_out_in_batches():
+    x = torch.zeros(8, device="webgpu")
+    wg.synchronize()
+    before = current_gpu().stream.submits
+    for _ in range(500):
+        x = x + 1
+    assert x.tolist() == [500] * 8
+    assert current_gpu().stream.submits - before < 10
+
+
+def test_a_reused_buffer_does_not_disturb_queued_work():
+    results = [torch.full((64,), float(index)).to("webgpu") * 2 for index in range(40)]
+    assert [result[0].item() for result in results] == list(range(0, 80, 2))
+
+
+def test_memory_follows_the_tensors():
+    gc.collect()
+    torch.webgpu.empty_cache()
+    before = torch.webgpu.memory_allocated()
+    view = torch.ones(1 << 18, device="webgpu")[5:]
+    assert torch.webgpu.memory_allocated() == before + (1 << 20)
+    del view
+    assert (torch.webgpu.memory_allocated(), torch.webgpu.memory_reserved()) == (before, before + (1 << 20))
+    torch.webgpu.empty_cache()
+    assert torch.webgpu.memory_reserved() == before
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@torch.no_grad()
+def test_memory_is_flat_over_1000_forward_passes(compiled):
+    layers = [torch.nn.Linear(8, 16), torch.nn.GELU(), torch.nn.LayerNorm(16), torch.nn.Softmax(-1)]
+    model, x = torch.nn.Sequential(*layers).to("webgpu"), torch.ones(3, 8, device="webgpu")
+    model = torch.compile(model, backend="webgpu") if compiled else model
+    reserved = []
+    for passes in (5, 1000):
+        for _ in range(passes):
+            model(x)
+        gc.collect()
+        reserved.append(torch.webgpu.memory_reserved())
+    assert reserved[1] <= reserved[0]
+
+
+def test_out_of_memory_frees_the_pool_and_tries_again(monkeypatch):
+    gpu = current_gpu()
+    torch.webgpu.empty_cache()
+    create, room = gpu.native.create_buffer, gpu.pool.reserved_bytes + (3 << 20)
+
+    def create_within_room(size, usage):
+        if gpu.pool.reserved_bytes + size > room:
+            raise OutOfMemoryError("no room")
+        return create(size, usage)
+
+    monkeypatch.setattr(gpu.native, "create_buffer", create_within_room)
+    torch.empty(2 << 20, dtype=torch.uint8, device="webgpu")  # Goes back to the pool.
+    held = torch.empty(5 << 19, dtype=torch.uint8, device="webgpu")
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty_like(held)
+
+
+@pytest.mark.parametrize("bad", [4, -5, 2**32, -(2**63)])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, i: F.embedding(i, x),
+        lambda x, i: x[i],
+        lambda x, i: x.index_select(1, i),
+        lambda x, i: x.gather(0, i[None]),
+        lambda x, i: x.index_fill_(0, i, 9),
+        lambda x, i: x.scatter_(1, i[None], 9),
+        lambda x, i: x.index_put_((i,), x[0, 0] + 9, accumulate=True),
+    ],
+)
+def test_an_index_out_of_range_touches_nothing_and_raises_at_the_next_read(use, bad):
+    store = torch.zeros(12, 4, device="webgpu")
+    result = use(store[4:8], torch.tensor([bad], device="webgpu"))
+    with pytest.raises(IndexError, match="index out of range"):
+        result.cpu()
+    assert not store.cpu().any()
+
+
+def test_integer_division_by_zero_raises_at_the_next_read():
+    torch.ones(3, dtype=torch.int64, device="webgpu") // torch.arange(3, device="webgpu")
+    with pytest.raises(wg.WebGPUError, match="division by zero"):
+        wg.synchronize()

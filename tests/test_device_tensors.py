@@ -1,0 +1,180 @@
+"""Tensors on the device behave as tensors do."""
+
+import copy
+import io
+import pickle
+import random
+
+import pytest
+import safetensors.torch
+import torch
+from support import DEVICE_DTYPES, check_on_device, random_tensor, run_python, scramble
+
+import torch_webgpu_ops as wg
+
+DEVICE = torch.device("webgpu", 0)
+
+
+@pytest.mark.parametrize("dtype", [*DEVICE_DTYPES, torch.int16, torch.float64], ids=str)
+def test_every_layout_makes_the_round_trip(dtype):
+    rng = random.Random(0)
+    for shape in ((), (0, 3), (5,), (3, 7, 2), (300, 301)):
+        tensor = scramble(random_tensor(shape, dtype), rng)
+        moved = tensor.to("webgpu")
+        assert (moved.device, moved.dtype) == (DEVICE, dtype)
+        assert torch.equal(moved.cpu(), tensor)
+    assert torch.equal(moved[1:, 3].cpu(), tensor[1:, 3])
+    moved[2, 1:4] = tensor[2, 1:4] = tensor[5, :3].clone()
+    assert torch.equal(moved.cpu(), tensor)
+
+
+@pytest.mark.parametrize("source", DEVICE_DTYPES, ids=str)
+def test_casts_match_the_cpu(source):
+    values = torch.tensor([0, 1, 2.75, 100, 127, 0.25, 3, 64]).to(source)
+    check_on_device(lambda x: [x.to(dtype).clone() for dtype in DEVICE_DTYPES], values, rtol=0, atol=0)
+
+
+def test_numbers_and_text_come_back_without_a_fallback():
+    tensor = torch.tensor([[1.5, -2.0], [1e9, 4.0]], device="webgpu")
+    assert (tensor[0, 1].item(), tensor[1].tolist(), bool(tensor[0, 0] > 1)) == (-2.0, [1e9, 4.0], True)
+    assert repr(tensor) == repr(tensor.cpu())[:-1] + ", device='webgpu:0')"
+
+
+def test_factories_make_their_tensors_on_the_device():
+    def make(like):
+        at = {"device": like.device}
+        return [
+            torch.zeros(3, **at), torch.ones(2, 2, dtype=torch.int8, **at), torch.full((3,), 2**40, **at),
+            torch.arange(5, -7, -3, **at), torch.eye(3, **at), torch.linspace(-1, 2, 7, **at), like.new_ones(2),
+        ]  # fmt: skip
+
+    check_on_device(make, torch.ones(1))
+    with torch.device("webgpu"):
+        assert (torch.ones(2) * 2).sum().device == DEVICE
+
+
+def test_views_alias():
+    def write_through_views(x):
+        x[1].zero_()
+        x.t()[2] += 1
+        x.view(-1)[::5] = 7
+        x.diagonal().mul_(2)
+        return x
+
+    check_on_device(write_through_views, torch.randn(4, 6))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: x.add_(x),
+        lambda x: x[:, 0].copy_(x[:, 1]),
+        lambda x: x[:2].mul_(x[2:]),
+        lambda x: x[::2].sub_(x[1::2]),
+        lambda x: torch.add(x, 1, out=x),
+        lambda x: torch.mm(x[:2], x.clone(), out=x[2:]),
+        lambda x: torch.cumsum(x, 0, out=x),
+        lambda x: x.index_copy_(0, torch.tensor([3, 0], device=x.device), x[1:3].clone()),
+        lambda x: x.masked_fill_(x > 0, 2).tril_(),
+    ],
+)
+def test_an_operand_may_overlap_the_output(write):
+    check_on_device(lambda x: (write(x), x), torch.randn(4, 4))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: x[1:].add_(x[:-1]),
+        lambda x: x.add_(x.t()),
+        lambda x: x[0].expand(2, 4).add_(1),
+        lambda x: torch.neg(x[:-1], out=x[1:]),
+        lambda x: x.long().add_(0.5),
+        lambda x: x[0].add_(x),
+        lambda x: x + x[:, :3],
+        lambda x: x @ x.long(),
+        lambda x: x.char().fill_(300),
+        lambda x: (x > 0) - (x > 1),
+        lambda x: x & x,
+    ],
+)
+def test_what_the_cpu_refuses_is_refused(write):
+    for device in ("cpu", "webgpu"):
+        with pytest.raises((RuntimeError, TypeError)) as caught:
+            write(torch.ones(4, 4, device=device))
+        assert not isinstance(caught.value, wg.NoVariantError)
+
+
+def test_out_is_resized_and_cast():
+    check_on_device(lambda x: torch.mul(x, x, out=x.new_empty(0, dtype=torch.float16)), torch.randn(3, 5))
+
+
+def test_cpu_scalars_and_indices_mix_in_but_other_cpu_tensors_do_not():
+    check_on_device(
+        lambda x: x[torch.tensor([2, 0])] * torch.tensor(2.5, dtype=torch.float64), torch.randn(3)
+    )
+    with pytest.raises(RuntimeError, match="same device"):
+        torch.ones(2, device="webgpu") + torch.ones(2)
+    with pytest.raises(RuntimeError, match="there is no webgpu:1"):
+        torch.ones(2, device="webgpu:1")
+
+
+def tied_model():
+    model = torch.nn.Sequential(torch.nn.Embedding(5, 4), torch.nn.Linear(4, 5))
+    model[1].weight = model[0].weight
+    return model
+
+
+def test_a_module_keeps_its_weights_tied_there_and_back():
+    model = tied_model()
+    state = copy.deepcopy(model.state_dict())
+    for moved, device in (
+        (lambda: model.to("webgpu"), "webgpu"),
+        (lambda: copy.deepcopy(model), "webgpu"),
+        (model.cpu, "cpu"),
+    ):
+        result = moved()
+        assert result[0].weight is result[1].weight
+        assert result[0].weight.device.type == device
+        torch.testing.assert_close(result.state_dict(), state, check_device=False)
+
+
+def test_a_deep_copy_has_its_own_memory_and_keeps_views():
+    base = torch.arange(6.0, device="webgpu")
+    whole, part = copy.deepcopy(copy.deepcopy((base, base[2:])))
+    part.zero_()
+    assert (base.tolist(), whole.tolist()) == ([0, 1, 2, 3, 4, 5], [0, 1, 0, 0, 0, 0])
+
+
+def test_saving_and_loading(tmp_path):
+    state, file = (
+        {"a": torch.randn(3, 4).bfloat16().to("webgpu"), "b": torch.arange(5, device="webgpu")},
+        io.BytesIO(),
+    )
+    torch.save(state, file)
+    safetensors.torch.save_file(state, tmp_path / "state.safetensors")
+    for device in ("cpu", "webgpu"):
+        loaded = torch.load(io.BytesIO(file.getvalue()), map_location=device)
+        torch.testing.assert_close(loaded, {name: tensor.to(device) for name, tensor in state.items()})
+    torch.testing.assert_close(torch.load(io.BytesIO(file.getvalue())), state)
+    torch.testing.assert_close(pickle.loads(pickle.dumps(state)), state)
+    loaded = safetensors.torch.load_file(tmp_path / "state.safetensors")
+    torch.testing.assert_close({name: tensor.to("webgpu") for name, tensor in loaded.items()}, state)
+
+
+def test_importing_changes_nothing_and_registering_breaks_nothing():
+    run_python("""
+        assert not hasattr(torch, "webgpu") and torch._C._get_privateuse1_backend_name() == "privateuseone"
+        wg.register_device()
+        wg.register_device()
+        for device in ("cpu", "cuda")[: 1 + torch.cuda.is_available()]:
+            batches = torch.utils.data.DataLoader(torch.ones(4, 2), batch_size=2, pin_memory=True, num_workers=1)
+            assert [torch.nn.Linear(2, 3).to(device)(batch.to(device)).shape for batch in batches] == [(2, 3)] * 2
+        if torch.cuda.is_available():
+            assert torch.ones(2).pin_memory().to("webgpu").cuda().tolist() == [1, 1]
+        torch.manual_seed(0)
+        weight = torch.ones(2, requires_grad=True)
+        weight.square().sum().backward()
+        torch.optim.AdamW([weight]).step()
+        assert weight.grad.tolist() == [2, 2] and weight[0] < 1
+    """)

@@ -1,0 +1,130 @@
+"""Nothing that goes wrong around a call may abort, hang or give a wrong result. Each has its own process."""
+
+import sys
+
+import pytest
+from support import run_command, run_python
+
+pytestmark = pytest.mark.kernels
+STRICT = {"TORCH_WEBGPU_FALLBACK": "error"}
+
+
+def test_an_opengl_adapter_is_not_used():
+    output = run_python(
+        """
+        import types, wgpu
+        info = {"backend_type": "OpenGL", "adapter_type": "DiscreteGPU", "device": "GL"}
+        wgpu.backends.wgpu_native = __import__("wgpu.backends.wgpu_native", fromlist=["_api"])
+        wgpu.gpu.enumerate_adapters_sync = lambda: [types.SimpleNamespace(info=info)]
+        with wg.trace() as calls:
+            print(ops.add(torch.ones(1), torch.ones(1)).item(), calls[0].reason)
+        """,
+        env={"TORCH_WEBGPU_BACKEND": "wgpu"},
+    )
+    assert output.startswith("2.0 no WebGPU adapter was found (OpenGL is not used)")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no interval timer")
+def test_calls_go_on_after_ctrl_c_at_any_moment():
+    code = """
+        import random, signal
+        wg.register_device()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        x, rng = torch.randn(300, 300), random.Random(0)
+
+        def work():
+            return ops.fused_matmul(x, x), (x.to("webgpu") @ x.to("webgpu")).cpu(), ops.add(big, big)[:300]
+
+        big = torch.ones(3_000_000)
+        expected, interrupted = work(), 0
+        for _ in range(25):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(0.0005, 0.03))
+                for _ in range(100):
+                    work()
+            except KeyboardInterrupt:
+                interrupted += 1
+            torch.testing.assert_close(work(), expected, rtol=0, atol=0)
+        print(interrupted)
+    """
+    assert int(run_python(code, env=STRICT)) > 20
+
+
+def test_eight_threads_share_the_gpu():
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        wg.register_device()
+
+        def work(thread):
+            for call in range(40):
+                x = torch.full((thread + 1, call % 5 + 1), float(call))
+                assert torch.equal(ops.add(x, x), x + x)
+                assert torch.equal((x.to("webgpu") * thread).sum(1).cpu(), (x * thread).sum(1))
+            return thread
+
+        print(sum(ThreadPoolExecutor(8).map(work, range(8))))
+    """
+    assert run_python(code, env=STRICT) == "28\n"
+
+
+@pytest.mark.parametrize(("method", "on_gpu"), [("fork", False), ("spawn", True)])
+def test_dataloader_workers_use_the_gpu_if_spawned_and_fall_back_if_forked(method, on_gpu, tmp_path):
+    (tmp_path / "load.py").write_text(f"""
+import torch, torch_webgpu_ops as wg
+
+def collate(rows):
+    with wg.trace() as calls:
+        return torch.ops.webgpu.add(rows[0], rows[0]).item(), calls[0].variant is not None
+
+if __name__ == "__main__":
+    wg.register_device()
+    queued = torch.ones(3, device="webgpu") + 1
+    loader = torch.utils.data.DataLoader(
+        torch.arange(2.0), collate_fn=collate, num_workers=1, multiprocessing_context={method!r}
+    )
+    print(list(loader), queued.tolist())
+""")
+    assert run_command(tmp_path / "load.py") == f"{[(0.0, on_gpu), (2.0, on_gpu)]} [2.0, 2.0, 2.0]\n"
+
+
+def test_a_failed_allocation_raises_and_loses_nothing():
+    code = """
+        wg.register_device()
+        queued = torch.ones(2, device="webgpu") + 1
+        for size in (2**50, wg.adapter_info().limits["maxBufferSize"] + 1):
+            try:
+                torch.empty(min(size, 2**62), dtype=torch.uint8, device="webgpu")
+            except torch.OutOfMemoryError as error:
+                print(isinstance(error, wg.WebGPUError))
+        print(queued.tolist())
+    """
+    assert run_python(code, env=STRICT).split("\n") == ["True", "True", "[2.0, 2.0]", ""]
+
+
+def test_a_lost_device_raises_on_every_call():
+    code = """
+        from torch_webgpu_ops.gpu.context import current_gpu
+        wg.register_device()
+        x, native = torch.ones(4), current_gpu().native
+        held = x.to("webgpu") + 1
+        ops.add(x, x)
+        native._lib.wgpuDeviceDestroy(native._device)
+        for call in (lambda: ops.add(x, x), held.cpu, lambda: (held * 3).sum().item(), wg.synchronize):
+            try:
+                print(call())
+            except wg.WebGPUError as error:
+                print("lost" in str(error))
+    """
+    assert run_python(code, env=STRICT).split() == ["True"] * 4
+
+
+def test_exit_with_work_queued():
+    code = """
+        wg.register_device()
+        x = torch.ones(256, 256, device="webgpu", requires_grad=True)
+        (x * x).sum().backward()
+        for _ in range(40):
+            x = x @ x
+        print("done")
+    """
+    assert run_python(code, env=STRICT) == "done\n"

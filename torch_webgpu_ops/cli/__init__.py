@@ -1,0 +1,40 @@
+"""The command line. Exit status: 0 if all is well, 1 if the answer is no, 2 if the command is wrong."""
+
+import argparse
+import json
+import sys
+import warnings
+from collections.abc import Sequence
+
+from ..errors import InvalidArgumentError, WebGPUError
+from . import check, explain, info
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="torch-webgpu", description=__doc__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in (("info", info), ("explain", explain), ("check", check)):
+        text = module.__doc__ or ""
+        command = commands.add_parser(
+            name,
+            help=text.splitlines()[0],
+            description=text,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        command.add_argument("--json", action="store_true", help="print one JSON object")
+        command.set_defaults(module=module, parser=command)
+        module.add_arguments(command)
+    argv = sys.argv[1:] if argv is None else list(argv)
+    chosen = parser.parse_known_args(argv)[0]
+    args = chosen.parser.parse_intermixed_args(argv[1:])  # Options may stand between the tensors.
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            report = chosen.module.run(args)
+    except WebGPUError as fault:
+        if args.json:
+            print(json.dumps({"ok": False, "error": str(fault)}, indent=2))
+        else:
+            print(f"error: {fault}", file=sys.stderr)
+        return 2 if isinstance(fault, InvalidArgumentError) else 1
+    print(json.dumps(report, indent=2) if args.json else chosen.module.as_text(report))
+    return 0 if report["ok"] else 1

@@ -1,0 +1,82 @@
+"""Check a manifest and its templates, and compile its shaders.
+
+Shaders depend on the call, so a few usual shapes are tried, or the one call that is given.
+Exits with 1 if anything is faulty. For example:
+
+  torch-webgpu check scale.json
+  torch-webgpu check scale.json 3x1000:float16 factor=2
+"""
+
+import argparse
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import InvalidArgumentError, NoAdapterError, NoVariantError
+from ..gpu.context import current_gpu
+from ..ops.registry import OPS, name_of
+from ..ops.user_kernel import load_kernel, signature_of
+from ..runtime.host import uploaded_layouts
+from ..runtime.planning import cached_plan
+from ..spec.layout import Layout
+from ..spec.loader import load_manifest
+from ..spec.manifest import Manifest
+from ..spec.profile import DeviceProfile
+from .arguments import add_call_arguments, parse_call
+
+_Sample = tuple[tuple[Layout | None, ...], Mapping[str, Any]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("manifest", type=Path)
+    add_call_arguments(parser)
+
+
+def _usual_calls(manifest: Manifest) -> Iterator[_Sample]:
+    attrs = {
+        name: item.values[0]
+        for name, item in manifest.attributes.items()
+        if item.values and item.default is None
+    }
+    attrs |= {name: 1 for name, item in manifest.attributes.items() if item.required and not item.values}
+    choices = max(map(len, manifest.types.values()), default=1)
+    for choice, rank, size in itertools.product(range(choices), range(1, 6), (8, 7)):
+        layouts = []
+        for tensor in manifest.inputs:
+            dtypes = manifest.types.get(tensor.dtype) or (tensor.dtype,)
+            own_rank = int(tensor.rank.source) if tensor.rank and tensor.rank.source.isdecimal() else rank
+            layout = Layout.dense(dtypes[choice % len(dtypes)], [size] * min(own_rank, 64))
+            layouts.append(None if tensor.optional else layout)
+        yield tuple(layouts), attrs
+
+
+def _given_call(manifest: Manifest, args: argparse.Namespace) -> _Sample:
+    name = name_of(load_kernel(manifest.path))
+    positional, keywords = parse_call(name, args.arguments, args.dtype)
+    request = OPS[name].request(*positional, **keywords)
+    return uploaded_layouts(manifest, request.tensors), request.attrs
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    manifest, gpu = load_manifest(args.manifest), None
+    if not manifest.is_ours:
+        signature_of(manifest)
+    with contextlib.suppress(NoAdapterError):
+        gpu = current_gpu()
+    samples = [_given_call(manifest, args)] if args.arguments else list(_usual_calls(manifest))
+    variants = dict.fromkeys((variant.id for variant in manifest.variants), "not reached by the calls tried")
+    for variant, (layouts, attrs) in itertools.product(variants, samples):
+        with contextlib.suppress(NoVariantError, InvalidArgumentError):
+            if variants[variant].startswith("not"):
+                plan = cached_plan(manifest, gpu.profile if gpu else DeviceProfile(), layouts, attrs, variant)
+                for step in plan.passes if gpu else ():
+                    current_gpu().kernels.pipeline(step)
+                variants[variant] = "compiles" if gpu else "renders; there is no adapter to compile it"
+    return {"ok": True, "manifest": str(args.manifest), "name": manifest.name, "variants": variants}
+
+
+def as_text(report: dict[str, Any]) -> str:
+    lines = (f"  {variant}: {outcome}" for variant, outcome in report["variants"].items())
+    return "\n".join([f"{report['manifest']}: ok", *lines])

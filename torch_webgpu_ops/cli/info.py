@@ -1,0 +1,84 @@
+"""Show the adapters, the variants that the chosen one can run, and a self-test.
+
+Exits with 1 if there is no adapter or the self-test fails.
+"""
+
+import argparse
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from ..errors import WebGPUError
+from ..gpu.adapter import AdapterInfo, list_adapters
+from ..gpu.context import current_gpu
+from ..ops.registry import OPS
+from ..runtime.settings import options
+from ..spec.catalog import builtin_manifest, builtin_ops
+from ..spec.planner import missing_requirement
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def _self_test() -> dict[str, str]:
+    image, ids = torch.randn(1, 4, 40, 40), torch.randint(-1000, 1000, (2, 9))
+    calls: dict[str, tuple[tuple[Any, ...], dict[str, int]]] = {
+        "add": ((image, image[0, 0]), {}),
+        "bitshift": ((ids, ids.abs() % 70, "LEFT"), {}),
+        "fused_matmul": ((image, image), {}),
+        "grid_sample": ((image, torch.randn(1, 5, 5, 2)), {}),
+        "ngram_hash_mapping": (
+            (ids, torch.tensor([2**45 + 1, 3]), torch.tensor([768])),
+            {"max_ngram_size": 2, "n_head_per_ngram": 1, "pad_id": 0},
+        ),
+    }
+    outcomes = {}
+    for name, (args, kwargs) in calls.items():
+        try:
+            with options(fallback="error"):
+                result = OPS[name].run(*args, **kwargs)
+            torch.testing.assert_close(result, OPS[name].in_torch(*args, **kwargs), rtol=0, atol=1e-4)
+            outcomes[name] = "ok"
+        except (WebGPUError, AssertionError) as fault:
+            outcomes[name] = f"FAILED: {fault}"
+    return outcomes
+
+
+def _as_data(info: AdapterInfo) -> dict[str, Any]:
+    return asdict(info) | {"features": sorted(info.features), "summary": str(info)}
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    gpu, outcomes = current_gpu(), _self_test()
+    return {
+        "ok": set(outcomes.values()) == {"ok"},
+        "versions": {package: version(package) for package in ("torch-webgpu-ops", "torch", "wgpu")},
+        "adapters": [_as_data(adapter.info) for adapter in list_adapters()],
+        "chosen": _as_data(gpu.info),
+        "variants": {
+            op: {
+                v.id: missing_requirement(v.requires, gpu.profile) or "ok"
+                for v in builtin_manifest(op).variants
+            }
+            for op in builtin_ops()
+        },
+        "self_test": outcomes,
+    }
+
+
+def as_text(report: dict[str, Any]) -> str:
+    lines = [", ".join(f"{name} {number}" for name, number in report["versions"].items()), "", "Adapters:"]
+    for index, adapter in enumerate(report["adapters"]):
+        lines.append(f"  {index}: {adapter['summary']}" + "  <- chosen" * (adapter == report["chosen"]))
+    if report["chosen"]["is_software"]:
+        lines.append("  A software adapter is correct but slow. If there is a GPU, install its driver.")
+    lines += ["", f"Features: {', '.join(report['chosen']['features']) or 'none'}", "", "Variants:"]
+    for op, variants in report["variants"].items():
+        lines.append(f"  {op}: {', '.join(name for name, state in variants.items() if state == 'ok')}")
+        lines += [f"    not {name}: {state}" for name, state in variants.items() if state != "ok"]
+    return "\n".join(
+        [*lines, "", "Self-test:", *(f"  {op}: {state}" for op, state in report["self_test"].items())]
+    )

@@ -1,0 +1,118 @@
+"""Makes an op of a user's manifest."""
+
+import functools
+import itertools
+import keyword
+import os
+import re
+import threading
+import warnings
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from ..errors import ManifestError, NoVariantError, WebGPUError
+from ..runtime.planning import dtype_name, torch_dtype
+from ..runtime.request import Request
+from ..spec.call import Call
+from ..spec.catalog import USER_MANIFESTS
+from ..spec.layout import Layout
+from ..spec.loader import load_manifest
+from ..spec.manifest import Attribute, Manifest
+from ..spec.profile import DeviceProfile
+from .checks import require_usable
+from .registry import OPS, Op, register, register_gradient
+
+_ANY_DEVICE = DeviceProfile()  # Shapes are the same on all.
+_names: dict[tuple[Any, ...], str] = {}  # By the text of the manifest and its templates.
+_lock = threading.Lock()
+
+
+def load_kernel(path: str | os.PathLike[str]) -> Any:
+    """A manifest as `torch.ops.webgpu.<its name in snake case>`, which is returned.
+
+    It takes the inputs in the manifest's order, and the attributes by keyword.
+    Templates are sought beside the manifest, then in wgsl/.
+    """
+    manifest = load_manifest(Path(path).expanduser().absolute())
+    content = (manifest.path.read_bytes(), *manifest.templates.sources.items())
+    with _lock:
+        if content not in _names:
+            _names[content] = _register(manifest)
+    return getattr(torch.ops.webgpu, _names[content])
+
+
+def _register(manifest: Manifest) -> str:
+    signature, name = signature_of(manifest), _free_name(manifest)
+    USER_MANIFESTS[name] = manifest
+    register(Op(name, functools.partial(_validate, name), None), signature)
+
+    def backward(*_: Any) -> NoReturn:
+        raise WebGPUError(f"{name} has no gradient; call it inside a torch.autograd.Function that gives one")
+
+    register_gradient(name, None, backward)
+    return name
+
+
+def _free_name(manifest: Manifest) -> str:
+    """Torch cannot redefine an op, and programs may still hold the older one."""
+    words = re.findall(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z\d]+", manifest.name)
+    wanted = "_".join(words).lower()
+    if not wanted.isidentifier() or keyword.iskeyword(wanted):
+        wanted = f"kernel_{wanted}".rstrip("_")
+    numbered = itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(2)))
+    name = next(name for name in numbered if name not in OPS and name not in vars(torch.ops.webgpu))
+    if name != wanted:
+        warnings.warn(f"torch.ops.webgpu.{wanted} is taken, so {manifest.path} becomes {name}", stacklevel=4)
+    return name
+
+
+def _schema_type(attribute: Attribute) -> str:
+    example = attribute.values[0] if attribute.values else attribute.default
+    return {str: "str", bool: "bool", list: "Scalar[]"}.get(type(example), "Scalar")
+
+
+def signature_of(manifest: Manifest) -> str:
+    """Raises ManifestError if the manifest cannot be an op."""
+    inputs = manifest.inputs
+    if not inputs or inputs[0].optional or any(tensor.variadic for tensor in (*inputs, *manifest.outputs)):
+        raise ManifestError(
+            f"{manifest.path}: inputs: an op needs a first input, and a fixed number of tensors"
+        )
+    for tensor in manifest.outputs:
+        if tensor.shape is None:
+            raise ManifestError(f"{manifest.path}: outputs.{tensor.name}: the key 'shape' is missing")
+    last_required = max(index for index, tensor in enumerate(inputs) if not tensor.optional)
+    parts = [
+        f"Tensor{'?' * tensor.optional} {tensor.name}{'_' * keyword.iskeyword(tensor.name)}{'=None' * (index > last_required)}"
+        for index, tensor in enumerate(inputs)
+    ]
+    attributes = [
+        f"{_schema_type(attribute)}? {name}=None" for name, attribute in manifest.attributes.items()
+    ]
+    results = ", ".join(["Tensor"] * len(manifest.outputs))
+    signature = f"({', '.join(parts + ['*'] * bool(attributes) + attributes)}) -> ({results})"
+    for name in {tensor.name for tensor in inputs} & manifest.attributes.keys():
+        raise ManifestError(f"{manifest.path}: attributes.{name}: an input has the same name")
+    try:
+        torch._C.parse_schema("op" + signature)
+    except (RuntimeError, IndexError):
+        raise ManifestError(f"{manifest.path}: torch reserves one of the names in {signature}") from None
+    return signature
+
+
+def _validate(name: str, /, *tensors: torch.Tensor | None, **given: Any) -> Request:
+    manifest, attrs = USER_MANIFESTS[name], {key: value for key, value in given.items() if value is not None}
+    for spec, tensor in zip(manifest.inputs, tensors, strict=False):
+        if tensor is not None:
+            require_usable(spec.name, tensor)
+    layouts = [None if t is None else Layout.dense(dtype_name(t.dtype), t.shape) for t in tensors]
+    try:
+        outputs = Call.fit(manifest, _ANY_DEVICE, layouts, attrs).layouts_of(manifest.outputs)
+    except NoVariantError as refusal:
+        raise NoVariantError(
+            f"{name}: no kernel takes this call, and torch has no such op: {refusal}"
+        ) from None
+    shapes, dtypes = [out.shape for out in outputs], [torch_dtype(out.dtype) for out in outputs]
+    return Request(name, tensors, attrs, shapes, output_dtypes=dtypes)
