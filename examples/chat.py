@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, StaticCache, TextStreamer
+from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
 import torch_webgpu_ops as wg
 
@@ -42,7 +42,6 @@ class TimedStreamer(TextStreamer):
 wg.register_device()
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to("webgpu")
-cache = StaticCache(model.config, max_cache_len=args.context)
 eager, compiled = model.forward, torch.compile(model.forward, backend="webgpu")
 
 
@@ -61,11 +60,11 @@ for message in args.messages or filter(None, map(str.strip, sys.stdin)):
     length = batch["input_ids"].shape[1]
     if length + args.tokens > args.context:
         sys.exit(f"The conversation has outgrown --context {args.context}.")
-    cache.reset()
     streamer = TimedStreamer(tokenizer)
     ids = model.generate(
         **batch.to("webgpu"),
-        past_key_values=cache,
+        cache_implementation="static",
+        max_cache_len=args.context,
         max_new_tokens=args.tokens,
         do_sample=False,
         streamer=streamer,

@@ -63,7 +63,7 @@ def samples_of(op, dtype):
         return [random_tensor(shape, dtype) for shape in shapes]
 
     if op == "elementwise":
-        yield lambda a, b: a.mT * b, *tensors((3, 8, 5), (8,))
+        yield lambda a, b: a[1:] * b, *tensors((3, 5, 8), (5, 1))
         yield lambda table, index: table[index, 4:], *tensors((9, 12)), torch.tensor([[8, 0], [-1, 3]])
         yield (
             lambda a, i, b: a.index_add_(1, i, b),
@@ -169,3 +169,24 @@ def test_a_product_takes_an_epilogue(rows):
         actual = torch.compile(layer, backend="webgpu", dynamic=False)(*to_device(args))
     assert [call.op for call in calls] == ["fused_matmul"]
     torch.testing.assert_close(actual.cpu(), layer(*args), rtol=2e-3, atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("draw", "low", "high", "quantile"),
+    [
+        (torch.rand, 0, 1, lambda p: p),
+        (torch.randn, -7, 7, torch.special.ndtri),
+        (lambda *size, **at: torch.randint(-50, 150, size, **at) / 200, -0.25, 0.75, lambda p: p - 0.25),
+        (lambda *size, **at: torch.rand(size, dtype=torch.bfloat16, **at).float(), 0, 1, lambda p: p),
+    ],
+)
+def test_random_numbers_follow_their_distribution_and_the_seed(draw, low, high, quantile):
+    draws = []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        draws.append(draw(200_000, device="webgpu").cpu())
+    x, shares = draws[0], torch.linspace(0.05, 0.95, 19)
+    assert torch.equal(x, draws[1])
+    assert low <= x.min() < x.max() < high
+    torch.testing.assert_close(x.quantile(shares), quantile(shares), rtol=0, atol=0.015)
+    assert (torch.stack([x, x.roll(1), draws[2]]).corrcoef() - torch.eye(3)).abs().max() < 0.01

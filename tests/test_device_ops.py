@@ -96,7 +96,7 @@ def test_an_op_without_a_kernel_falls_back_openly(monkeypatch):
         lambda x: torch.fft.ifft(x).conj().clone(),
         lambda x: torch.complex(x, x).conj().imag.clone(),
         lambda x: torch.topk(x, 2, out=(x.new_empty(0), x.new_empty(0, dtype=torch.int64)))[:],
-        lambda x: (torch.manual_seed(1), torch.randn_like(x))[1],
+        lambda x: (torch.manual_seed(1), torch.bernoulli(x))[1],
     ],
 )
 def test_the_fallback_gives_what_the_cpu_does(function):

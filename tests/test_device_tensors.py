@@ -146,6 +146,12 @@ def test_a_deep_copy_has_its_own_memory_and_keeps_views():
     assert (base.tolist(), whole.tolist()) == ([0, 1, 2, 3, 4, 5], [0, 1, 0, 0, 0, 0])
 
 
+def test_storages_can_be_made_and_moved():
+    storage = torch.UntypedStorage([1, 2, 3, 4]).to(device=DEVICE)
+    storage.byteswap(torch.int16)
+    assert (storage.device, storage.clone().tolist(), storage.new().nbytes()) == (DEVICE, [2, 1, 4, 3], 0)
+
+
 def test_saving_and_loading(tmp_path):
     state, file = (
         {"a": torch.randn(3, 4).bfloat16().to("webgpu"), "b": torch.arange(5, device="webgpu")},

@@ -30,14 +30,14 @@ def test_calls_go_on_after_ctrl_c_at_any_moment():
         import random, signal
         wg.register_device()
         signal.signal(signal.SIGALRM, signal.default_int_handler)
-        x, rng = torch.randn(300, 300), random.Random(0)
+        x, rng = torch.randn(100, 100), random.Random(0)
 
         def work():
             return ops.fused_matmul(x, x), (x.to("webgpu") @ x.to("webgpu")).cpu(), ops.add(big, big)[:300]
 
-        big = torch.ones(3_000_000)
+        big = torch.ones(300_000)
         expected, interrupted = work(), 0
-        for _ in range(25):
+        for _ in range(100):
             try:
                 signal.setitimer(signal.ITIMER_REAL, rng.uniform(0.0005, 0.03))
                 for _ in range(100):
@@ -47,7 +47,7 @@ def test_calls_go_on_after_ctrl_c_at_any_moment():
             torch.testing.assert_close(work(), expected, rtol=0, atol=0)
         print(interrupted)
     """
-    assert int(run_python(code, env=STRICT)) > 20
+    assert int(run_python(code, env=STRICT)) > 90
 
 
 def test_eight_threads_share_the_gpu():
@@ -93,7 +93,7 @@ def test_a_failed_allocation_raises_and_loses_nothing():
         queued = torch.ones(2, device="webgpu") + 1
         for size in (2**50, wg.adapter_info().limits["maxBufferSize"] + 1):
             try:
-                torch.empty(min(size, 2**62), dtype=torch.uint8, device="webgpu")
+                torch.empty(size, dtype=torch.uint8, device="webgpu")
             except torch.OutOfMemoryError as error:
                 print(isinstance(error, wg.WebGPUError))
         print(queued.tolist())

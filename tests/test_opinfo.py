@@ -12,9 +12,10 @@ from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_webgpu_ops as wg
+from torch_webgpu_ops.lowering.random import KEYED
 from torch_webgpu_ops.lowering.table import LOWERINGS
 
-LOWERED = {op.overloadpacket.__name__.strip("_") for op in LOWERINGS}
+LOWERED = {op.overloadpacket.__name__.strip("_") for op in LOWERINGS if op not in KEYED.values()}
 # Torch defines these by lowered ops of other names.
 COMPOSED = set(
     """

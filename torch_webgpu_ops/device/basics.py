@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..errors import InvalidArgumentError
+from ..lowering.recorder import require_first_device
 from ..lowering.table import aten
 from ..runtime.host import is_block
 from . import eager
@@ -39,18 +40,11 @@ for _op in (
     KERNELS[_op.default] = functools.partial(_op.default._handle.redispatch_boxed, _CPU_KEYS)
 
 
-def _require_ours(device: torch.device | None) -> None:
-    if device is not None and device.index not in (None, 0):
-        raise InvalidArgumentError(
-            f"there is no {device}: a process has one adapter, which TORCH_WEBGPU_ADAPTER picks"
-        )
-
-
 @_implements(aten.empty.memory_format)
 def _empty(
     size: Sequence[int], dtype: Any = None, device: Any = None, memory_format: Any = None, **_: Any
 ) -> torch.Tensor:
-    _require_ours(device)
+    require_first_device(device)
     return empty_like(torch.empty(size, dtype=dtype, device="meta", memory_format=memory_format))
 
 
@@ -58,7 +52,7 @@ def _empty(
 def _empty_strided(
     size: Sequence[int], stride: Sequence[int], dtype: Any = None, device: Any = None, **_: Any
 ) -> torch.Tensor:
-    _require_ours(device)
+    require_first_device(device)
     return empty_like(torch.empty_strided(size, stride, dtype=dtype, device="meta"))
 
 
@@ -138,7 +132,7 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
 @_implements(aten._to_copy.default)
 def _to_copy(tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
     """A transfer is done when it returns, so `non_blocking` changes nothing."""
-    _require_ours(device)
+    require_first_device(device)
     is_arriving, is_leaving = not is_on_device(tensor), device is not None and device.type != NAME
     if is_arriving:
         return upload(_converted(tensor, torch.device("cpu"), options))

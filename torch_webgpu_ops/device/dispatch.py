@@ -67,6 +67,18 @@ def _with_out(op: OpOverload) -> Kernel:
     return kernel
 
 
+def random(op: OpOverload, keyed: OpOverload) -> Kernel:
+    @opaque
+    def kernel(out: torch.Tensor, *options: Any, generator: torch.Generator | None = None) -> Any:
+        def fall_back(*call: Any) -> Any:
+            return run_on_cpu(op, (out, *options), {"generator": generator}, reason=call[-1])
+
+        key = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)
+        return eager.run(keyed, (out, upload(key), *options), {}, fall_back)
+
+    return kernel
+
+
 def custom(op: Op) -> Kernel:
     """Its tensors may be on either side. The result lives where the first one does."""
     overload = getattr(torch.ops.webgpu, op.name).default

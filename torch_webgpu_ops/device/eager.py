@@ -3,7 +3,7 @@
 Every op of a model passes through here, so the code avoids calls and comprehensions.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -92,7 +92,9 @@ def _prepare(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], buf
     )
 
 
-def run(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def run(
+    op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], fall_back: Callable[..., Any] = run_on_cpu
+) -> Any:
     gpu, settings = current_gpu(), current_settings()
     key = [id(op), settings.catalog, settings.variant, gpu.profile, torch.get_default_dtype()]
     buffers: list[Buffer] = []
@@ -110,7 +112,7 @@ def run(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             _entries.clear()
         _entries[frozen] = entry
     if isinstance(entry, str):
-        return run_on_cpu(op, args, kwargs, entry)
+        return fall_back(op, args, kwargs, entry)
 
     schedule = entry.schedule
     results: list[torch.Tensor | None] = []

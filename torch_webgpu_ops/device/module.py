@@ -74,7 +74,7 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, torch.bfloat16]
 
 
-# Random numbers come from the CPU's generator, which torch seeds and saves itself.
+# Random numbers are keyed by the CPU's generator, which torch seeds and saves itself.
 def manual_seed_all(seed: int) -> None:
     pass
 

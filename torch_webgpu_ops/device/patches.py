@@ -7,10 +7,26 @@ from typing import Any
 import torch
 
 from .storage import NAME, Storage, allocate, as_bytes
+from .transfer import upload
 
 
-def _clone(storage: Storage) -> Storage:
-    return as_bytes(storage).clone().untyped_storage()
+def _new_storage(cls: Any, *args: Any, **kwargs: Any) -> Storage:
+    if kwargs.get("device") is None or torch.device(kwargs["device"]).type != NAME:
+        return torch._C.StorageBase.__new__(cls, *args, **kwargs)
+    if args and not isinstance(args[0], int):
+        return upload(as_bytes(torch.UntypedStorage(*args))).untyped_storage()
+    return allocate(args[0] if args else 0)
+
+
+def _read_file(storage: Storage, *args: Any) -> Storage:
+    host: Any = torch.UntypedStorage(storage.nbytes())
+    as_bytes(storage).copy_(as_bytes(host._set_from_file(*args)))
+    return storage
+
+
+def _swap_bytes(storage: Storage, itemsize: int) -> None:
+    elements = as_bytes(storage).view(-1, itemsize)
+    elements.copy_(elements.flip(1))
 
 
 def _divert(owner: Any, name: str, ours: Callable[..., Any]) -> None:
@@ -26,8 +42,12 @@ def _divert(owner: Any, name: str, ours: Callable[..., Any]) -> None:
 
 def apply_patches() -> None:
     # Torch's versions need an allocator, which only C++ can register.
-    _divert(torch.UntypedStorage, "clone", _clone)
+    torch.UntypedStorage.__new__ = staticmethod(_new_storage)  # type: ignore[assignment, method-assign]
     _divert(torch.UntypedStorage, "new", lambda storage: allocate(0))
+    # Torch would read and write at the storage's address.
+    _divert(torch.UntypedStorage, "_write_file", lambda storage, *args: storage.cpu()._write_file(*args))
+    _divert(torch.UntypedStorage, "_set_from_file", _read_file)
+    _divert(torch.UntypedStorage, "_byteswap", _swap_bytes)
     # Torch's formats numbers in float64, with an op for each question about them.
     formatter = torch._tensor_str._tensor_str
     _divert(torch._tensor_str, "_tensor_str", lambda tensor, indent: formatter(tensor.detach().cpu(), indent))

@@ -8,7 +8,7 @@ import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from ..errors import WebGPUError
-from ..lowering import whole
+from ..lowering import random, whole
 from ..lowering.table import LOWERINGS, aten, variants
 from ..ops.registry import Op, for_each_op
 from ..runtime.opaque import opaque
@@ -50,11 +50,12 @@ def _register() -> None:
     if (taken := torch._C._get_privateuse1_backend_name()) != "privateuseone":
         raise WebGPUError(f"torch has room for one outside device, and {taken!r} has taken it")
     _setup_privateuseone_for_python_backend(NAME, module)
-    lowered = [op for op in LOWERINGS if op.namespace != "webgpu"]
+    lowered = [op for op in LOWERINGS if op.namespace != "webgpu" and op not in random.KEYED.values()]
     kernels = {
         op: dispatch.lowered(op) for op in {*lowered, *(other for op in lowered for other in variants(op))}
     }
     kernels |= {op: functools.partial(dispatch.without_kernel, op) for op in composites.FOR_OTHER_BACK_ENDS}
+    kernels |= {op: dispatch.random(op, keyed) for op, keyed in random.KEYED.items()}
     for op, kernel in (kernels | basics.KERNELS).items():
         _implement(op, kernel)
     for op, kernel in (whole.KEPT_WHOLE | composites.KERNELS).items():

@@ -14,7 +14,7 @@ from .composition import compose
 from .flow import Flow
 
 _CHEAP_NODES = 12  # So few operations cost less than a trip through memory, even when repeated.
-_DEAR_OPS = ("reduce", "sin", "cos", "power", "quotient")
+_DEAR_OPS = ("reduce", "sin", "cos", "power", "quotient", "scramble")
 
 
 def inline_producers(flow: Flow) -> None:

@@ -2,9 +2,11 @@
 
 import functools
 import itertools
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
 from heapq import heappop, heappush
+from typing import Any
 
 from .native import COPY_DST, COPY_SRC, STORAGE, Handle, Native, OutOfMemoryError
 
@@ -18,14 +20,16 @@ class Buffer:
     Work still queued on it is safe: the next borrower's work queues behind that.
     """
 
-    __slots__ = ("_block", "_returns", "handle", "size")
+    __slots__ = ("__weakref__", "handle", "size")
+    handle: Handle
+    size: int
 
-    def __init__(self, block: _Block, returns: deque[_Block]) -> None:
-        self._block, self._returns = block, returns
-        _, self.handle, self.size = block
 
-    def __del__(self) -> None:
-        self._returns.append(self._block)  # Needs no lock, so it is safe anywhere.
+class _Loan(weakref.ref[Buffer]):
+    """Its callback runs no Python, so it needs no lock and cannot swallow a Ctrl-C."""
+
+    __slots__ = ("block",)
+    block: _Block
 
 
 @functools.lru_cache(maxsize=4096)
@@ -42,7 +46,8 @@ class Pool:
         """`let_go` must drop whatever else holds on to idle buffers."""
         self._native, self._largest, self._idle_limit, self._let_go = native, largest, idle_limit, let_go
         self._idle: defaultdict[int, list[_Block]] = defaultdict(list)
-        self._returns: deque[_Block] = deque()
+        self._loans: dict[int, _Loan] = {}
+        self._returns: deque[Any] = deque()
         self._serials = itertools.count()
         self.reserved_bytes = self.lent_bytes = self.peak_bytes = 0
 
@@ -59,7 +64,11 @@ class Pool:
         self.lent_bytes += size
         if self.lent_bytes > self.peak_bytes:
             self.peak_bytes = self.lent_bytes
-        return Buffer(block, self._returns)
+        buffer = Buffer()
+        serial, buffer.handle, buffer.size = block
+        loan = self._loans[serial] = _Loan(buffer, self._returns.append)
+        loan.block = block
+        return buffer
 
     def _create(self, size: int) -> _Block:
         # A program that once held much at a time will soon want it again.
@@ -77,7 +86,8 @@ class Pool:
         """Take back the buffers whose borrowers have died."""
         returns = self._returns
         while returns:
-            block = returns.popleft()
+            block = returns.popleft().block
+            del self._loans[block[0]]
             heappush(self._idle[block[2]], block)
             self.lent_bytes -= block[2]
 

@@ -67,7 +67,7 @@ class Staging:
             mapping = native.request_map(staging, MAP_WRITE, CHUNK)
         else:
             staging, mapping = self._outgoing.popleft()
-        native.wait(mapping)
+        self._wait(mapping)
         mapped = torch.frombuffer(
             native.mapped_bytes(staging, MAP_WRITE, CHUNK), dtype=torch.uint8, count=size
         )
@@ -96,7 +96,7 @@ class Staging:
         self._stream.note_idle()
 
     def _land(self, staging: Handle, mapping: Mapping, used: int, pieces: list[_Piece]) -> None:
-        self._native.wait(mapping)
+        self._wait(mapping)
         mapped = self._native.mapped_bytes(staging, MAP_READ, used)
         for tensor, start, size, at in pieces:
             if size > _DIRECT_LIMIT:
@@ -107,6 +107,13 @@ class Staging:
                 ctypes.memmove(tensor.data_ptr() + start, mapped[at : at + size], size)
         self._native.unmap(staging)
         self._incoming.append(staging)
+
+    def _wait(self, mapping: Mapping) -> None:
+        try:
+            self._native.wait(mapping)
+        except BaseException:
+            self._outgoing.clear()  # A Ctrl-C inside a callback loses its answer, which may be for any of these.
+            raise
 
     def wait_idle(self) -> None:
         self.download([(self._marker, 0, torch.empty(4, dtype=torch.uint8, device="cpu"))])

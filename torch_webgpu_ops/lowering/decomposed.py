@@ -21,7 +21,7 @@ _REDUCTIONS = """
     nll_loss2d_forward _native_batch_norm_legit_no_training
 """
 _GRADIENTS = """
-    elu_backward embedding_dense_backward gelu_backward hardtanh_backward leaky_relu_backward mse_loss_backward
+    elu_backward gelu_backward hardtanh_backward leaky_relu_backward mse_loss_backward
     native_layer_norm_backward nll_loss_backward select_backward sigmoid_backward silu_backward slice_backward
     tanh_backward threshold_backward _log_softmax_backward_data _softmax_backward_data
 """

@@ -80,6 +80,17 @@ def _embedding(out: torch.Tensor, weight: torch.Tensor, index: torch.Tensor, *_:
     _gather(out, weight, [index.unsqueeze(-1), index.dim()])
 
 
+@lowers(aten.embedding_dense_backward)
+def _embedding_gradient(
+    out: torch.Tensor, grad: torch.Tensor, index: torch.Tensor, rows: int, padding: int, by_frequency: bool
+) -> None:
+    if by_frequency:
+        raise NoVariantError("the gradient is scaled by frequency")
+    sums = torch.zeros_like(out, dtype=torch.float32)
+    sums.index_put_((index,), grad.float().masked_fill((index == padding).unsqueeze(-1), 0), accumulate=True)
+    out.copy_(sums.to(out.dtype))
+
+
 @lowers(aten.index_select)
 def _index_select(out: torch.Tensor, source: torch.Tensor, dim: int, index: torch.Tensor) -> None:
     out, source = torch.atleast_1d(out, source)

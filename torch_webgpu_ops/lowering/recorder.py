@@ -9,26 +9,15 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from ..errors import NoVariantError, WebGPUError
+from ..errors import InvalidArgumentError, NoVariantError, WebGPUError
 from ..runtime.planning import torch_dtype
 from ..runtime.settings import Settings
 from ..spec.profile import DeviceProfile
 from ..steps.step import Step
 from ..steps.view import View
-from . import copies, custom, decomposed, elementwise, indexing, products, reductions, whole
 from .table import LOWERINGS, aten, functional_twin, is_composite, out_names
 from .tape import ACTIVE, Tape, view_of
 
-_FAMILIES = (
-    copies,
-    custom,
-    decomposed,
-    elementwise,
-    indexing,
-    products,
-    reductions,
-    whole,
-)  # They fill the table.
 _META = torch.device("meta")
 # They touch no element, as views do not.
 _FREE = {
@@ -86,6 +75,13 @@ def record(
     return Recording(tuple(steps), views, sizes)
 
 
+def require_first_device(device: torch.device | None) -> None:
+    if device is not None and device.type == "webgpu" and device.index:
+        raise InvalidArgumentError(
+            f"there is no {device}: a process has one adapter, which TORCH_WEBGPU_ADAPTER picks"
+        )
+
+
 def op_name(op: OpOverload) -> str:
     return str(op.overloadpacket).removeprefix("webgpu.")
 
@@ -112,6 +108,7 @@ class _Recorder(TorchDispatchMode):
 
     def call(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if kwargs.get("device") is not None and kwargs["device"].type == "webgpu":
+            require_first_device(kwargs["device"])
             kwargs = {**kwargs, "device": _META}
         if kwargs.get("device") != _META and not any(
             getattr(v, "is_meta", False) for v in tree_leaves((args, kwargs))

@@ -11,6 +11,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 Lowering = Callable[..., None]
 LOWERINGS: dict[OpOverload, Lowering] = {}
 aten: Any = torch.ops.aten
+PRIVATE = torch.library.Library("webgpu_private", "DEF")  # Ops that stand in for ATen's.
 
 
 def is_composite(op: OpOverload) -> bool:

@@ -9,9 +9,8 @@ import torch
 from ..runtime.opaque import opaque
 from .emit import launch
 from .reductions import rms_norm
-from .table import aten, lowers
+from .table import PRIVATE, aten, lowers
 
-_LIBRARY = torch.library.Library("webgpu_private", "DEF")
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _MAX_DEPTH = 512  # Of the kernels. Deeper heads go through torch's products, which stay on the GPU.
 
@@ -36,10 +35,10 @@ def _define(
         ]
         return tuple(map(pull_back(grad)[0].get, range(len(args))))
 
-    _LIBRARY.define(name + signature)
-    _LIBRARY.impl(name, lambda *args: fake(*args).copy_(in_parts(*args)), "CPU")
-    torch.library.register_fake(f"webgpu_private::{name}", fake, lib=_LIBRARY)
-    torch.library.register_autograd(f"webgpu_private::{name}", backward, setup_context=save, lib=_LIBRARY)
+    PRIVATE.define(name + signature)
+    PRIVATE.impl(name, lambda *args: fake(*args).copy_(in_parts(*args)), "CPU")
+    torch.library.register_fake(f"webgpu_private::{name}", fake, lib=PRIVATE)
+    torch.library.register_autograd(f"webgpu_private::{name}", backward, setup_context=save, lib=PRIVATE)
     return getattr(torch.ops.webgpu_private, name).default
 
 

@@ -88,7 +88,9 @@ class _Encoder:
             "scattered": [slot in scattered for slot, _ in self.groups["targets"]],
         }
         for group, keys in self.groups.items():
-            values[f"{group}Aligned"] = [all(map(_is_aligned, self.buffers[key])) for key in keys]
+            values[f"{group}Aligned"] = [
+                key[0] not in scattered and all(map(_is_aligned, self.buffers[key])) for key in keys
+            ]
         return {"jobs": jobs, "jobValues": values}
 
     def _start(self, view: View) -> int:

@@ -13,7 +13,7 @@ _FLOAT_OPS = frozenset(
     abs divide power exp expm1 log log1p sqrt rsqrt sin cos tanh erf floor ceil trunc round is_nan
     """.split()
 )
-_INTEGER_OPS = frozenset(["and", "or", "xor", "quotient", "shift_left", "shift_right"])
+_INTEGER_OPS = frozenset(["and", "or", "xor", "quotient", "scramble", "shift_left", "shift_right"])
 _TESTS = frozenset(["equal", "less", "less_equal", "is_nan"])
 _FULL_WIDTH = frozenset(["float32", "int32", "uint32", "int64"])
 

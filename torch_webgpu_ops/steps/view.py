@@ -42,8 +42,8 @@ class View(NamedTuple):
 
     @property
     def memory_order(self) -> list[int]:
-        """The axes, from the one with the longest stride to the one with the shortest."""
-        return sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis]))
+        """The axes from the outermost in. One without a stride counts as outer: an index may move it far."""
+        return sorted(range(len(self.shape)), key=lambda axis: -(abs(self.strides[axis]) or math.inf))
 
     @property
     def is_block(self) -> bool:
