@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import copy
 import functools
+import itertools
 import json
 import statistics
 import sys
@@ -136,7 +137,7 @@ def time_decoding(runner: Runner, model: Any, prompt: torch.Tensor) -> Report:
             tokens.append(token.item())
             times.append(time.perf_counter())
         report = {"result": logits.cpu(), "tokens": tokens, "first_token": times[1] - times[0]}
-        report["seconds"] = statistics.median(b - a for a, b in zip(times[1:], times[2:], strict=False))
+        report["seconds"] = statistics.median(b - a for a, b in itertools.pairwise(times[1:]))
         if runner.ours:
             submits = runner.ours.gpu.stream.submits
             with wg.trace() as calls:
@@ -203,26 +204,23 @@ def rows(runners: list[Runner]) -> Iterator[tuple[str, Report]]:
     yield row("host time of one queued add", eager, time_queued_op)
 
 
-def markdown(report: Report) -> str:
-    def notes(figures: Report) -> str:
-        parts = [] if figures["is_right"] else ["WRONG"]
-        if "kernels" in figures:
-            parts += [
-                f"{figures['kernels']} kernels in {figures['submits']} submits; first token {figures['first_token']:.1f} s"
-            ]
-        if "peak_bytes" in figures:
-            parts += [
-                f"peak {figures['peak_bytes'] / 2**20:.0f} MiB, {figures['reserved_bytes'] / 2**20:.0f} reserved"
-            ]
-        return "; ".join(parts)
+def _notes(figures: Report) -> str:
+    parts = [] if figures["is_right"] else ["WRONG"]
+    if "kernels" in figures:
+        parts += ["{kernels} kernels, submits: {submits}; first token {first_token:.1f} s".format(**figures)]
+    if "peak_bytes" in figures:
+        parts += [f"peak {figures['peak_bytes'] >> 20} MiB, {figures['reserved_bytes'] >> 20} reserved"]
+    return "; ".join(parts)
 
+
+def markdown(report: Report) -> str:
     lines = []
     for name, row in report["rows"].items():
         for index, (runner, figures) in enumerate(row.items()):
             peers = (row.get(peer) for peer in ("torch CPU", "CUDA eager"))
             ratios = [f"{peer['seconds'] / figures['seconds']:.2f}" if peer else "" for peer in peers]
             lines.append(
-                ["" if index else name, runner, f"{figures['seconds'] * 1e3:.3g}", *ratios, notes(figures)]
+                ["" if index else name, runner, f"{figures['seconds'] * 1e3:.3g}", *ratios, _notes(figures)]
             )
     header = ["Work", "Run by", "ms", "vs torch CPU", "vs CUDA eager", "Notes"]
     return f"{report['gpu']}; {report['cpu']}; torch {report['torch']}.\n\n{table(header, lines)}"

@@ -91,7 +91,7 @@ def to_device(values):
 
 
 def check_on_device(function, *args, kernels=None, **tolerance):
-    """The function gives what it gives on the CPU, with no fallback. `kernels` are the ops or variants it uses."""
+    """It gives what it gives on the CPU, with no fallback. `kernels` are the ops or variants that run."""
     moved = to_device(args)
     with wg.options(fallback="error"), wg.trace() as calls:
         actual = function(*moved)

@@ -120,7 +120,8 @@ EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, 2.0, -3.0, 1e-30, 1e30, -1e30, 3e38, math.in
 
 @pytest.mark.parametrize(
     "name",
-    "exp expm1 log log1p sqrt rsqrt sin cos tanh erf sigmoid reciprocal abs neg sign round floor relu".split(),
+    """exp expm1 log log1p sqrt rsqrt sin cos tanh erf sigmoid reciprocal abs neg sign round floor
+    relu""".split(),
 )
 def test_functions_keep_torchs_edges_and_relative_accuracy(name):
     spread = torch.randn(2000).mul(4).exp() * torch.randn(2000).sign()

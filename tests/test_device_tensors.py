@@ -45,7 +45,8 @@ def test_factories_make_their_tensors_on_the_device():
         at = {"device": like.device}
         return [
             torch.zeros(3, **at), torch.ones(2, 2, dtype=torch.int8, **at), torch.full((3,), 2**40, **at),
-            torch.arange(5, -7, -3, **at), torch.eye(3, **at), torch.linspace(-1, 2, 7, **at), like.new_ones(2),
+            torch.arange(5, -7, -3, **at), torch.eye(3, **at), torch.linspace(-1, 2, 7, **at),
+            like.new_ones(2),
         ]  # fmt: skip
 
     check_on_device(make, torch.ones(1))
@@ -174,8 +175,9 @@ def test_importing_changes_nothing_and_registering_breaks_nothing():
         wg.register_device()
         wg.register_device()
         for device in ("cpu", "cuda")[: 1 + torch.cuda.is_available()]:
-            batches = torch.utils.data.DataLoader(torch.ones(4, 2), batch_size=2, pin_memory=True, num_workers=1)
-            assert [torch.nn.Linear(2, 3).to(device)(batch.to(device)).shape for batch in batches] == [(2, 3)] * 2
+            data, layer = torch.ones(4, 2), torch.nn.Linear(2, 3).to(device)
+            batches = torch.utils.data.DataLoader(data, batch_size=2, pin_memory=True, num_workers=1)
+            assert [layer(batch.to(device)).shape for batch in batches] == [(2, 3)] * 2
         if torch.cuda.is_available():
             assert torch.ones(2).pin_memory().to("webgpu").cuda().tolist() == [1, 1]
         torch.manual_seed(0)

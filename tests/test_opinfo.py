@@ -20,13 +20,14 @@ LOWERED = {op.overloadpacket.__name__.strip("_") for op in LOWERINGS if op not i
 COMPOSED = set(
     """
     conv1d conv2d conv3d contiguous cross_entropy einsum getitem grid_sample group_norm layer_norm
-    linear matmul nll_loss normalize scaled_dot_product_attention to vector_norm
+    linear matmul nll_loss normalize batch_norm scaled_dot_product_attention to vector_norm
     """.split()
 )
 # The calls of lowered ops that docs/device.md lists as having no kernel.
 KNOWN_GAPS = re.compile(
-    "float64|complex|float8|exact remainder|computes power in|kernels take f|transposed or empty|only the data tells"
-    "|aten.(scatter|round).*no kernel|bernoulli|dropout|renorm|row is empty|rows are empty|fractional bounds|linspace"
+    "float64|complex|float8|exact remainder|computes power in|kernels take f|transposed or empty"
+    "|only the data tells|aten.(scatter|round).*no kernel|bernoulli|dropout|renorm|rows? (is|are) empty"
+    "|fractional bounds|linspace|own statistics|by frequency"
 )
 
 
@@ -77,6 +78,8 @@ def check_sample(info, sample, op):
     if "grid_sample" in info.name:  # The CPU computes coordinates in half precision, and loses pixels.
         wide = tree_map_only(torch.Tensor, torch.Tensor.float, arguments)
         expected = op(*wide[0], **wide[1]).to(expected.dtype)
+    elif info.name == "native_batch_norm":  # What the other results hold differs by device.
+        actual, expected = actual[0], expected[0]
     elif info.name in ("native_layer_norm", "native_group_norm"):  # As on CUDA, statistics may be float32.
         actual = actual[0], *(statistic.to(expected[1].dtype) for statistic in actual[1:])
     is_pointwise = isinstance(info, UnaryUfuncInfo | BinaryUfuncInfo)

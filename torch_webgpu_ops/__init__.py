@@ -3,6 +3,7 @@
 from .errors import NoVariantError, WebGPUError
 from .gpu import context as _context
 from .gpu.adapter import AdapterInfo as _AdapterInfo
+from .gpu.context import synchronize
 from .ops.registry import explain
 from .ops.user_kernel import load_kernel
 from .runtime.settings import options, trace
@@ -30,9 +31,3 @@ def register_device() -> None:
     from .device.registration import register
 
     register()
-
-
-def synchronize() -> None:
-    """Wait for all queued work. Raises if a kernel met an index out of range."""
-    if gpu := _context.started_gpu():
-        gpu.synchronize()

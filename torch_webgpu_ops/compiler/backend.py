@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.utils._pytree import tree_leaves
 
 from ..device.storage import is_on_device
@@ -22,6 +23,10 @@ def _warn_once() -> None:
     )
 
 
+def _compile_aten(module: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
+    return make_boxed_func(CompiledGraph(module))
+
+
 def compile_graph(
     module: torch.fx.GraphModule, example_inputs: Sequence[Any], **options: Any
 ) -> Callable[..., Any]:
@@ -30,6 +35,6 @@ def compile_graph(
     if not any(map(is_on_device, values)):
         _warn_once()
         return module.forward
-    backend = aot_autograd(fw_compiler=CompiledGraph.boxed, keep_inference_input_mutations=True)
+    backend = aot_autograd(fw_compiler=_compile_aten, keep_inference_input_mutations=True)
     compiled: Callable[..., Any] = backend(module, example_inputs)
     return compiled

@@ -1,11 +1,9 @@
 """A compiled ATen graph: replayed segments, and between them the nodes that must run by themselves."""
 
 import operator
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from functorch.compile import make_boxed_func
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.fx.node import map_arg
@@ -32,15 +30,10 @@ class CompiledGraph:
         self._constants = {
             node: operator.attrgetter(node.target)(module) for node in graph.find_nodes(op="get_attr")
         }
-        self._results = graph.output_node().args[0]
+        self._results: Any = graph.output_node().args[0]
         self._nodes = host_work_first([node for node in graph.nodes if node.op == "call_function"])
         self._places = {node: place for place, node in enumerate([*self._nodes, graph.output_node()])}
         self._pieces = self._cut(range(len(self._nodes)), is_replayed=True)
-
-    @classmethod
-    def boxed(cls, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        boxed: Callable[..., Any] = make_boxed_func(cls(module))
-        return boxed
 
     def _last_use(self, node: Node) -> int:
         return max((self._places[user] for user in node.users), default=-1)
@@ -53,7 +46,7 @@ class CompiledGraph:
         )
         outputs = [node for node in nodes if self._last_use(node) >= places.stop]
         spent = [node for node in inputs if node in self._places and self._last_use(node) < places.stop]
-        traced = [node.meta.get("val") for node in inputs]
+        traced: list[Any] = [node.meta.get("val") for node in inputs]
         # An empty tensor has no address to tell it by.
         is_static = (
             all(map(is_on_device, traced)) and not has_free_symbols(traced) and all(t.numel() for t in traced)
@@ -79,7 +72,7 @@ class CompiledGraph:
         return [values[result] if isinstance(result, Node) else result for result in self._results]
 
     def _run(self, piece: _Piece, values: dict[Node, Any]) -> None:
-        results = piece.segment and piece.segment.run(list(map(values.__getitem__, piece.inputs)))
+        results = piece.segment.run(list(map(values.__getitem__, piece.inputs))) if piece.segment else None
         if results is None:
             for place in piece.places:
                 self._run_eagerly(place, values)

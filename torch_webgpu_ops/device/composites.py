@@ -42,7 +42,14 @@ def _gru_cell(
     return candidate + (x[1] + h[1]).sigmoid() * (hidden - candidate), candidate
 
 
-KERNELS = {
+def _histogram(values: torch.Tensor, *args: Any) -> torch.Tensor:
+    """Libraries count integers on every device but the CPU, which cannot."""
+    wide = values if values.is_floating_point() else values.double()
+    return torch.histc(wide.detach(), *args, out=wide.new_empty(0)).to(values.dtype)
+
+
+KERNELS: dict[Any, Any] = {
+    aten.histc.default: _histogram,
     aten._has_compatible_shallow_copy_type.default: _can_share_identity,
     aten._thnn_fused_lstm_cell.default: _lstm_cell,
     aten._thnn_fused_gru_cell.default: _gru_cell,

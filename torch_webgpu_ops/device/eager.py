@@ -82,7 +82,8 @@ def _prepare(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], buf
     profile, settings = current_gpu().profile, current_settings()
     if op._schema.is_mutable:
         check_overlap(op, args[0], args[1:])
-    recording = record(op, *tree_map(as_view, (args, kwargs)), profile, settings)
+    args, kwargs = tree_map(as_view, (args, kwargs))
+    recording = record(op, args, kwargs, profile, settings)
     is_single = isinstance(recording.results, View)
     views = [] if op._schema.is_mutable else [recording.results] if is_single else recording.results
     kept = [*range(len(buffers)), *(view.slot for view in views if view)]

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
+from ..gpu import context
 from ..gpu.context import started_gpu
 
 
 def synchronize(device: Any = None) -> None:
     """Wait for all queued work. Raises if a kernel met an index out of range."""
-    if gpu := started_gpu():
-        gpu.synchronize()
+    context.synchronize()
 
 
 def empty_cache() -> None:

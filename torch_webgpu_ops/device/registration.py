@@ -14,7 +14,7 @@ from ..ops.registry import Op, for_each_op
 from ..runtime.opaque import opaque
 from . import autocast, basics, composites, dispatch, module
 from .patches import apply_patches
-from .storage import NAME, as_bytes
+from .storage import NAME, Storage, as_bytes
 from .transfer import upload
 
 _KEY, _AUTOGRAD_KEY = "PrivateUse1", "AutogradPrivateUse1"
@@ -36,7 +36,7 @@ def _implement_custom(op: Op) -> None:
     _implement(getattr(torch.ops.webgpu, op.name).default, dispatch.custom(op))
 
 
-def _restore(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
+def _restore(storage: Storage, location: str) -> Storage | None:
     return upload(as_bytes(storage)).untyped_storage() if location.startswith(NAME) else None
 
 

@@ -47,7 +47,7 @@ def _absorb(consumer: Step, producer: Job, sources: tuple[str, ...]) -> Step | N
         job = (
             _inline_rows(job, read, producer) if producer.row_axes else _inline_elements(job, read, producer)
         )
-    return job and Step.generated([job], sources + consumer.sources)
+    return Step.generated([job], sources + consumer.sources) if job else None
 
 
 def _read_of(job: Job, slot: int) -> View | None:

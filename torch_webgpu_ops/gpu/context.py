@@ -61,6 +61,12 @@ def started_gpu() -> Gpu | None:
     return _gpu
 
 
+def synchronize() -> None:
+    """Wait for all queued work. Raises if a kernel met an index out of range."""
+    if _gpu is not None:
+        _gpu.synchronize()
+
+
 def _start() -> Gpu:
     global _gpu, _absence
     with _start_lock:

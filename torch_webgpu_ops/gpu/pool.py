@@ -40,7 +40,7 @@ def size_class(nbytes: int) -> int:
 
 
 class Pool:
-    """It lends its oldest idle buffer, so that a loop gets the same ones, and their bind groups, each time."""
+    """It lends its oldest idle buffer, so a loop gets the same ones, and their bind groups, each time."""
 
     def __init__(self, native: Native, largest: int, idle_limit: int, let_go: Callable[[], None]) -> None:
         """`let_go` must drop whatever else holds on to idle buffers."""

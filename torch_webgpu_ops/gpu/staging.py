@@ -112,7 +112,8 @@ class Staging:
         try:
             self._native.wait(mapping)
         except BaseException:
-            self._outgoing.clear()  # A Ctrl-C inside a callback loses its answer, which may be for any of these.
+            # A Ctrl-C inside a callback loses its answer, which may be for any of these.
+            self._outgoing.clear()
             raise
 
     def wait_idle(self) -> None:

@@ -1,6 +1,6 @@
 """ATen ops -> steps. An op runs once on meta tensors, and what it would do is written down."""
 
-from . import copies, custom, decomposed, elementwise, indexing, products, random, reductions, whole
+from . import copies, custom, decomposed, elementwise, indexing, norms, products, random, reductions, whole
 
 __all__ = [
     "copies",
@@ -8,6 +8,7 @@ __all__ = [
     "decomposed",
     "elementwise",
     "indexing",
+    "norms",
     "products",
     "random",
     "reductions",

@@ -10,20 +10,20 @@ from torch.utils._pytree import tree_leaves
 
 from .table import aten, lowers, overloads
 
-_ACTIVATIONS = """
-    celu elu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid_forward mish softplus softshrink
-    threshold _prelu_kernel
-"""
-_ARITHMETIC = "isinf isneginf isposinf lerp logaddexp logit nan_to_num sgn xlogy"
-_STRUCTURE = "eye roll stack unfold_copy diag_embed"
-_REDUCTIONS = """
+_NAMES = """
+    celu elu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid_forward mish softplus
+    softshrink threshold _prelu_kernel
+
+    isinf isneginf isposinf lerp logaddexp logit nan_to_num sgn xlogy
+
+    diag_embed eye roll stack unfold_copy
+
     aminmax count_nonzero linalg_vector_norm logsumexp mse_loss nansum native_group_norm nll_loss_forward
-    nll_loss2d_forward _native_batch_norm_legit_no_training
-"""
-_GRADIENTS = """
+    nll_loss2d_forward
+
     elu_backward gelu_backward hardtanh_backward leaky_relu_backward mse_loss_backward
-    native_layer_norm_backward nll_loss_backward select_backward sigmoid_backward silu_backward slice_backward
-    tanh_backward threshold_backward _log_softmax_backward_data _softmax_backward_data
+    native_layer_norm_backward nll_loss_backward select_backward sigmoid_backward silu_backward
+    slice_backward tanh_backward threshold_backward _log_softmax_backward_data _softmax_backward_data
 """
 
 
@@ -33,7 +33,7 @@ def _through(decomposition: Callable[..., Any], out: Any, *args: Any, **kwargs: 
             target.copy_(result)
 
 
-for _name in (_ACTIVATIONS + _ARITHMETIC + " " + _STRUCTURE + _REDUCTIONS + _GRADIENTS).split():
+for _name in _NAMES.split():
     for _op in overloads(getattr(aten, _name)):
         if _op in decomposition_table:
             lowers(_op)(functools.partial(_through, decomposition_table[_op]))

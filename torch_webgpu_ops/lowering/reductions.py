@@ -1,4 +1,4 @@
-"""Sums, extremes, softmax, norms and cumsum."""
+"""Sums, extremes, softmax and cumsum."""
 
 import functools
 import math
@@ -132,38 +132,6 @@ def _log_softmax(out: torch.Tensor, x: torch.Tensor, dim: int, half_to_float: bo
     value = rows.load(x)
     peak, _, total = _exponentials(value)
     rows.emit(rows.each_element(out, value - peak - apply("log", total)))
-
-
-@lowers(aten.native_layer_norm)
-def _layer_norm(
-    out: Sequence[torch.Tensor],
-    x: torch.Tensor,
-    shape: Sequence[int],
-    weight: torch.Tensor | None,
-    bias: torch.Tensor | None,
-    eps: float,
-) -> None:
-    rows = Rows(x, range(-len(shape), 0))
-    if not rows.length:
-        raise NoVariantError("the rows are empty")
-    value = rows.load(x)
-    mean = rows.mean(value)
-    scale = apply("rsqrt", rows.mean(formulas.power(value - mean, 2)) + eps)
-    result = (value - mean) * scale
-    result = result if weight is None else result * rows.load(weight, torch.float32)
-    result = result if bias is None else result + rows.load(bias, torch.float32)
-    rows.emit(rows.each_element(out[0], result), rows.each_row(out[1], mean), rows.each_row(out[2], scale))
-
-
-def rms_norm(
-    out: torch.Tensor, x: torch.Tensor, shape: Sequence[int], weight: torch.Tensor | None, eps: float | None
-) -> None:
-    rows = Rows(x, range(-len(shape), 0))
-    value = rows.load(x)
-    result = value * apply(
-        "rsqrt", rows.mean(value * value) + (torch.finfo(torch.float32).eps if eps is None else eps)
-    )
-    rows.emit(rows.each_element(out, result if weight is None else result * rows.load(weight, torch.float32)))
 
 
 @lowers(aten.cumsum)

@@ -8,7 +8,7 @@ import torch
 
 from ..runtime.opaque import opaque
 from .emit import launch
-from .reductions import rms_norm
+from .norms import rms_norm
 from .table import PRIVATE, aten, lowers
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -42,7 +42,7 @@ def _define(
     return getattr(torch.ops.webgpu_private, name).default
 
 
-def _empty_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any) -> torch.Tensor:
+def _empty_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any) -> torch.Tensor:
     """Heads lie within positions if they do in the query, so that merging them again is a view."""
     batch, heads, length, _ = query.shape
     if query.stride(1) < query.stride(2):
@@ -161,4 +161,7 @@ def _rms_norm(
 
 
 # What the device runs in place of torch's definitions.
-KEPT_WHOLE = {aten.scaled_dot_product_attention.default: _attention, aten.rms_norm.default: _rms_norm}
+KEPT_WHOLE: dict[Any, Any] = {
+    aten.scaled_dot_product_attention.default: _attention,
+    aten.rms_norm.default: _rms_norm,
+}

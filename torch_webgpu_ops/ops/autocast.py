@@ -31,7 +31,7 @@ def _is_cast(value: Any) -> bool:
 
 
 def autocast_kernel(op: Any, rule: Rule, device_type: str) -> Callable[..., Any]:
-    key = torch.DispatchKey.AutocastCPU if device_type == "cpu" else torch.DispatchKey.AutocastPrivateUse1
+    key = getattr(torch.DispatchKey, "AutocastCPU" if device_type == "cpu" else "AutocastPrivateUse1")
 
     @opaque
     def kernel(*args: Any, **kwargs: Any) -> Any:

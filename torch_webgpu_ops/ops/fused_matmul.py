@@ -112,11 +112,18 @@ def reference(
     return product.to(a.dtype)
 
 
-def _fold(size: int, mapped: list[bool], a: torch.Tensor, b: torch.Tensor, *rest: Any) -> list[Any] | None:
-    alpha, trans_a, trans_b, trans_batch_a, trans_batch_b, bias = (
-        *rest,
-        *(1.0, False, False, False, False, None)[len(rest) :],
-    )
+def _fold(
+    size: int,
+    mapped: list[bool],
+    a: torch.Tensor,
+    b: torch.Tensor,
+    alpha: float = 1.0,
+    trans_a: bool = False,
+    trans_b: bool = False,
+    trans_batch_a: bool = False,
+    trans_batch_b: bool = False,
+    bias: torch.Tensor | None = None,
+) -> list[Any] | None:
     if any(mapped[2:]) or trans_batch_a or trans_batch_b:
         return None
     if a.dim() - mapped[0] == 1:

@@ -23,7 +23,7 @@ class Op:
     validate: Callable[..., Request]  # Reads no tensor's data, so it serves fake tensors too.
     reference: Callable[..., Any] | None  # A user's kernel has none, and so no fallback.
     check_values: Callable[[Request], None] | None = None
-    # Under `vmap`: the batch size, which arguments have it as a first axis, and those -> one call's arguments.
+    # Under `vmap`: (batch size, which arguments have it as a first axis, *arguments) -> those of one call.
     fold: Callable[..., Sequence[Any] | None] | None = None
 
     def request(self, /, *args: Any, **kwargs: Any) -> Request:

@@ -84,10 +84,10 @@ def signature_of(manifest: Manifest) -> str:
         if tensor.shape is None:
             raise ManifestError(f"{manifest.path}: outputs.{tensor.name}: the key 'shape' is missing")
     last_required = max(index for index, tensor in enumerate(inputs) if not tensor.optional)
-    parts = [
-        f"Tensor{'?' * tensor.optional} {tensor.name}{'_' * keyword.iskeyword(tensor.name)}{'=None' * (index > last_required)}"
-        for index, tensor in enumerate(inputs)
-    ]
+    parts = []
+    for index, tensor in enumerate(inputs):
+        name = tensor.name + "_" * keyword.iskeyword(tensor.name)
+        parts.append(f"Tensor{'?' * tensor.optional} {name}{'=None' * (index > last_required)}")
     attributes = [
         f"{_schema_type(attribute)}? {name}=None" for name, attribute in manifest.attributes.items()
     ]

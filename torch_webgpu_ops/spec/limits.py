@@ -1,4 +1,4 @@
-"""Bounds on what a manifest may cost, so that a faulty one is refused at once. docs/kernels.md states them."""
+"""Bounds on what a manifest may cost, so that a faulty one is refused at once. See docs/kernels.md."""
 
 import math
 import threading

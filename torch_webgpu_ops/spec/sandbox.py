@@ -77,7 +77,7 @@ def check_syntax(tree: nodes.Node) -> None:
 class _Metering(NodeTransformer):
     """Makes every block pay for its length when it runs, and every value that can grow pay for its size."""
 
-    def _call(self, name: str, argument: nodes.Expr) -> nodes.Expr:
+    def _call(self, name: str, argument: nodes.Node) -> nodes.Expr:
         return nodes.Filter(argument, name, [], [], None, None, lineno=argument.lineno)
 
     def _value(self, node: Any) -> nodes.Expr:
