@@ -27,7 +27,8 @@ from .ops import OURS, Report, describe_machine, require_hardware
 from .report import table
 from .timing import median_seconds
 
-PROMPT, NEW_TOKENS, CACHE_LENGTH = 16, 48, 256
+PROMPT, NEW_TOKENS, CACHE_LENGTH = 16, 32, 256
+DECODING_SECONDS = 1.5  # The same tokens are decoded again until this much is timed.
 MODELS: dict[str, Callable[[], Any]] = {
     "SmolLM2-135M": lambda: transformers.LlamaForCausalLM(
         transformers.LlamaConfig(
@@ -130,14 +131,17 @@ def time_decoding(runner: Runner, model: Any, prompt: torch.Tensor) -> Report:
     """Greedy, with a static cache, and each token read by the host before the next."""
     with runner.holding(model) as model:
         cache = transformers.StaticCache(model.config, max_cache_len=CACHE_LENGTH)
-        step, times, tokens = runner.wrap(_next_token), [time.perf_counter()], []
-        token, _ = _next_token(model, cache, prompt.to(runner.device))
-        for _ in range(NEW_TOKENS):
-            token, logits = step(model, cache, token)
-            tokens.append(token.item())
-            times.append(time.perf_counter())
+        step, times, gaps = runner.wrap(_next_token), [time.perf_counter()], []
+        while sum(gaps) < DECODING_SECONDS:
+            cache.reset()
+            token, tokens = _next_token(model, cache, prompt.to(runner.device))[0], []
+            for _ in range(NEW_TOKENS):
+                token, logits = step(model, cache, token)
+                tokens.append(token.item())
+                times.append(time.perf_counter())
+            gaps += [b - a for a, b in itertools.pairwise(times[-NEW_TOKENS:])]
         report = {"result": logits.cpu(), "tokens": tokens, "first_token": times[1] - times[0]}
-        report["seconds"] = statistics.median(b - a for a, b in itertools.pairwise(times[1:]))
+        report["seconds"] = statistics.median(gaps)
         if runner.ours:
             submits = runner.ours.gpu.stream.submits
             with wg.trace() as calls:

@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from support import check_compiled
 
+import torch_webgpu_ops as wg
+
 
 def ran(function, *shapes):
     return check_compiled(
@@ -94,6 +96,16 @@ class TestEpilogue:
     )
     def test_work_that_moves_elements_stays_apart(self, use):
         assert ran(lambda x: use(x @ x), (4, 4)) == ["fused_matmul", "elementwise"]
+
+    def test_the_product_wins_over_a_norm_after_it(self):
+        layer = torch.compile(lambda x: F.layer_norm((x @ x).relu() + x, (4,)), backend="webgpu")
+        x = torch.ones(4, 4, device="webgpu")
+        with wg.trace() as calls:
+            layer(x)
+        assert [call.sources for call in calls] == [
+            ("aten.mm", "aten.relu", "aten.add"),
+            ("aten.native_layer_norm",),
+        ]
 
 
 class TestMerge:

@@ -9,17 +9,18 @@ from .epilogue import attach_epilogues
 from .flow import Flow
 from .forward import forward_copies
 from .in_place import write_in_place
-from .inline import inline_producers
+from .inline import inline_into_elementwise, inline_producers
 from .merge import merge_small_steps
 
 _PASSES = (
     drop_dead_work,
-    inline_producers,
-    inline_producers,  # A shared producer may have become cheap by taking in its own.
+    inline_into_elementwise,
+    inline_into_elementwise,  # A shared producer may have become cheap by taking in its own.
     forward_copies,
     drop_dead_work,
     write_in_place,
     attach_epilogues,
+    inline_producers,  # Last, because a reduction computes what it takes in once for each phase.
     merge_small_steps,
 )
 

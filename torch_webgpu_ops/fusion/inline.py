@@ -17,13 +17,19 @@ _CHEAP_NODES = 12  # So few operations cost less than a trip through memory, eve
 _DEAR_OPS = ("reduce", "sin", "cos", "power", "quotient", "scramble")
 
 
-def inline_producers(flow: Flow) -> None:
+def inline_into_elementwise(flow: Flow) -> None:
+    inline_producers(flow, into_reductions=False)
+
+
+def inline_producers(flow: Flow, into_reductions: bool = True) -> None:
     # Backwards, so that the branches of a diamond have met when their common source comes up.
     for place in reversed(list(flow.steps)):
         step, consumers = flow.steps[place], flow.sole_consumers(place)
         if not consumers or not step.job or step.job.stores[0].scatter:
             continue
         if len(consumers) > 1 and not _is_cheap(step.job):
+            continue
+        if not into_reductions and any(flow.steps[at].op == "reduce" for at in consumers):
             continue
         producer = step.job.simplified()
         fused = {at: _absorb(flow.steps[at], producer, step.sources) for at in consumers}

@@ -16,7 +16,9 @@ PRIVATE = torch.library.Library("webgpu_private", "DEF")  # Ops that stand in fo
 
 def is_composite(op: OpOverload) -> bool:
     """Whether torch defines it by other ops on every device, gradient included."""
-    return op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+    return torch._C._dispatch_has_kernel_for_dispatch_key(
+        op.name(), torch.DispatchKey.CompositeImplicitAutograd
+    )
 
 
 def out_names(op: OpOverload) -> list[str]:
