@@ -78,6 +78,17 @@ def measure_planning(ours: Ours) -> Report:
     return {"cached": max(cached), "new_shape": max(fresh)}
 
 
+def measure_scaling(ours: Ours) -> Report:
+    """How many times the time and the GPU memory grow from an add of 64 MB to one of 640 MB, CPU to CPU."""
+    costs, pool = [], ours.gpu.pool
+    for count in (16_000_000, 160_000_000):
+        tensor = torch.ones(count)
+        pool.empty()
+        seconds = ours.round_trip(TINY_ADD, [tensor, tensor]).seconds
+        costs.append((seconds, pool.reserved_bytes))
+    return {"time": costs[1][0] / costs[0][0], "memory": costs[1][1] / costs[0][1]}
+
+
 def measure_row(row: Workload, contenders: dict[str, Any], ceilings: Report, ways: Sequence[str]) -> Report:
     torch.manual_seed(0)
     tensors = row.make()
@@ -121,6 +132,7 @@ def run(rows: Sequence[Workload], ways: Sequence[str]) -> Report:
     report: Report = describe_machine(ours) | {
         "ceilings": measure_ceilings(ours),
         "planning": measure_planning(ours),
+        "scaling": measure_scaling(ours),
         "rows": [],
     }
     for index, row in enumerate(rows, 1):

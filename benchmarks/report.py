@@ -46,12 +46,13 @@ def _ratios(rows: list[Report], name: str) -> dict[str, float]:
 
 def markdown(report: Report) -> str:
     rows = [row for row in report["rows"] if row["in_table"]]
-    planning = report["planning"]
+    planning, scaling = report["planning"], report["scaling"]
     parts = [
         f"{report['gpu']}; {report['cpu']}; torch {report['torch']}. "
         f"Copy bandwidth {report['ceilings']['bytes_per_second'] / 1e9:,.0f} GB/s. "
         f"Planning: {planning['cached'] * 1e6:.0f} µs cached, "
-        f"{planning['new_shape'] * 1e3:.2f} ms for a new shape.",
+        f"{planning['new_shape'] * 1e3:.2f} ms for a new shape. "
+        f"Ten times the size: {scaling['time']:.1f} times the time, {scaling['memory']:.1f} times the memory.",
         "### Data resident, ms",
         _timings(rows, "resident", ["ort-webgpu", "cuda"]),
     ]

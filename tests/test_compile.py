@@ -152,3 +152,18 @@ def test_ngram_state_stays_on_the_gpu_while_decoding():
         outputs.append(output)
     assert stream.submits == before + len(tokens)
     assert torch.equal(torch.cat(outputs, 1).cpu(), expected)
+
+
+def test_control_flow_and_changing_numbers_work():
+    def function(x, scale):
+        return torch.cond(x.sum() > 0, torch.relu, torch.neg, (x,)) * scale
+
+    run = compiled(function)
+    for x, scale in ((torch.ones(3), 2), (-torch.ones(3), 3), (torch.ones(3), 0.5), (torch.ones(3), 0.25)):
+        assert torch.equal(run(x.to("webgpu"), scale).cpu(), function(x, scale))
+
+
+@torch.inference_mode()
+def test_attention_stays_whole_in_inference_mode():
+    tensors = [torch.randn(1, 2, 5, 8) for _ in "qkv"]
+    assert check_compiled(lambda *qkv: F.scaled_dot_product_attention(*qkv), *tensors) == ["attention"]

@@ -54,6 +54,24 @@ def test_factories_make_their_tensors_on_the_device():
         assert (torch.ones(2) * 2).sum().device == DEVICE
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta", "cuda"][: 2 + torch.cuda.is_available()])
+def test_a_result_goes_to_the_device_that_the_call_names(device):
+    x = torch.ones(2, 3, device="webgpu")
+    made = [torch.zeros_like(x, device=device), x.new_full((2, 3), 2, device=device), x.to(device)]
+    made += [torch.randn_like(x, device=device), torch.empty_like(x, device=device)]
+    assert [(tensor.device.type, tensor.shape) for tensor in made] == [(device, (2, 3))] * 5
+    if device != "meta":
+        assert [tensor.sum().item() for tensor in made[:3]] == [0, 12, 6]
+        assert torch.ones_like(made[0], device="webgpu").copy_(made[1]).sum().item() == 12
+
+
+def test_a_tensor_without_memory_is_never_read():
+    x = torch.ones(2, device="webgpu")
+    assert x.copy_(torch._efficientzerotensor(2)).tolist() == [0, 0]
+    with pytest.raises((RuntimeError, NotImplementedError)):
+        x.copy_(torch.ones(2, device="meta"))
+
+
 def test_views_alias():
     def write_through_views(x):
         x[1].zero_()

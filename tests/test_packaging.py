@@ -25,7 +25,7 @@ def install_and_run(requirement, folder):
     run_command("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, requirement)
     examples = shutil.copytree(ROOT / "examples", folder / "examples")
     env = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(site), str(examples)]),
+        "PYTHONPATH": os.pathsep.join([str(site), str(examples), os.environ.get("PYTHONPATH", "")]),
         "TORCH_WEBGPU_FALLBACK": "error",
     }
     output = subprocess.check_output(

@@ -116,12 +116,12 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
         return target if target.is_meta else target.copy_(download(source))
     if not isinstance(source, torch.Tensor):
         return target.fill_(source)
+    if source._is_zerotensor():  # It has no memory.
+        return target.zero_()
     if not is_on_device(source):
         if upload_into(target, source.cpu()):
             return target
         source = upload(source.to("cpu", target.dtype))
-    if source._is_zerotensor():
-        return target.zero_()
     if _is_flagged(target) or _is_flagged(source):
         run_on_cpu(aten.copy_.default, (target, source), {}, "a view is conjugated or negated")
     else:

@@ -14,7 +14,7 @@ from ..lowering.recorder import op_name
 from ..ops.registry import OPS
 from ..runtime.fallback import permit_fallback, refuse_if_forced
 from ..runtime.settings import current_settings
-from .storage import NAME, is_on_device, span
+from .storage import NAME, is_on_device, names_another_device, span
 from .transfer import read_bytes, upload, with_flags_of, write_bytes
 
 _ALIGNMENT = 16  # Of the widest element. Buffers are larger than their storage by at least the rest of it.
@@ -101,7 +101,7 @@ def run_on_cpu(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], r
     }
 
     def on_device(value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
+        if not isinstance(value, torch.Tensor) or names_another_device(kwargs):
             return value
         if value.layout != torch.strided or value.is_quantized:
             raise NoVariantError(f"{name}: the webgpu device holds only dense tensors; use .cpu() first")

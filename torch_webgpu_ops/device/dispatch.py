@@ -14,7 +14,7 @@ from ..runtime.opaque import opaque
 from . import eager
 from .cpu_fallback import run_on_cpu
 from .overlap import check_overlap
-from .storage import is_on_device
+from .storage import is_on_device, names_another_device
 from .transfer import download, upload
 
 Kernel = Callable[..., Any]
@@ -23,7 +23,7 @@ _TAKE_CPU_INDICES = (aten.index, aten.index_put, aten.index_put_, aten._index_pu
 
 def _on_device(values: Any) -> Any:
     return tree_map_only(
-        torch.Tensor, lambda tensor: tensor if is_on_device(tensor) else upload(tensor.cpu()), values
+        torch.Tensor, lambda tensor: tensor if is_on_device(tensor) else upload(tensor), values
     )
 
 
@@ -40,8 +40,16 @@ def lowered(op: OpOverload) -> Kernel:
             )
         return eager.run(op, (tensor, *_on_device(args)), {})
 
+    @opaque
+    def factory(*args: Any, **kwargs: Any) -> Any:
+        if names_another_device(kwargs):  # Of a device tensor it needs only the shape.
+            return op._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+        return eager.run(op, args, kwargs)
+
     if out_names(op):
         return _with_out(op)
+    if any(argument.name == "device" for argument in op._schema.arguments):
+        return factory
     return indexing if op.overloadpacket in _TAKE_CPU_INDICES else kernel
 
 

@@ -3,7 +3,7 @@
 Making them takes private functions of torch's, which are here, in patches.py and in registration.py.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -64,6 +64,10 @@ def buffer_of(tensor: torch.Tensor) -> Buffer:
 
 def is_on_device(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.device == _DEVICE
+
+
+def names_another_device(kwargs: Mapping[str, Any]) -> bool:
+    return kwargs.get("device") is not None and kwargs["device"].type != NAME
 
 
 def span(tensor: torch.Tensor) -> int:

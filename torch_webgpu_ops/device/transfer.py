@@ -42,7 +42,7 @@ def download(tensor: torch.Tensor) -> torch.Tensor:
 
 def upload(tensor: torch.Tensor) -> torch.Tensor:
     """A device tensor of the same values. Where the CPU's is one block, it has the same strides."""
-    tensor = tensor.resolve_conj().resolve_neg()
+    tensor = tensor.cpu().resolve_conj().resolve_neg()
     tensor = tensor if is_block(tensor) else tensor.contiguous()
     uploaded = empty_like(tensor)
     write_bytes(uploaded, 0, tensor)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..errors import InvalidArgumentError
 from .native import COPY_DST, COPY_SRC, MAP_READ, MAP_WRITE, STORAGE, Copy, Handle, Mapping, Native
 from .stream import Stream
 
@@ -47,6 +48,8 @@ class Staging:
     def upload(self, tensor: torch.Tensor, buffer: Handle, first: int = 0) -> None:
         """Write whole words, from byte `first` on. The tensor is free to change once this returns."""
         nbytes = tensor.nbytes
+        if nbytes and not (tensor.is_cpu and tensor.data_ptr()):  # Reading it would crash the process.
+            raise InvalidArgumentError(f"a tensor on {tensor.device} has no host memory to upload")
         if nbytes > _DIRECT_LIMIT:
             for start in range(0, nbytes, CHUNK):
                 self._upload_chunk(_bytes(tensor, start, min(CHUNK, nbytes - start)), buffer, first + start)

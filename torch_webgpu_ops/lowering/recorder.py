@@ -83,7 +83,7 @@ def require_first_device(device: torch.device | None) -> None:
 
 
 def op_name(op: OpOverload) -> str:
-    return str(op.overloadpacket).removeprefix("webgpu.")
+    return str(op.overloadpacket).removeprefix("webgpu.").removeprefix("webgpu_private.")
 
 
 def _infer(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -92,7 +92,8 @@ def _infer(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
     except WebGPUError:
         raise
     except Exception as fault:  # If the call is wrong, the CPU says so in torch's usual words.
-        raise NoVariantError(f"the shape of its result is not known beforehand: {fault}") from None
+        cause = "only the data tells its size" if isinstance(fault, NotImplementedError) else fault
+        raise NoVariantError(f"its result cannot be laid out beforehand: {cause}") from None
 
 
 def _on_own_storage(result: torch.Tensor) -> torch.Tensor:

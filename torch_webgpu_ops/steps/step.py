@@ -92,6 +92,8 @@ class Step:
             and largest <= binding_limit(profile)
             and sum(len(job.nodes) for job in jobs) <= _MAX_NODES
             and all(len(job.phases) <= MAX_PHASES for job in jobs)
+            # Long division is a loop, and within a row's it could pass Mesa 22's limit on iterations.
+            and not any(node.op == "quotient" for job in jobs if job.row_axes for node in job.nodes)
         )
 
     def _races(self) -> bool:
