@@ -52,7 +52,7 @@ def markdown(report: Report) -> str:
         f"Copy bandwidth {report['ceilings']['bytes_per_second'] / 1e9:,.0f} GB/s. "
         f"Planning: {planning['cached'] * 1e6:.0f} µs cached, "
         f"{planning['new_shape'] * 1e3:.2f} ms for a new shape. "
-        f"Ten times the size: {scaling['time']:.1f} times the time, {scaling['memory']:.1f} times the memory.",
+        f"Ten times the size: {scaling['time']:.1f} times the time, {scaling['memory']:.1f} the memory.",
         "### Data resident, ms",
         _timings(rows, "resident", ["ort-webgpu", "cuda"]),
     ]

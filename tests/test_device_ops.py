@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.runtime import fallback
+from torch_webgpu_ops.spec.sandbox import Sandbox
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -140,3 +141,14 @@ def test_autocast_runs_products_in_half_precision():
     with torch.autocast("webgpu", torch.bfloat16):
         dtypes = [F.linear(x, x).dtype, ops.fused_matmul(x, x).dtype, (x @ x).softmax(0).dtype, (x * x).dtype]
     assert dtypes == [torch.bfloat16, torch.bfloat16, torch.float32, torch.float32]
+
+
+def test_a_new_length_renders_no_template(monkeypatch):
+    def layer(length):
+        x = torch.ones(2, length, 8, device="webgpu")
+        hidden = F.layer_norm(x, (8,)) @ x[0, :8]
+        return F.scaled_dot_product_attention(hidden, x, x).cumsum(1).exp() + x
+
+    layer(41)
+    monkeypatch.setattr(Sandbox, "get_template", None)
+    assert layer(43).shape == (2, 43, 8)

@@ -59,6 +59,11 @@ def test_expressions(source, expected):
     assert Expression(source)(scope) == expected
 
 
+def test_a_function_refuses_what_is_no_number():
+    with pytest.raises(wg.WebGPUError, match="is not a number"):
+        Expression("floatBits([])")(Scope({}, None, dict(FUNCTIONS)))
+
+
 def test_derived_names_are_lazy_and_may_shadow():
     outer = Scope({"broken": Expression("1 / 0"), "size": Expression("4 if true else broken")}, None)
     assert Scope({"size": Expression("size * 2")}, outer)["size"] == 8

@@ -79,6 +79,8 @@ def _log2ceil(value: float) -> int:
 
 def float_bits(value: float) -> int:
     """The bits of the nearest float32."""
+    if not isinstance(value, int | float):
+        raise ValueError(f"{value!r} is not a number")
     try:
         return int.from_bytes(struct.pack("<f", value), "little")
     except OverflowError:

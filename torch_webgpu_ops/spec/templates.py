@@ -52,7 +52,7 @@ def _survey(source: str) -> _Survey:
     }
     defined |= {name if isinstance(name, str) else name[1] for name in imported}
     return _Survey(
-        read=frozenset(name.name for name in names if name.ctx == "load"),
+        read=frozenset(meta.find_undeclared_variables(tree)),
         needed=frozenset(_always_read(tree)),
         defined=frozenset(defined | {node.target for node in tree.find_all(nodes.Import)}),
         pulled_in=tuple(meta.find_referenced_templates(tree)),
