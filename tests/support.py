@@ -19,6 +19,7 @@ REFERENCE_MANIFESTS = ROOT.parent / "shared" / "manifests"
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 DEVICE_DTYPES = [*FLOATS, torch.int64, torch.int32, torch.int8, torch.uint8, torch.uint32, torch.bool]
 OPS = ["add", "bitshift", "fused_matmul", "grid_sample", "ngram_hash_mapping"]
+NO_DRIVER = {"VK_DRIVER_FILES": "/nonexistent", "VK_ICD_FILENAMES": "/nonexistent"}
 ops = torch.ops.webgpu
 
 needs_reference_manifests = pytest.mark.skipif(

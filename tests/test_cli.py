@@ -2,8 +2,7 @@ import json
 import shlex
 
 import pytest
-from support import ROOT, run_command
-from test_runtime import NO_DRIVER
+from support import NO_DRIVER, ROOT, run_command
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.cli import main

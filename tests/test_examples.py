@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from huggingface_hub import hf_hub_download
 from PIL import Image
 from support import OPS, run_command
 
@@ -42,6 +43,23 @@ def test_minilm_on_the_device_ranks_as_on_the_cpu():
     assert "same ranking as the stock model: True" in run_example("minilm_on_device", tolerance=1e-5)
 
 
+@pytest.fixture
+def _smollm2():
+    try:
+        hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json")
+    except OSError as fault:
+        pytest.skip(f"the hub does not serve SmolLM2 here: {fault}")
+
+
 @pytest.mark.pretrained
+@pytest.mark.usefixtures("_smollm2")
+def test_the_compiled_chat_answers_and_prints_its_speed():
+    arguments = "--tokens", 4, "--context", 48, "Hello"
+    output = run_command("examples/chat.py", *arguments, env={"TORCH_WEBGPU_FALLBACK": "error"})
+    assert re.search(r"Hello! How can\n\[[\d.]+ tokens/s\]", output)
+
+
+@pytest.mark.pretrained
+@pytest.mark.usefixtures("_smollm2")
 def test_smollm2_generates_the_cpus_tokens():
     assert "same tokens as on the CPU: True" in run_example("generate", "--tokens", 2, tolerance=1e-3)

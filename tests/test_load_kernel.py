@@ -62,6 +62,10 @@ def test_an_edited_kernel_leaves_the_older_one_as_it_was(edited):
     assert (older(torch.ones(1), factor=3).item(), newer(torch.ones(1), factor=3).item()) == (3, 4)
 
 
+def test_a_whole_number_may_have_a_point(edited):
+    assert wg.explain(edited(('"priority": 10', '"priority": -10.0')), torch.ones(4)).variant == "scalar"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-8"])
 def test_a_bom_and_crlf_change_nothing(tmp_path, encoding):
     for source in SCALE.iterdir():

@@ -50,6 +50,9 @@ def assert_matches(actual, expected, is_pointwise):
     if not torch.is_tensor(expected):
         assert actual == pytest.approx(expected, nan_ok=True)
         return
+    assert actual.device.type == (
+        "webgpu" if expected.is_cpu else expected.device.type
+    )  # Some samples name CUDA.
     rtol = atol = 0
     if expected.is_floating_point() or expected.is_complex():
         # A sum's error goes with the size of its terms, for which the largest result stands in.
@@ -60,7 +63,7 @@ def assert_matches(actual, expected, is_pointwise):
         )
         rtol = max(2 * torch.finfo(expected.dtype).eps, 1e-5)
         atol = rtol * scale
-    torch.testing.assert_close(actual.cpu(), expected, rtol=rtol, atol=atol, equal_nan=True)
+    torch.testing.assert_close(actual.cpu(), expected.cpu(), rtol=rtol, atol=atol, equal_nan=True)
 
 
 def check_sample(info, sample, op):

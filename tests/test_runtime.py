@@ -7,15 +7,13 @@ import oracles
 import pytest
 import torch
 from samples import shift_amounts
-from support import on_gpu, ops, random_tensor, run_python
+from support import NO_DRIVER, on_gpu, ops, random_tensor, run_python
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.gpu.context import current_gpu
 from torch_webgpu_ops.gpu.staging import CHUNK, RING
 from torch_webgpu_ops.ops import add, bitshift
 from torch_webgpu_ops.runtime import fallback
-
-NO_DRIVER = {"VK_DRIVER_FILES": "/nonexistent", "VK_ICD_FILENAMES": "/nonexistent"}
 
 
 def test_a_fallback_warns_once_with_its_reason(monkeypatch):

@@ -5,7 +5,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -62,6 +62,8 @@ class Node:
         raise ManifestError(f"{self.file}: {self.path or 'top level'}: {cause}")
 
     def expect(self, kind: type[T]) -> T:
+        if kind is int and isinstance(self.value, float) and self.value.is_integer():
+            return replace(self, value=int(self.value)).expect(kind)  # JSON has one kind of number.
         if not isinstance(self.value, kind):
             self.fail(f"expected {_KINDS[kind]}, found {json.dumps(self.value)[:60]}")
         return self.value
