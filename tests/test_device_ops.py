@@ -136,6 +136,20 @@ def test_a_training_step_matches_the_cpu(make, shape):
     torch.testing.assert_close(actual, step(model, x), check_device=False, rtol=1e-4, atol=2e-5)
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@torch.no_grad()
+def test_torchs_own_encoder_stays_on_the_gpu_in_inference():
+    model = torch.nn.TransformerEncoder(
+        torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2
+    ).eval()
+    padding = torch.arange(5) >= torch.tensor([[3], [5]])
+
+    def encode(x, padding):
+        return model.to(x.device)(x, src_key_padding_mask=padding)[:, :3]
+
+    check_on_device(encode, torch.randn(2, 5, 8), padding)
+
+
 def test_autocast_runs_products_in_half_precision():
     x = torch.randn(4, 4, device="webgpu")
     with torch.autocast("webgpu", torch.bfloat16):

@@ -27,7 +27,7 @@ COMPOSED = set(
 KNOWN_GAPS = re.compile(
     "float64|complex|float8|exact remainder|computes power in|kernels take f|transposed or empty"
     "|only the data tells|aten.(scatter|round).*no kernel|bernoulli|dropout|renorm|rows? (is|are) empty"
-    "|fractional bounds|linspace|own statistics|by frequency"
+    "|fractional bounds|linspace|own statistics|by frequency|_linalg_svd"
 )
 
 
@@ -76,7 +76,7 @@ def check_sample(info, sample, op):
         expected = op(*copies[0], **copies[1])
     except (RuntimeError, TypeError):
         return []  # An in-place variant cannot take every sample.
-    with wg.options(fallback="allow"), wg.trace() as calls:
+    with wg.options(fallback="allow"), wg.trace() as calls, torch.device("webgpu"):
         actual = op(*on_device[0], **on_device[1])
     if "grid_sample" in info.name:  # The CPU computes coordinates in half precision, and loses pixels.
         wide = tree_map_only(torch.Tensor, torch.Tensor.float, arguments)

@@ -50,6 +50,8 @@ def _histogram(values: torch.Tensor, *args: Any) -> torch.Tensor:
 
 KERNELS: dict[Any, Any] = {
     aten.histc.default: _histogram,
+    # It asks whether a batch may become a nested tensor, which the device does not have.
+    aten._nested_tensor_from_mask_left_aligned.default: lambda batch, mask: False,
     aten._has_compatible_shallow_copy_type.default: _can_share_identity,
     aten._thnn_fused_lstm_cell.default: _lstm_cell,
     aten._thnn_fused_gru_cell.default: _gru_cell,

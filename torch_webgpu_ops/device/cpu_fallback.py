@@ -103,7 +103,7 @@ def run_on_cpu(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], r
     def on_device(value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or names_another_device(kwargs):
             return value
-        if value.layout != torch.strided or value.is_quantized:
+        if value.layout != torch.strided or value.is_quantized or value.is_nested:
             raise NoVariantError(f"{name}: the webgpu device holds only dense tensors; use .cpu() first")
         return originals[id(value)] if id(value) in originals else upload(value)
 

@@ -48,6 +48,9 @@ def apply_patches() -> None:
     _divert(torch.UntypedStorage, "_write_file", lambda storage, *args: storage.cpu()._write_file(*args))
     _divert(torch.UntypedStorage, "_set_from_file", _read_file)
     _divert(torch.UntypedStorage, "_byteswap", _swap_bytes)
+    # nn.MultiheadAttention and nn.TransformerEncoder send the device of this name to fused CPU and CUDA
+    # kernels and to nested tensors. Their usual path stays on the GPU.
+    torch.utils.backend_registration._privateuse1_backend_name = "privateuseone"
     # Torch's formats numbers in float64, with an op for each question about them.
     formatter = torch._tensor_str._tensor_str
     _divert(torch._tensor_str, "_tensor_str", lambda tensor, indent: formatter(tensor.detach().cpu(), indent))

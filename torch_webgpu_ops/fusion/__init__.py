@@ -21,6 +21,7 @@ _PASSES = (
     write_in_place,
     attach_epilogues,
     inline_producers,  # Last, because a reduction computes what it takes in once for each phase.
+    drop_dead_work,
     merge_small_steps,
 )
 

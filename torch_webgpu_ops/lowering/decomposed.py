@@ -37,3 +37,9 @@ for _name in _NAMES.split():
     for _op in overloads(getattr(aten, _name)):
         if _op in decomposition_table:
             lowers(_op)(functools.partial(_through, decomposition_table[_op]))
+
+
+@lowers(aten.norm)
+def _norm(out: torch.Tensor, x: torch.Tensor, order: Any = 2, dim: Any = (), *_: Any, **options: Any) -> None:
+    norm = torch.linalg.vector_norm(x, 2 if order is None else order, dim or None, dtype=out.dtype)
+    out.copy_(norm.view(out.shape))
