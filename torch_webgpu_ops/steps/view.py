@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..spec.layout import BINDING_ALIGNMENT, DTYPES, Layout, dense_strides
+from ..spec.layout import BINDING_ALIGNMENT, DTYPES, Layout
 
 NO_SLOT = -1  # A view of no storage counts positions.
 FAULT_SLOT = -2  # Where kernels report a bad index.
@@ -76,10 +76,6 @@ class View(NamedTuple):
     def _within(self, period: int) -> tuple[int, int]:
         strides = tuple(stride % period for stride in self.strides)
         return self._replace(strides=strides, offset=self.offset % period).extent
-
-
-def dense_view(slot: int, dtype: str, shape: Sequence[int]) -> View:
-    return View(slot, dtype, tuple(shape), dense_strides(shape))
 
 
 def window(views: Sequence[View]) -> Layout:
