@@ -97,17 +97,22 @@ def test_results_do_not_share_memory_with_later_ones():
 
 
 def test_host_memory_stays_flat_over_20000_calls_with_changing_shapes():
+    # The caches fill and clear once in each half, so the halves' peaks are compared. The shapes are
+    # shuffled, because ever larger tensors would grow the C allocator's heap without any leak.
     growth = run_python("""
-        import psutil
-        def work(calls):
-            for call in calls:
-                ops.add(torch.ones(call % 97 + 1, call // 97 + 1), torch.ones(call // 97 + 1))
-            return psutil.Process().memory_info().rss
+        import itertools, psutil, random
+        shapes, process = list(itertools.product(range(1, 101), range(1, 201))), psutil.Process()
+        random.Random(0).shuffle(shapes)
+
+        def memory_after(shape):
+            ops.add(torch.ones(shape), torch.ones(shape[1]))
+            return process.memory_info().rss
+
         with wg.options(fallback="error"):
-            settled = work(range(9_000))  # Until the bounded caches have filled.
-            print(work(range(9_000, 20_000)) - settled)
+            settled = max(map(memory_after, shapes[:10_000]))
+            print(max(map(memory_after, shapes[10_000:])) - settled)
     """)
-    assert int(growth) < 24 << 20
+    assert int(growth) < 16 << 20
 
 
 def test_importing_touches_no_gpu():
