@@ -28,7 +28,7 @@ from .report import table
 from .timing import median_seconds
 
 PROMPT, NEW_TOKENS, CACHE_LENGTH = 16, 32, 256
-DECODING_SECONDS = 1.5  # The same tokens are decoded again until this much is timed.
+TIMED_SECONDS = 1.5  # The same work is done again until this much is timed.
 MODELS: dict[str, Callable[[], Any]] = {
     "SmolLM2-135M": lambda: transformers.LlamaForCausalLM(
         transformers.LlamaConfig(
@@ -123,7 +123,7 @@ def time_forward(runner: Runner, model: Any, forward: Any, ids: torch.Tensor, dt
                 "peak_bytes": runner.module.max_memory_allocated(),
                 "reserved_bytes": runner.module.memory_reserved(),
             }
-        seconds = median_seconds(lambda: (run(model, ids), runner.module.synchronize()))
+        seconds = median_seconds(lambda: (run(model, ids), runner.module.synchronize()), TIMED_SECONDS)
         return {"seconds": seconds, "result": run(model, ids).cpu().float(), **memory}
 
 
@@ -132,7 +132,7 @@ def time_decoding(runner: Runner, model: Any, prompt: torch.Tensor) -> Report:
     with runner.holding(model) as model:
         cache = transformers.StaticCache(model.config, max_cache_len=CACHE_LENGTH)
         step, times, gaps = runner.wrap(_next_token), [time.perf_counter()], []
-        while sum(gaps) < DECODING_SECONDS:
+        while sum(gaps) < TIMED_SECONDS:
             cache.reset()
             token, tokens = _next_token(model, cache, prompt.to(runner.device))[0], []
             for _ in range(NEW_TOKENS):
@@ -159,7 +159,7 @@ def time_queued_op(runner: Runner) -> Report:
             for _ in range(1000):
                 a + a
 
-        return {"seconds": median_seconds(burst) / 1000, "result": (a + a).cpu()}
+        return {"seconds": median_seconds(burst, TIMED_SECONDS) / 1000, "result": (a + a).cpu()}
 
 
 def measure(

@@ -14,9 +14,9 @@ def _clock(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def median_seconds(work: Callable[[], object]) -> float:
+def median_seconds(work: Callable[[], object], budget: float = _BUDGET) -> float:
     work()
-    runs = min(max(int(_BUDGET / _clock(work)), 3), 300)
+    runs = min(max(int(budget / _clock(work)), 3), 300)
     return statistics.median(_clock(work) for _ in range(runs))
 
 
