@@ -237,8 +237,8 @@ class Native:
                 raise _lost(fault) from None
             if self._interruptions:
                 raise self._interruptions.pop()
-            if mapping.status is None and time.perf_counter() - start > _SPIN_SECONDS:
-                time.sleep(1e-4)
+            if mapping.status is None and (waited := time.perf_counter() - start) > _SPIN_SECONDS:
+                time.sleep(min(waited / 100, _SPIN_SECONDS))  # A long wait leaves the CPU to others.
         if mapping.status != self._lib.WGPUMapAsyncStatus_Success:
             raise _lost("a buffer could not be mapped")
 
