@@ -30,7 +30,6 @@ def _implements(*ops: Any) -> Callable[[Any], Any]:
 # The CPU's kernels for these touch no element.
 for _op in (
     aten.view,
-    aten.as_strided,
     aten._reshape_alias,
     aten.unfold,
     aten.view_as_real,
@@ -38,6 +37,11 @@ for _op in (
     aten.is_set_to,
 ):
     KERNELS[_op.default] = functools.partial(_op.default._handle.redispatch_boxed, _CPU_KEYS)
+
+# Models make about as many views as kernels, and changing an alias in place is the cheapest way to one.
+KERNELS[aten.as_strided.default] = lambda tensor, *layout: tensor.detach().as_strided_(*layout)
+KERNELS[aten.transpose.int] = lambda tensor, first, second: tensor.detach().transpose_(first, second)
+KERNELS[aten.t.default] = lambda tensor: tensor.detach().t_()
 
 
 @_implements(aten.empty.memory_format)
@@ -119,9 +123,10 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
     if source._is_zerotensor():  # It has no memory.
         return target.zero_()
     if not is_on_device(source):
-        if upload_into(target, source.cpu()):
+        source = source.cpu()
+        if upload_into(target, source):
             return target
-        source = upload(source.to("cpu", target.dtype))
+        source = upload(source.to(target.dtype))
     if _is_flagged(target) or _is_flagged(source):
         run_on_cpu(aten.copy_.default, (target, source), {}, "a view is conjugated or negated")
     else:

@@ -5,15 +5,16 @@ Every op of a model passes through here, so the code avoids calls and comprehens
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any
 
-import torch
+from torch import Tensor, get_default_dtype
 from torch._ops import OpOverload
+from torch.autograd import profiler
 from torch.utils._pytree import tree_map
 
 from ..errors import InvalidArgumentError, NoVariantError
-from ..gpu.context import current_gpu
+from ..gpu.context import Gpu, current_gpu
+from ..gpu.native import Dispatch
 from ..gpu.pool import Buffer
 from ..lowering.recorder import record
 from ..runtime.planning import dtype_name, torch_dtype
@@ -22,17 +23,16 @@ from ..runtime.settings import current_settings
 from ..steps.view import View
 from .cpu_fallback import run_on_cpu
 from .overlap import check_overlap
-from .storage import buffer_of, is_on_device, storage_of, tensor_on
+from .storage import buffer_of, is_on_device, placement, tensor_of
 
 _MAX_ENTRIES = 8192
-_handle = attrgetter("handle")
 
 
 @dataclass(frozen=True, slots=True)
 class _Entry:
     schedule: Schedule
-    # The bytes, dtype, shape and strides of each. There are none if the op changes its first argument.
-    results: tuple[tuple[int, torch.dtype, Any, Any] | None, ...]
+    # The bytes, dtype and placement of each. There are none if the op changes its first argument.
+    results: tuple[tuple[int, Any, Any] | None, ...]
     is_single: bool
 
 
@@ -42,7 +42,7 @@ _entries: dict[tuple[Any, ...], _Entry | str] = {}
 def _describe(values: Iterable[Any], key: list[Any], buffers: list[Buffer]) -> None:
     """Adds to the key all that a recording depends on, and collects the buffers."""
     for value in values:
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, Tensor):
             try:
                 buffer = value.untyped_storage().buffer  # type: ignore[attr-defined]
             except AttributeError:
@@ -60,7 +60,7 @@ def _describe(values: Iterable[Any], key: list[Any], buffers: list[Buffer]) -> N
             key.append(repr(value))
 
 
-def _number_in(tensor: torch.Tensor) -> Any:
+def _number_in(tensor: Tensor) -> Any:
     if tensor.dim() or not tensor.is_cpu:
         raise InvalidArgumentError(
             "Expected all tensors to be on the same device, but found at least two devices, "
@@ -69,7 +69,7 @@ def _number_in(tensor: torch.Tensor) -> Any:
     return tensor.item()
 
 
-def view_in(tensor: torch.Tensor, slot: int) -> View:
+def view_in(tensor: Tensor, slot: int) -> View:
     return View(
         slot, dtype_name(tensor.dtype), tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
     )
@@ -87,17 +87,25 @@ def _prepare(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], buf
     is_single = isinstance(recording.results, View)
     views = [] if op._schema.is_mutable else [recording.results] if is_single else recording.results
     kept = [*range(len(buffers)), *(view.slot for view in views if view)]
-    results = (v and (recording.sizes[v.slot], torch_dtype(v.dtype), v.shape, v.strides) for v in views)
+    results = (
+        view and (recording.sizes[view.slot], torch_dtype(view.dtype), placement(view.shape, view.strides))
+        for view in views
+    )
     return _Entry(
         make_schedule(recording.steps, kept, recording.sizes, profile, settings), tuple(results), is_single
     )
+
+
+def _bind(gpu: Gpu, key: tuple[Any, ...]) -> list[Dispatch]:
+    schedule, table = key[0], [*key[1:], gpu.faults.handle, None]
+    return gpu.kernels.bind_under(key, [(launch.plan, launch.pick(table)) for launch in schedule.launches])
 
 
 def run(
     op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], fall_back: Callable[..., Any] = run_on_cpu
 ) -> Any:
     gpu, settings = current_gpu(), current_settings()
-    key = [id(op), settings.catalog, settings.variant, gpu.profile, torch.get_default_dtype()]
+    key = [id(op), settings.catalog, settings.variant, gpu.profile, get_default_dtype()]
     buffers: list[Buffer] = []
     _describe(args, key, buffers)
     if kwargs:
@@ -116,23 +124,26 @@ def run(
         return fall_back(op, args, kwargs, entry)
 
     schedule = entry.schedule
-    results: list[torch.Tensor | None] = []
+    results: list[Tensor | None] = []
     with gpu.lock:
         for result in entry.results:
             if result is None:
                 results.append(None)
                 continue
-            nbytes, dtype, shape, strides = result
+            nbytes, dtype, placed = result
             buffers.append(buffer := gpu.pool.acquire(nbytes))
-            results.append(tensor_on(storage_of(buffer, nbytes), dtype, shape, strides))
+            results.append(tensor_of(buffer, nbytes, dtype, placed))
         for nbytes in schedule.scratch_sizes:
             buffers.append(gpu.pool.acquire(nbytes))
-        table = [*map(_handle, buffers), gpu.faults.handle, None]
         if schedule.may_fault:
             gpu.faults.are_possible = True
-        for launch in schedule.launches:
-            gpu.stream.enqueue(gpu.kernels.bind(launch.plan, launch.pick(table)))
-    schedule.announce(settings)
+        key = [schedule]
+        for buffer in buffers:
+            key.append(buffer.handle)
+        dispatches = gpu.kernels.bound.get(frozen := tuple(key))
+        gpu.stream.enqueue(_bind(gpu, frozen) if dispatches is None else dispatches)
+    if settings.traces or profiler._is_profiler_enabled:
+        schedule.announce(settings)
     if not results:
         return args[0]
     return results[0] if entry.is_single else tuple(results)

@@ -51,6 +51,19 @@ def tensor_on(
     return tensor
 
 
+def placement(shape: Sequence[int], strides: Sequence[int]) -> tuple[Sequence[int], ...]:
+    """For `tensor_of`. Torch takes long to read a list, so the strides that it would choose are left out."""
+    is_usual = tuple(strides) == torch.empty(shape, device="meta").stride()
+    return (shape,) if is_usual else (shape, strides)
+
+
+def tensor_of(buffer: Buffer, nbytes: int, dtype: torch.dtype, placed: Sequence[Any]) -> torch.Tensor:
+    """A tensor on a new storage. The caller holds the GPU's lock."""
+    tensor: torch.Tensor = _new_tensor((), dtype)
+    _point(_CPU_KEYS, tensor, storage_of(buffer, nbytes), 0, *placed)
+    return tensor
+
+
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     if storage.device == _DEVICE:
         return tensor_on(storage, torch.uint8, (storage.nbytes(),), (1,))

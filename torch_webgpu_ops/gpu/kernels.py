@@ -1,7 +1,7 @@
 """Turns the passes of plans into dispatches, and keeps what that builds."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -25,26 +25,33 @@ class Kernels:
         self._native = native
         self._pipeline = functools.lru_cache(_MAX_PIPELINES)(self._compile)
         self._uniform = functools.lru_cache(_MAX_UNIFORMS)(self._create_uniform)
-        self._bound: dict[tuple[object, ...], list[Dispatch]] = {}
+        self.bound: dict[tuple[object, ...], list[Dispatch]] = {}  # By what runs, and on which buffers.
         self.retained: WeakKeyDictionary[object, Any] = WeakKeyDictionary()  # What replays keep bound.
         self.compiled = 0
 
     def bind(self, plan: Plan, buffers: Sequence[Handle]) -> list[Dispatch]:
         """`buffers` holds one handle, or None, for each of `plan.tensors`."""
         key = (plan, *buffers)
-        dispatches = self._bound.get(key)
-        if dispatches is None:
-            if len(self._bound) >= _MAX_BOUND:
-                self._bound.clear()
-            dispatches = [self._bind_pass(step, buffers) for step in plan.passes]
+        return self.bound.get(key) or self.bind_under(key, [(plan, buffers)])
+
+    def bind_under(
+        self, key: tuple[object, ...], plans: Iterable[tuple[Plan, Sequence[Handle]]]
+    ) -> list[Dispatch]:
+        """The dispatches of several plans in turn, which `bound` then holds for a while."""
+        dispatches = []
+        for plan, buffers in plans:
+            passes = [self._bind_pass(step, buffers) for step in plan.passes]
             if not plan.is_ours:
-                self._try_out(dispatches)
-            self._bound[key] = dispatches
+                self._try_out(passes)
+            dispatches += passes
+        if len(self.bound) >= _MAX_BOUND:
+            self.bound.clear()
+        self.bound[key] = dispatches
         return dispatches
 
     def forget_buffers(self) -> None:
         """A bind group keeps its buffers alive."""
-        self._bound.clear()
+        self.bound.clear()
         self.retained.clear()
 
     def pipeline(self, step: PassPlan) -> Pipeline:
