@@ -13,6 +13,7 @@ from ..lowering.table import LOWERINGS, aten, variants
 from ..ops.registry import Op, for_each_op
 from ..runtime.opaque import opaque
 from . import autocast, basics, composites, dispatch, module
+from .backward import adapt_engine
 from .patches import apply_patches
 from .storage import NAME, Storage, as_bytes
 from .transfer import upload
@@ -49,6 +50,7 @@ def register() -> None:
 def _register() -> None:
     if (taken := torch._C._get_privateuse1_backend_name()) != "privateuseone":
         raise WebGPUError(f"torch has room for one outside device, and {taken!r} has taken it")
+    displaced = torch.accelerator.current_accelerator()
     _setup_privateuseone_for_python_backend(NAME, module)
     lowered = [op for op in LOWERINGS if op.namespace != "webgpu" and op not in random.KEYED.values()]
     kernels = {
@@ -70,3 +72,4 @@ def _register() -> None:
         _implement(op, kernel, autocast.KEY)
     torch.serialization.register_package(15, lambda storage: None, _restore)
     apply_patches()
+    adapt_engine(None if displaced is None else displaced.type)

@@ -1,6 +1,6 @@
 """Device tensors: ordinary torch tensors whose storage holds a pooled buffer and no host memory.
 
-Making them takes private functions of torch's, which are here, in patches.py and in registration.py.
+Making them takes private functions of torch's.
 """
 
 from collections.abc import Mapping, Sequence
