@@ -3,20 +3,22 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 [ -x .venv/bin/python ] || python3 -m venv .venv
 export PATH="$PWD/.venv/bin:$PATH" PIP_DISABLE_PIP_VERSION_CHECK=1
+# Most of what is installed is never imported, so Python compiles it on demand, and must keep the result.
+unset PYTHONDONTWRITEBYTECODE
 
 # On Linux the default build of torch brings gigabytes of CUDA, which nothing here needs.
 install_cpu_torch() {
   python -m pip show --quiet torch 2>/dev/null && return
   echo "Installing torch into .venv, a CPU build if there is one."
-  python -m pip install --quiet "torch==2.13.0+cpu" 2>/dev/null && return
+  python -m pip install --quiet --no-compile "torch==2.13.0+cpu" 2>/dev/null && return
   python -m pip install --quiet uv && uv pip install --python .venv --torch-backend cpu "torch>=2.11" && return
-  python -m pip install --quiet "torch>=2.11"
+  python -m pip install --quiet --no-compile "torch>=2.11"
 }
 
 # The argument is a list of extras, such as "[test]", or empty.
 install_package() {
   install_cpu_torch
-  python -m pip install --quiet --editable ".$1"
+  python -m pip install --quiet --no-compile --editable ".$1"
 }
 
 has_adapter() {
