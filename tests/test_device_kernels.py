@@ -7,7 +7,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import FLOATS, OPS, check_on_device, random_tensor, to_device
+from support import FLOATS, OPS, check_compiled, check_on_device, random_tensor, to_device
 from torch.utils._pytree import tree_map
 
 import torch_webgpu_ops as wg
@@ -140,6 +140,28 @@ def test_pairs_of_edges_match_torch(name):
 def test_exact_quotients_and_roots_are_exact():
     n = torch.arange(1.0, 400)
     check_on_device(lambda n: ((n[:, None] * n) / n, (n * n).sqrt(), 2 ** n[:20]), n, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_cast_to_half_precision_rounds_inside_a_kernel(dtype):
+    """The type's own values, each tie between two, and the float32 values beside the ties."""
+    held = torch.arange(0x7F80, dtype=torch.int16).view(dtype).float()
+    held = held[held.isfinite() & (held > 1e-30)]
+    ties = torch.cat([held[:1] / 2, held[:-1] + held.diff() / 2, torch.tensor([65520.0])])
+    x = torch.cat([held, ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2), torch.tensor(EDGES)])
+    assert check_compiled(lambda x: x.to(dtype).float(), torch.cat([x, -x]), rtol=0, atol=0) == [
+        "elementwise"
+    ]
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_truncating_division_rounds_first_unless_the_divisor_is_one_value(dtype):
+    def divide(a, b):
+        divisors = b, 0.013, b[3], b[3:4], b[3].expand_as(a)
+        return [torch.div(a, divisor, rounding_mode="trunc") for divisor in divisors]
+
+    a, b = (torch.randn(4000) * 9).to(dtype), (torch.rand(4000) + 0.01).to(dtype)
+    check_on_device(divide, a, b, kernels=["elementwise"] * 5, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int8, torch.uint8], ids=str)

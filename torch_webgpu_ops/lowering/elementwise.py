@@ -119,7 +119,10 @@ def _subtract(out: torch.Tensor, a: Any, b: Any, alpha: float = 1) -> None:
 def _divide(out: torch.Tensor, a: Any, b: Any, rounding_mode: str | None = None) -> None:
     left, right = _arithmetic_operand(a, out), _arithmetic_operand(b, out)
     if rounding_mode == "trunc" and out.is_floating_point():
-        return assign(out, apply("trunc", (left / right).cast(view_of(out).dtype)))
+        # Torch rounds the quotient to half precision first, unless the divisor is one value.
+        varies = isinstance(b, torch.Tensor) and b.is_meta and any(view_of(b).steps)
+        quotient = left / right
+        return assign(out, apply("trunc", quotient.cast(view_of(out).dtype) if varies else quotient))
     _arithmetic(formulas.divide, False, out, a, b, rounding_mode=rounding_mode)
 
 
