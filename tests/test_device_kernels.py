@@ -24,7 +24,7 @@ GUARD, POISON = 1 << 14, 0xFF
 def _between_guards(monkeypatch):
     """Each pass runs on copies of its windows, with poison before and after them."""
     gpu = current_gpu()
-    bind = gpu.kernels.bind
+    bind_under, guarded = gpu.kernels.bind_under, []
 
     def run_pass(plan, step, handles):
         windows = [item for item in step.bindings if isinstance(item, Window)]
@@ -39,19 +39,24 @@ def _between_guards(monkeypatch):
             for b in step.bindings
         ]
         alone = dataclasses.replace(plan, passes=(dataclasses.replace(step, bindings=tuple(moved)),))
-        gpu.stream.enqueue(bind(alone, [copy.handle for copy in copies]))
+        gpu.stream.enqueue(bind_under((), [(alone, [copy.handle for copy in copies])]))
         for window, image, copy in zip(windows, images, copies, strict=True):
             if window.writable:
                 gpu.stream.submit(Copy(copy.handle, GUARD, handles[window.tensor], window.start, window.size))
                 gpu.staging.download([(copy.handle, 0, image)])
                 assert bool((image[:GUARD] == POISON).all() and (image[-GUARD:] == POISON).all())
 
-    def run_now(plan, handles):
-        for step in plan.passes:
-            run_pass(plan, step, handles)
+    def run_now(key, plans):
+        for plan, handles in plans:
+            for step in plan.passes:
+                run_pass(plan, step, handles)
+                guarded.append(step)
         return []
 
-    monkeypatch.setattr(gpu.kernels, "bind", run_now)
+    gpu.kernels.forget_buffers()  # What an earlier test bound would run without guards.
+    monkeypatch.setattr(gpu.kernels, "bind_under", run_now)
+    yield
+    assert guarded, "no pass ran between guards"
 
 
 def attend(**options):
