@@ -68,7 +68,7 @@ class Program:
             if not is_view(view):
                 return view
             storage = storages[view.slot] if view.slot in storages else inputs[view.slot].untyped_storage()
-            return tensor_on(storage, torch_dtype(view.dtype), view.shape, view.strides, view.offset)
+            return tensor_on(storage, torch_dtype(view.dtype), (view.shape, view.strides), view.offset)
 
         return [
             as_tensor(r) if is_view(r) else tree_map(as_tensor, r, is_leaf=is_view) for r in self._results

@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import Tensor, get_default_dtype
 from torch._ops import OpOverload
-from torch.autograd import profiler
 from torch.utils._pytree import tree_map
 
 from ..errors import InvalidArgumentError, NoVariantError
@@ -23,7 +22,7 @@ from ..runtime.settings import current_settings
 from ..steps.view import View
 from .cpu_fallback import run_on_cpu
 from .overlap import check_overlap
-from .storage import buffer_of, is_on_device, placement, tensor_of
+from .storage import buffer_of, is_on_device, placement, storage_of, tensor_on
 
 _MAX_ENTRIES = 8192
 
@@ -132,7 +131,7 @@ def run(
                 continue
             nbytes, dtype, placed = result
             buffers.append(buffer := gpu.pool.acquire(nbytes))
-            results.append(tensor_of(buffer, nbytes, dtype, placed))
+            results.append(tensor_on(storage_of(buffer, nbytes), dtype, placed))
         for nbytes in schedule.scratch_sizes:
             buffers.append(gpu.pool.acquire(nbytes))
         if schedule.may_fault:
@@ -142,8 +141,7 @@ def run(
             key.append(buffer.handle)
         dispatches = gpu.kernels.bound.get(frozen := tuple(key))
         gpu.stream.enqueue(_bind(gpu, frozen) if dispatches is None else dispatches)
-    if settings.traces or profiler._is_profiler_enabled:
-        schedule.announce(settings)
+    schedule.announce(settings)
     if not results:
         return args[0]
     return results[0] if entry.is_single else tuple(results)

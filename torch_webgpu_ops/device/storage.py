@@ -44,29 +44,23 @@ def point(
 
 
 def tensor_on(
-    storage: Any, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], offset: int = 0
+    storage: Any, dtype: torch.dtype, placed: Sequence[Sequence[int]], offset: int = 0
 ) -> torch.Tensor:
+    """`placed` is the shape and, unless they are the usual ones, the strides."""
     tensor: torch.Tensor = _new_tensor((), dtype)
-    _point(_CPU_KEYS, tensor, storage, offset, shape, strides)
+    _point(_CPU_KEYS, tensor, storage, offset, *placed)
     return tensor
 
 
 def placement(shape: Sequence[int], strides: Sequence[int]) -> tuple[Sequence[int], ...]:
-    """For `tensor_of`. Torch takes long to read a list, so the strides that it would choose are left out."""
+    """For `tensor_on`. Torch takes long to read a list, so the strides that it would choose are left out."""
     is_usual = tuple(strides) == torch.empty(shape, device="meta").stride()
     return (shape,) if is_usual else (shape, strides)
 
 
-def tensor_of(buffer: Buffer, nbytes: int, dtype: torch.dtype, placed: Sequence[Any]) -> torch.Tensor:
-    """A tensor on a new storage. The caller holds the GPU's lock."""
-    tensor: torch.Tensor = _new_tensor((), dtype)
-    _point(_CPU_KEYS, tensor, storage_of(buffer, nbytes), 0, *placed)
-    return tensor
-
-
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     if storage.device == _DEVICE:
-        return tensor_on(storage, torch.uint8, (storage.nbytes(),), (1,))
+        return tensor_on(storage, torch.uint8, ((storage.nbytes(),), (1,)))
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
@@ -92,4 +86,4 @@ def span(tensor: torch.Tensor) -> int:
 
 def empty_like(model: torch.Tensor) -> torch.Tensor:
     """With the very strides of a tensor from any device."""
-    return tensor_on(allocate(span(model) * model.itemsize), model.dtype, model.shape, model.stride())
+    return tensor_on(allocate(span(model) * model.itemsize), model.dtype, (model.shape, model.stride()))
