@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.gpu.context import current_gpu
-from torch_webgpu_ops.spec.planner import missing_requirement
+from torch_webgpu_ops.planner.selection import missing_requirement
 
 ROOT = Path(__file__).parents[1]
 REFERENCE_MANIFESTS = ROOT.parent / "shared" / "manifests"

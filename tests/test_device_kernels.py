@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_map
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.gpu.context import current_gpu
 from torch_webgpu_ops.gpu.native import Copy
-from torch_webgpu_ops.spec.catalog import builtin_manifest, builtin_ops
-from torch_webgpu_ops.spec.plan import Window
+from torch_webgpu_ops.planner.catalog import builtin_manifest, builtin_ops
+from torch_webgpu_ops.planner.plan import Window
 
 pytestmark = pytest.mark.kernels
 GUARD, POISON = 1 << 14, 0xFF

@@ -12,8 +12,8 @@ from support import OPS, REFERENCE_MANIFESTS, check_on_device, needs_reference_m
 from torch.utils._pytree import tree_map
 
 import torch_webgpu_ops as wg
+from torch_webgpu_ops.planner.sandbox import Sandbox
 from torch_webgpu_ops.runtime import fallback
-from torch_webgpu_ops.spec.sandbox import Sandbox
 
 
 @pytest.mark.parametrize("op", OPS)

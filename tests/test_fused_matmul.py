@@ -9,7 +9,7 @@ from support import FLOATS, ROOT, on_gpu, ops, random_tensor, require_variant, s
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.gpu.context import current_gpu
-from torch_webgpu_ops.spec.catalog import builtin_manifest
+from torch_webgpu_ops.planner.catalog import builtin_manifest
 
 pytestmark = pytest.mark.kernels
 

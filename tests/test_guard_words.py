@@ -9,10 +9,10 @@ import torch
 from support import ops, require_variant, variants_of
 
 import torch_webgpu_ops as wg
+from torch_webgpu_ops.planner.catalog import builtin_manifest
+from torch_webgpu_ops.planner.plan import Window
 from torch_webgpu_ops.runtime import execute
 from torch_webgpu_ops.runtime.planning import torch_dtype
-from torch_webgpu_ops.spec.catalog import builtin_manifest
-from torch_webgpu_ops.spec.plan import Window
 
 pytestmark = pytest.mark.kernels
 

@@ -8,11 +8,11 @@ import pytest
 from support import ROOT
 
 import torch_webgpu_ops as wg
-from torch_webgpu_ops.spec.call import Call
-from torch_webgpu_ops.spec.layout import Layout
-from torch_webgpu_ops.spec.loader import load_manifest
-from torch_webgpu_ops.spec.planner import judge, plan_call
-from torch_webgpu_ops.spec.profile import DeviceProfile
+from torch_webgpu_ops.planner.call import Call
+from torch_webgpu_ops.planner.layout import Layout
+from torch_webgpu_ops.planner.loader import load_manifest
+from torch_webgpu_ops.planner.profile import DeviceProfile
+from torch_webgpu_ops.planner.selection import judge, plan_call
 
 TEXTS = {path.stem: path.read_text() for path in sorted((ROOT / "specs").glob("*.json"))}
 ODD_VALUES = [

@@ -7,13 +7,13 @@ import torch
 from support import REFERENCE_MANIFESTS, needs_reference_manifests, on_gpu, ops
 
 import torch_webgpu_ops as wg
-from torch_webgpu_ops.spec.call import Call
-from torch_webgpu_ops.spec.catalog import builtin_manifest, open_catalog
-from torch_webgpu_ops.spec.expression import Expression, Scope
-from torch_webgpu_ops.spec.functions import FUNCTIONS
-from torch_webgpu_ops.spec.layout import Layout
-from torch_webgpu_ops.spec.planner import plan_call
-from torch_webgpu_ops.spec.profile import MINIMUM_LIMITS, DeviceProfile, MatrixConfig
+from torch_webgpu_ops.planner.call import Call
+from torch_webgpu_ops.planner.catalog import builtin_manifest, open_catalog
+from torch_webgpu_ops.planner.expression import Expression, Scope
+from torch_webgpu_ops.planner.functions import FUNCTIONS
+from torch_webgpu_ops.planner.layout import Layout
+from torch_webgpu_ops.planner.profile import MINIMUM_LIMITS, DeviceProfile, MatrixConfig
+from torch_webgpu_ops.planner.selection import plan_call
 
 ROOMY = MINIMUM_LIMITS | {
     "maxStorageBufferBindingSize": 2**31,

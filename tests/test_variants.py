@@ -9,7 +9,7 @@ from support import REFERENCE_MANIFESTS, needs_reference_manifests, on_gpu, ops,
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.gpu.context import current_gpu
-from torch_webgpu_ops.spec.catalog import builtin_manifest, open_catalog
+from torch_webgpu_ops.planner.catalog import builtin_manifest, open_catalog
 
 pytestmark = pytest.mark.kernels
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ..errors import InvalidArgumentError
-from ..spec.document import unknown
-from ..spec.layout import DTYPES
+from ..planner.document import unknown
+from ..planner.layout import DTYPES
 
 
 def add_call_arguments(parser: argparse.ArgumentParser) -> None:

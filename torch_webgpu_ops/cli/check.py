@@ -18,12 +18,12 @@ from ..errors import InvalidArgumentError, NoAdapterError, NoVariantError
 from ..gpu.context import current_gpu
 from ..ops.registry import OPS, name_of
 from ..ops.user_kernel import load_kernel, signature_of
+from ..planner.layout import Layout
+from ..planner.loader import load_manifest
+from ..planner.manifest import Manifest
+from ..planner.profile import DeviceProfile
 from ..runtime.host import uploaded_layouts
 from ..runtime.planning import cached_plan
-from ..spec.layout import Layout
-from ..spec.loader import load_manifest
-from ..spec.manifest import Manifest
-from ..spec.profile import DeviceProfile
 from .arguments import add_call_arguments, parse_call
 
 _Sample = tuple[tuple[Layout | None, ...], Mapping[str, Any]]

@@ -14,8 +14,8 @@ from typing import Any
 from ..errors import InvalidArgumentError
 from ..ops.registry import OPS, explain, name_of
 from ..ops.user_kernel import load_kernel
+from ..planner.document import unknown
 from ..runtime.settings import options
-from ..spec.document import unknown
 from .arguments import add_call_arguments, parse_call
 
 

@@ -14,9 +14,9 @@ from ..errors import WebGPUError
 from ..gpu.adapter import AdapterInfo, list_adapters
 from ..gpu.context import current_gpu
 from ..ops.registry import OPS
+from ..planner.catalog import builtin_manifest, builtin_ops
+from ..planner.selection import missing_requirement
 from ..runtime.settings import options
-from ..spec.catalog import builtin_manifest, builtin_ops
-from ..spec.planner import missing_requirement
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

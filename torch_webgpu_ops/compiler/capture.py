@@ -12,12 +12,12 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ..device.storage import NAME
 from ..errors import NoVariantError
+from ..ir.step import Step
 from ..lowering.recorder import Recording, is_view, record, views_in
 from ..lowering.table import aten
+from ..planner.profile import DeviceProfile
 from ..runtime.schedule import plan_step
 from ..runtime.settings import Settings
-from ..spec.profile import DeviceProfile
-from ..steps.step import Step
 
 _MAX_RECORDINGS = 4096
 _recordings: dict[tuple[Any, ...], Recording] = {}

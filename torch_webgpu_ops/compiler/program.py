@@ -13,11 +13,11 @@ from ..device.storage import storage_of, tensor_on
 from ..gpu.context import Gpu
 from ..gpu.native import Dispatch, Encoded, Handle
 from ..gpu.pool import Buffer
+from ..ir.view import View
 from ..lowering.recorder import is_view, views_in
 from ..runtime.planning import torch_dtype
 from ..runtime.schedule import make_schedule
 from ..runtime.settings import Settings
-from ..steps.view import View
 from .capture import Capture
 
 _LEAST_AHEAD = 16  # For fewer launches, a command buffer of their own costs more than it saves.

@@ -15,11 +15,11 @@ from ..errors import InvalidArgumentError, NoVariantError
 from ..gpu.context import Gpu, current_gpu
 from ..gpu.native import Dispatch
 from ..gpu.pool import Buffer
+from ..ir.view import View
 from ..lowering.recorder import record
 from ..runtime.planning import dtype_name, torch_dtype
 from ..runtime.schedule import Schedule, make_schedule
 from ..runtime.settings import current_settings
-from ..steps.view import View
 from .cpu_fallback import run_on_cpu
 from .overlap import check_overlap
 from .storage import buffer_of, is_on_device, placement, storage_of, tensor_on

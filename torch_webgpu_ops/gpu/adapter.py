@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import NoAdapterError, WebGPUError
-from ..spec.profile import DeviceProfile
+from ..planner.profile import DeviceProfile
 from .backends import BACKENDS, Backend
 from .native import subgroup_sizes
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from ..spec.profile import MatrixConfig
+from ..planner.profile import MatrixConfig
 
 
 class Backend(ABC):

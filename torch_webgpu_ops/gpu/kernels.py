@@ -6,7 +6,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from ..errors import DeviceError, ShaderError
-from ..spec.plan import PassPlan, Plan, Window
+from ..planner.plan import PassPlan, Plan, Window
 from .native import COPY_DST, UNIFORM, Dispatch, Handle, Native, Pipeline
 
 _MAX_PIPELINES = 1024

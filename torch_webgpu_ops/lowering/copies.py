@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from ..errors import NoVariantError
+from ..ir.node import constant, coordinate, kind_of, load
+from ..planner.layout import DTYPES
 from ..runtime.planning import dtype_name
-from ..spec.layout import DTYPES
-from ..steps.node import constant, coordinate, kind_of, load
 from .emit import assign, operand
 from .table import aten, lowers
 from .tape import view_of

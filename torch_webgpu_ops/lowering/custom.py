@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from ..errors import BAD_VOCAB_SIZE, NoVariantError
+from ..ir.job import Job
+from ..ir.step import binding_limit
 from ..ops.registry import OPS, Op, for_each_op
+from ..planner.document import unknown
 from ..runtime.request import Request, first_piece, run_in_pieces
-from ..spec.document import unknown
-from ..steps.job import Job
-from ..steps.step import binding_limit
 from .emit import assign, launch, operand, store
 from .table import lowers
 from .tape import ACTIVE, view_of

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from ..errors import NoVariantError
-from ..steps.job import Job
-from ..steps.node import Node, apply, coordinate
+from ..ir.job import Job
+from ..ir.node import Node, apply, coordinate
 from . import formulas
 from .copies import held_by
 from .custom import launch_op

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from ..errors import NoVariantError
+from ..ir.job import Job, Store
+from ..ir.node import Node, constant, kind_of, load
+from ..ir.pieces import pieces
+from ..ir.step import Step, binding_limit, unsafe_reads, window_bytes
+from ..ir.view import NO_SLOT, View
+from ..planner.layout import DTYPES, stored_dtype
 from ..runtime.planning import dtype_name, torch_dtype
-from ..spec.layout import DTYPES, stored_dtype
-from ..steps.job import Job, Store
-from ..steps.node import Node, constant, kind_of, load
-from ..steps.pieces import pieces
-from ..steps.step import Step, binding_limit, unsafe_reads, window_bytes
-from ..steps.view import NO_SLOT, View
 from .tape import ACTIVE, view_of
 
 

@@ -3,7 +3,7 @@
 import math
 
 from ..errors import ZERO_DIVISOR, NoVariantError
-from ..steps.node import Node, apply, constant
+from ..ir.node import Node, apply, constant
 
 
 def absolute(x: Node) -> Node:

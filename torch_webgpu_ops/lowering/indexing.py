@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from ..errors import BAD_INDEX, NoVariantError
-from ..steps.job import Job
-from ..steps.node import Node, load
-from ..steps.view import View
+from ..ir.job import Job
+from ..ir.node import Node, load
+from ..ir.view import View
 from .copies import held_by
 from .emit import assign, emit, operand, store
 from .table import aten, lowers

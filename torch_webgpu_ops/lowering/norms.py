@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..errors import NoVariantError
-from ..steps.node import apply
+from ..ir.node import apply
 from . import formulas
 from .emit import assign, operand
 from .rows import Rows

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from ..errors import NoVariantError
+from ..ir.node import Node, apply, position
+from ..planner.layout import dense_strides
 from ..runtime.planning import dtype_name
-from ..spec.layout import dense_strides
-from ..steps.node import Node, apply, position
 from .emit import assign, operand
 from .table import PRIVATE, aten, lowers
 

@@ -10,11 +10,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ..errors import InvalidArgumentError, NoVariantError, WebGPUError
+from ..ir.step import Step
+from ..ir.view import View
+from ..planner.profile import DeviceProfile
 from ..runtime.planning import torch_dtype
 from ..runtime.settings import Settings
-from ..spec.profile import DeviceProfile
-from ..steps.step import Step
-from ..steps.view import View
 from .table import LOWERINGS, aten, functional_twin, is_composite, out_names
 from .tape import ACTIVE, Tape, view_of
 

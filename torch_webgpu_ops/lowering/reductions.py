@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..errors import NoVariantError
-from ..steps.node import Node, apply
+from ..ir.node import Node, apply
 from . import formulas
 from .emit import launch
 from .rows import Rows, over_row

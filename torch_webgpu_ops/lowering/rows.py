@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 
 from ..errors import NoVariantError
+from ..ir.job import Job, Store
+from ..ir.node import Node, constant, load, position
+from ..ir.view import View
+from ..planner.layout import dense_strides
 from ..runtime.planning import dtype_name
-from ..spec.layout import dense_strides
-from ..steps.job import Job, Store
-from ..steps.node import Node, constant, load, position
-from ..steps.view import View
 from .emit import broadcast, emit, store
 from .tape import view_of
 

@@ -4,11 +4,11 @@ from contextvars import ContextVar
 
 import torch
 
+from ..ir.step import Step
+from ..ir.view import View
+from ..planner.profile import DeviceProfile
 from ..runtime.planning import dtype_name
 from ..runtime.settings import Settings
-from ..spec.profile import DeviceProfile
-from ..steps.step import Step
-from ..steps.view import View
 
 
 class Tape:

@@ -13,14 +13,14 @@ from typing import Any, NoReturn
 import torch
 
 from ..errors import ManifestError, NoVariantError, WebGPUError
+from ..planner.call import Call
+from ..planner.catalog import USER_MANIFESTS
+from ..planner.layout import Layout
+from ..planner.loader import load_manifest
+from ..planner.manifest import Attribute, Manifest
+from ..planner.profile import DeviceProfile
 from ..runtime.planning import dtype_name, torch_dtype
 from ..runtime.request import Request
-from ..spec.call import Call
-from ..spec.catalog import USER_MANIFESTS
-from ..spec.layout import Layout
-from ..spec.loader import load_manifest
-from ..spec.manifest import Attribute, Manifest
-from ..spec.profile import DeviceProfile
 from .checks import require_usable
 from .registry import OPS, Op, register, register_gradient
 

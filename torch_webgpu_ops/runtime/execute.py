@@ -6,7 +6,7 @@ import torch
 
 from ..errors import NoAdapterError, NoVariantError
 from ..gpu.context import current_gpu
-from ..steps.step import binding_limit
+from ..ir.step import binding_limit
 from .fallback import permit_fallback, refuse_if_forced
 from .host import run_on_host_tensors, uploaded_layouts
 from .planning import cached_plan

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from ..errors import NoAdapterError, NoVariantError
 from ..gpu.context import current_gpu
-from ..spec.call import Call
-from ..spec.plan import Verdict
-from ..spec.planner import judge, plan_call
-from ..steps.step import binding_limit
+from ..ir.step import binding_limit
+from ..planner.call import Call
+from ..planner.plan import Verdict
+from ..planner.selection import judge, plan_call
 from .host import uploaded_layouts
 from .request import Request, first_piece
 from .settings import current_settings

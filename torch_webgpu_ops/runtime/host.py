@@ -9,9 +9,9 @@ import torch
 
 from ..gpu.context import Gpu
 from ..gpu.pool import Buffer
-from ..spec.layout import DTYPES, Layout, stored_dtype
-from ..spec.manifest import Manifest
-from ..spec.plan import Plan
+from ..planner.layout import DTYPES, Layout, stored_dtype
+from ..planner.manifest import Manifest
+from ..planner.plan import Plan
 from .planning import dtype_name, torch_dtype
 
 _HUGE_PAGE = 2 << 20

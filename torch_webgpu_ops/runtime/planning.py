@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from ..errors import InvalidArgumentError, NoVariantError
-from ..spec.call import Call
-from ..spec.layout import Layout
-from ..spec.manifest import Manifest
-from ..spec.plan import Plan
-from ..spec.planner import plan_call
-from ..spec.profile import DeviceProfile
+from ..planner.call import Call
+from ..planner.layout import Layout
+from ..planner.manifest import Manifest
+from ..planner.plan import Plan
+from ..planner.profile import DeviceProfile
+from ..planner.selection import plan_call
 
 _MAX_PLANS = 4096
 _plans: dict[tuple[Any, ...], Plan | str] = {}

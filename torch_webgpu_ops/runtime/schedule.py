@@ -8,13 +8,13 @@ from typing import Any
 from torch.autograd import profiler
 
 from ..errors import NoVariantError
-from ..fusion import fuse
-from ..spec.layout import DTYPES
-from ..spec.plan import Plan
-from ..spec.profile import DeviceProfile
-from ..steps.encoding import encode
-from ..steps.step import Step
-from ..steps.view import FAULT_SLOT, NO_SLOT
+from ..ir.encoding import encode
+from ..ir.fusion import fuse
+from ..ir.step import Step
+from ..ir.view import FAULT_SLOT, NO_SLOT
+from ..planner.layout import DTYPES
+from ..planner.plan import Plan
+from ..planner.profile import DeviceProfile
 from .planning import cached_plan
 from .settings import Settings, TracedCall
 

@@ -11,7 +11,7 @@ import torch
 from torch.autograd import profiler
 
 from ..errors import InvalidArgumentError
-from ..spec.catalog import BUILTIN, Catalog, open_catalog
+from ..planner.catalog import BUILTIN, Catalog, open_catalog
 
 _POLICIES = ("warn", "allow", "error")
 _UNNAMED = contextlib.nullcontext()

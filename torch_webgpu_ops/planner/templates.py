@@ -60,10 +60,10 @@ def _survey(source: str) -> _Survey:
 
 
 class Templates:
-    """Templates are sought in `folder`, then in wgsl/."""
+    """Templates are sought in `folder`, then in wgsl/, then among those that specs/ does not use."""
 
     def __init__(self, folder: Path) -> None:
-        self._folders = [folder, DATA_ROOT / "wgsl"]
+        self._folders = [folder, DATA_ROOT / "wgsl", DATA_ROOT / "wgsl" / "reference"]
         self._sources: dict[str, str] = {}  # As they were at load, whatever happens to the files.
         self._sandbox = Sandbox(FunctionLoader(lambda name: (self._sources[name], name, None)))
         self._surveys: dict[str, list[_Survey]] = {}

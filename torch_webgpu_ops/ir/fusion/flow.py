@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from ..spec.profile import DeviceProfile
-from ..steps.step import Step
+from ...planner.profile import DeviceProfile
+from ..step import Step
 
 
 class Flow:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..steps.view import View
+from ..view import View
 
 
 class Part(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import NoVariantError
-from ..spec.layout import DTYPES
+from ..planner.layout import DTYPES
 from .view import NO_SLOT, View
 
 _FLOAT_OPS = frozenset(

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..spec.layout import DTYPES
-from ..spec.profile import DeviceProfile
+from ..planner.layout import DTYPES
+from ..planner.profile import DeviceProfile
 from .job import Job
 from .view import FAULT_SLOT, View, window
 

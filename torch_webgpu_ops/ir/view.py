@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..spec.layout import BINDING_ALIGNMENT, DTYPES, Layout
+from ..planner.layout import BINDING_ALIGNMENT, DTYPES, Layout
 
 NO_SLOT = -1  # A view of no storage counts positions.
 FAULT_SLOT = -2  # Where kernels report a bad index.

@@ -6,10 +6,10 @@ This makes one kernel of a chain of elementwise ops, and of the reductions along
 import math
 from dataclasses import replace
 
-from ..spec.layout import dense_strides
-from ..steps.job import Job
-from ..steps.step import Step
-from ..steps.view import View
+from ...planner.layout import dense_strides
+from ..job import Job
+from ..step import Step
+from ..view import View
 from .composition import compose
 from .flow import Flow
 

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from ..spec.catalog import builtin_manifest
-from ..spec.functions import collapse
-from ..steps.job import Job
-from ..steps.step import Step, binding_limit, window_bytes
-from ..steps.view import View
+from ...planner.catalog import builtin_manifest
+from ...planner.functions import collapse
+from ..job import Job
+from ..step import Step, binding_limit, window_bytes
+from ..view import View
 from .composition import compose
 from .flow import Flow
 

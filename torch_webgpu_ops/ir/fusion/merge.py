@@ -1,6 +1,6 @@
 """Lets small, independent elementwise steps share a dispatch, which costs more than their work."""
 
-from ..steps.step import Step
+from ..step import Step
 from .flow import Flow
 
 _SMALL = 1 << 18  # Elements that a large GPU gets through in the time of one dispatch.

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from ..steps.node import Node
-from ..steps.step import Step
+from ..node import Node
+from ..step import Step
 from .flow import Flow
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..steps.step import Step
+from ..step import Step
 from .flow import Flow
 
 

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..spec.functions import float_bits
-from ..spec.layout import Layout
+from ..planner.functions import float_bits
+from ..planner.layout import Layout
 from .job import Job, Store
 from .node import Node, in_order
 from .step import Step, bound_buffers

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ..spec.functions import collapse
+from ..planner.functions import collapse
 from .node import Node, in_order
 from .view import View
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from ..spec.profile import DeviceProfile
-from ..steps.step import Step
+from ...planner.profile import DeviceProfile
+from ..step import Step
 from .dead import drop_dead_work
 from .epilogue import attach_epilogues
 from .flow import Flow

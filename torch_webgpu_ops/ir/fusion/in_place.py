@@ -3,8 +3,8 @@
 A traced graph changes an input by copying it, changing the copy, and copying that back.
 """
 
-from ..spec.layout import DTYPES
-from ..steps.step import Step
+from ...planner.layout import DTYPES
+from ..step import Step
 from .flow import Flow
 
 
