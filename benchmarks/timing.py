@@ -4,20 +4,28 @@ import statistics
 import time
 from collections.abc import Callable
 
-_BUDGET = 0.25  # Seconds for one figure, unless three runs take longer.
 _BURST = 0.02  # Seconds of queued work, so that the wait at its end does not count.
+_LONG = 1.5  # Seconds of calls after which another would say little more.
 
 
-def _clock(work: Callable[[], object]) -> float:
+def clock(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
 
 
-def median_seconds(work: Callable[[], object], budget: float = _BUDGET) -> float:
-    work()
-    runs = min(max(int(budget / _clock(work)), 3), 300)
-    return statistics.median(_clock(work) for _ in range(runs))
+def has_settled(times: list[float]) -> bool:
+    """Whether warming up may end. The first call compiles, and the next four can still be slow."""
+    later = times[1:]
+    return sum(later) > 2 * _LONG or (len(later) >= 5 and later[-1] > 0.8 * min(later[:-1]))
+
+
+def median_seconds(work: Callable[[], object], budget: float) -> float:
+    """Of work that is warm: three calls or more, unless they are long."""
+    times, start = [], time.perf_counter()
+    while time.perf_counter() - start < (budget if len(times) >= 3 else _LONG):
+        times.append(clock(work))
+    return statistics.median(times)
 
 
 def queued_seconds(enqueue: Callable[[], object], wait: Callable[[], object]) -> float:

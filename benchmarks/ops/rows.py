@@ -1,7 +1,6 @@
 """The rows of the op benchmark, each with its inputs and the means to check a result."""
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+
+from ..tensors import dtype_name, random_tensor, relative_error
 
 Tensors = list[torch.Tensor]
 SINGLE, HALF = torch.float32, torch.float16
@@ -24,7 +25,7 @@ class Onnx:
 
 
 @dataclass(frozen=True)
-class Workload:
+class OpRow:
     name: str
     op: str
     make: Callable[[], Tensors]
@@ -37,36 +38,23 @@ class Workload:
 
 
 def is_right(result: torch.Tensor, exact: torch.Tensor) -> bool:
-    if result.shape != exact.shape or not result.is_floating_point():
+    if not result.is_floating_point():
         return np.array_equal(result.numpy(), exact.numpy())
-    error = torch.dist(result.to(exact.dtype), exact) / exact.norm()
-    return bool(error < max(torch.finfo(result.dtype).eps, 1e-4))
+    return relative_error(result, exact) < max(torch.finfo(result.dtype).eps, 1e-4)
 
 
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def _random(shape: tuple[int, ...], dtype: torch.dtype, bound: int = 100) -> torch.Tensor:
-    """One block of random values, repeated: drawing hundreds of megabytes would take most of the run."""
-    count = math.prod(shape)
-    size = min(count, 1_000_003)
-    block = torch.randn(size) if dtype.is_floating_point else torch.randint(bound, (size,))
-    return block.to(dtype).repeat(-(-count // size))[:count].view(shape)
-
-
-def matmul(m: int, k: int, n: int, dtype: torch.dtype, trans_b: bool = False, batch: int = 0) -> Workload:
+def matmul(m: int, k: int, n: int, dtype: torch.dtype, trans_b: bool = False, batch: int = 0) -> OpRow:
     lead = (batch,) if batch else ()
 
     def product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return a @ (b.mT if trans_b else b)
 
-    return Workload(
-        name=f"matmul {f'{batch} of ' if batch else ''}{m}x{k}x{n} {_name(dtype)}{' trans_b' * trans_b}",
+    return OpRow(
+        name=f"matmul {f'{batch} of ' if batch else ''}{m}x{k}x{n} {dtype_name(dtype)}{' trans_b' * trans_b}",
         op="fused_matmul",
         make=lambda: [
-            _random((*lead, m, k), dtype),
-            _random((*lead, n, k) if trans_b else (*lead, k, n), dtype),
+            random_tensor((*lead, m, k), dtype),
+            random_tensor((*lead, n, k) if trans_b else (*lead, k, n), dtype),
         ],
         kwargs={"trans_b": trans_b},
         in_torch=product,
@@ -78,22 +66,22 @@ def matmul(m: int, k: int, n: int, dtype: torch.dtype, trans_b: bool = False, ba
 
 def _large_pair(dtype: torch.dtype, broadcast: bool) -> Tensors:
     shape = (_LARGE // dtype.itemsize // 4096, 4096)
-    return [_random(shape, dtype), _random(shape[1:] if broadcast else shape, dtype, bound=8)]
+    return [random_tensor(shape, dtype), random_tensor(shape[1:] if broadcast else shape, dtype, bound=8)]
 
 
 def _exact_sum(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return a.float() + b.float() if a.is_floating_point() else torch.from_numpy(a.numpy() + b.numpy())
 
 
-def add(dtype: torch.dtype, broadcast: bool, in_table: bool) -> Workload:
-    name = f"add 256 MB {_name(dtype)}{' broadcast' * broadcast}"
+def add(dtype: torch.dtype, broadcast: bool, in_table: bool) -> OpRow:
+    name = f"add 256 MB {dtype_name(dtype)}{' broadcast' * broadcast}"
     make = functools.partial(_large_pair, dtype, broadcast)
-    return Workload(name, "add", make, {}, torch.add, _exact_sum, Onnx("Add"), in_table=in_table)
+    return OpRow(name, "add", make, {}, torch.add, _exact_sum, Onnx("Add"), in_table=in_table)
 
 
-def bitshift(dtype: torch.dtype, broadcast: bool, in_table: bool) -> Workload:
-    return Workload(
-        name=f"bitshift 256 MB {_name(dtype)}{' broadcast' * broadcast}",
+def bitshift(dtype: torch.dtype, broadcast: bool, in_table: bool) -> OpRow:
+    return OpRow(
+        name=f"bitshift 256 MB {dtype_name(dtype)}{' broadcast' * broadcast}",
         op="bitshift",
         make=functools.partial(_large_pair, dtype, broadcast),
         kwargs={"direction": "LEFT"},
@@ -104,16 +92,16 @@ def bitshift(dtype: torch.dtype, broadcast: bool, in_table: bool) -> Workload:
     )
 
 
-def grid_sample(shape: tuple[int, ...], mode: str, dtype: torch.dtype = SINGLE) -> Workload:
+def grid_sample(shape: tuple[int, ...], mode: str, dtype: torch.dtype = SINGLE) -> OpRow:
     def make() -> Tensors:
         turn = torch.eye(len(shape) - 2, len(shape) - 1)
         turn[:2, :2] = torch.tensor([[0.9, 0.2], [-0.2, 0.9]])
         grid = F.affine_grid(turn.expand(shape[0], -1, -1), list(shape), align_corners=False)
-        return [_random(shape, dtype), grid.to(dtype)]
+        return [random_tensor(shape, dtype), grid.to(dtype)]
 
     sample = functools.partial(F.grid_sample, mode=mode, align_corners=False)
-    return Workload(
-        name=f"grid_sample {'x'.join(map(str, shape))} {mode} {_name(dtype)}",
+    return OpRow(
+        name=f"grid_sample {'x'.join(map(str, shape))} {mode} {dtype_name(dtype)}",
         op="grid_sample",
         make=make,
         kwargs={"mode": mode},
@@ -123,7 +111,7 @@ def grid_sample(shape: tuple[int, ...], mode: str, dtype: torch.dtype = SINGLE) 
     )
 
 
-def ngram(batch: int, length: int, order: int = 4, heads: int = 8) -> Workload:
+def ngram(batch: int, length: int, order: int = 4, heads: int = 8) -> OpRow:
     def make() -> Tensors:
         multipliers = torch.randint(2**45, (order,)) * 2 + 1
         sizes = torch.randint(646_400, 16_000_000, ((order - 1) * heads,))
@@ -145,10 +133,10 @@ def ngram(batch: int, length: int, order: int = 4, heads: int = 8) -> Workload:
 
     attrs = {"max_ngram_size": order, "n_head_per_ngram": heads, "pad_id": 2}
     onnx = Onnx("NGramHashMapping", attrs, "com.microsoft", outputs=2)
-    return Workload(f"ngram {batch}x{length} int64", "ngram_hash_mapping", make, attrs, hashes, hashes, onnx)
+    return OpRow(f"ngram {batch}x{length} int64", "ngram_hash_mapping", make, attrs, hashes, hashes, onnx)
 
 
-TINY_ADD = Workload(
+TINY_ADD = OpRow(
     "add 16 float32",
     "add",
     lambda: [torch.randn(16), torch.randn(16)],
@@ -158,7 +146,7 @@ TINY_ADD = Workload(
     Onnx("Add"),
 )
 _SHIFTED = [torch.uint8, torch.int32, torch.uint32, torch.int8, torch.int16, torch.int64]
-WORKLOADS = [
+_ROWS = [
     *(matmul(4096, 4096, 4096, dtype, trans_b) for dtype in (SINGLE, HALF) for trans_b in (False, True)),
     matmul(512, 4096, 4096, SINGLE),
     matmul(512, 4096, 4096, HALF),
@@ -193,3 +181,7 @@ WORKLOADS = [
     ngram(64, 4096),
     ngram(1, 1),
 ]
+
+
+def all_rows() -> list[OpRow]:
+    return _ROWS

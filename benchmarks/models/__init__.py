@@ -1,0 +1,1 @@
+"""The benchmark of whole models, and of the host's time for small ops."""

@@ -1,0 +1,102 @@
+"""The models, at their real sizes and in miniature, with random weights."""
+
+import importlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ..tensors import fill_random
+
+
+@dataclass(frozen=True)
+class Architecture:
+    class_name: str
+    config: dict[str, Any]  # Where the real model differs from the class's defaults.
+    miniature: dict[str, Any]
+    library: str = "transformers"
+
+    def shrunk(self) -> "Architecture":
+        return replace(self, config=self.config | self.miniature)
+
+    def build(self, dtype: torch.dtype) -> Any:
+        """On the CPU. The stock initialisation would take longer than the benchmark."""
+        import transformers
+        from transformers.initialization import no_init_weights
+
+        transformers.logging.set_verbosity_error()
+        model_class = getattr(importlib.import_module(self.library), self.class_name)
+        torch.set_default_dtype(dtype)  # As from_pretrained does, so that rotary tables stay in float32.
+        try:
+            with no_init_weights():
+                if self.library == "transformers":
+                    model = model_class(model_class.config_class(**self.config))
+                else:
+                    model = model_class(**self.config)
+        finally:
+            torch.set_default_dtype(torch.float32)
+        if self.library == "transformers":
+            model.tie_weights()
+        for name, parameter in model.named_parameters():
+            _fill(name, parameter.detach())
+        return model.eval()
+
+
+def _fill(name: str, parameter: torch.Tensor) -> None:
+    """Every layer keeps the size of its input, so that each one shows in the result."""
+    if parameter.ndim > 1:
+        fill_random(parameter, scale=parameter[0].numel() ** -0.5)
+    else:
+        fill_random(parameter, mean=0 if name.endswith("bias") else 1, scale=0.02)
+
+
+def _layers(width: int, inner: int, layers: int, heads: int) -> dict[str, Any]:
+    return {
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+    }
+
+
+def _llama(vocabulary: int, key_heads: int, layers: dict[str, Any]) -> dict[str, Any]:
+    return dict(layers, vocab_size=vocabulary, num_key_value_heads=key_heads, tie_word_embeddings=True)
+
+
+_TINY = _layers(32, 64, 1, 4)
+_TINY_STAGES = {"hidden_sizes": [8, 16, 16, 32], "depths": [1] * 4}
+LLAMA_1B = Architecture(
+    "LlamaForCausalLM", _llama(128256, 8, _layers(2048, 8192, 16, 32)), _llama(1000, 2, _TINY)
+)
+SMOLLM2 = Architecture(
+    "LlamaForCausalLM", _llama(49152, 3, _layers(576, 1536, 30, 9)), _llama(1000, 2, _TINY)
+)
+GPT2 = Architecture(
+    "GPT2LMHeadModel", {}, {"vocab_size": 1000, "n_embd": 32, "n_layer": 1, "n_head": 4, "eos_token_id": 2}
+)
+MINILM = Architecture("BertModel", _layers(384, 1536, 6, 12), dict(_TINY, vocab_size=1000))
+VIT = Architecture("ViTForImageClassification", {"num_labels": 1000}, dict(_TINY, image_size=32))
+RESNET_50 = Architecture("ResNetForImageClassification", {"num_labels": 1000}, _TINY_STAGES)
+RESNET_18 = Architecture(
+    "ResNetForImageClassification",
+    {"num_labels": 1000, "layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]},
+    _TINY_STAGES,
+)
+CONVNEXT = Architecture("ConvNextForImageClassification", {"num_labels": 1000}, _TINY_STAGES)
+WHISPER = Architecture(
+    "WhisperModel",  # Only its encoder runs, so its decoder is left empty.
+    {
+        "d_model": 768,
+        "encoder_layers": 12,
+        "encoder_attention_heads": 12,
+        "encoder_ffn_dim": 3072,
+        "decoder_layers": 0,
+    },
+    {"d_model": 48, "encoder_layers": 1, "encoder_ffn_dim": 64, "max_source_positions": 16},
+)
+UNET = Architecture(
+    "UNet2DConditionModel",
+    {"sample_size": 64, "cross_attention_dim": 768},
+    {"block_out_channels": [16] * 4, "norm_num_groups": 2, "layers_per_block": 1},
+    library="diffusers",
+)

@@ -1,0 +1,214 @@
+"""The rows of the model benchmark, in groups that share a worker."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ..tensors import dtype_name, random_tensor
+from . import architectures as models
+from . import host
+from .architectures import Architecture
+from .work import Forward, Generate, Train, Work
+
+SINGLE, HALF, BFLOAT = torch.float32, torch.float16, torch.bfloat16
+_TOLERANCES = {SINGLE: 5e-4, HALF: 1e-2, BFLOAT: 8e-2}
+_NEAR_TIE = {SINGLE: 2e-3, HALF: 5e-2}
+
+
+@dataclass(frozen=True)
+class ModelRow:
+    name: str
+    load: Callable[[str], Work]
+    tolerance: float
+    modes: tuple[str, ...] = ("compiled", "eager")  # Compiled first, so that it pays for its own shaders.
+    on_cpu: bool = False
+    table: str = "models"
+    libraries: tuple[str, ...] = ("transformers",)
+
+
+class _Maker:
+    """Each method takes real sizes, and shrinks them for a miniature row."""
+
+    def __init__(self, miniature: bool) -> None:
+        self.size = lambda real, small: small if miniature else real
+
+    def _build(self, model: Architecture, dtype: torch.dtype) -> Any:
+        return self.size(model, model.shrunk()).build(dtype)
+
+    def _ids(self, batch: int, length: int) -> torch.Tensor:
+        return torch.randint(3, 1000, self.size((batch, length), (min(batch, 8), 32)))
+
+    def _images(self, dtype: torch.dtype) -> torch.Tensor:
+        return random_tensor(self.size((32, 3, 224, 224), (4, 3, 32, 32)), dtype)
+
+    def generate(
+        self, name: str, model: Architecture, dtype: torch.dtype, on_cpu: bool = False, **sampling: Any
+    ) -> ModelRow:
+        def load(device: str) -> Work:
+            prompt = torch.randint(3, 1000, (1, 16))
+            return Generate(device, self._build(model, dtype), prompt, self.size(256, 6), **sampling)
+
+        how = "top-k {top_k}, top-p {top_p}".format(**sampling) if sampling else "greedy"
+        name = f"{name} {dtype_name(dtype)}, a token of generate(), {how}"
+        return ModelRow(name, load, _NEAR_TIE[dtype], on_cpu=on_cpu)
+
+    def _forward(
+        self,
+        name: str,
+        model: Architecture,
+        dtype: torch.dtype,
+        inputs: Callable[[], list[torch.Tensor]],
+        function: Callable[..., torch.Tensor],
+        on_cpu: bool = False,
+    ) -> ModelRow:
+        return ModelRow(
+            name.format(dtype_name(dtype)),
+            lambda device: Forward(device, self._build(model, dtype), inputs(), function),
+            _TOLERANCES[dtype],
+            on_cpu=on_cpu,
+            libraries=("transformers", model.library),
+        )
+
+    def prefill(self, name: str, model: Architecture, dtype: torch.dtype, length: int) -> ModelRow:
+        return self._forward(
+            f"{name} {{}}, prefill of {length:,}",
+            model,
+            dtype,
+            lambda: [self._ids(1, length)],
+            lambda model, ids: model(ids, logits_to_keep=1).logits,
+            on_cpu=dtype == SINGLE,
+        )
+
+    def minilm(self, dtype: torch.dtype) -> ModelRow:
+        return self._forward(
+            "MiniLM-L6 {}, 64x128",
+            models.MINILM,
+            dtype,
+            lambda: [self._ids(64, 128)],
+            lambda model, ids: model(ids).last_hidden_state,
+            on_cpu=dtype == SINGLE,
+        )
+
+    def classifier(self, name: str, model: Architecture, dtype: torch.dtype) -> ModelRow:
+        return self._forward(
+            f"{name} {{}}, 32x224²",
+            model,
+            dtype,
+            lambda: [self._images(dtype)],
+            lambda model, images: model(images).logits,
+        )
+
+    def whisper(self) -> ModelRow:
+        return self._forward(
+            "Whisper-small's encoder {}, 30 s",
+            models.WHISPER,
+            HALF,
+            lambda: [random_tensor((1, 80, self.size(3000, 32)), HALF)],
+            lambda model, features: model.encoder(features).last_hidden_state,
+        )
+
+    def unet(self) -> ModelRow:
+        def inputs() -> list[torch.Tensor]:
+            latents = random_tensor(self.size((2, 4, 64, 64), (2, 4, 8, 8)), HALF)
+            return [latents, torch.tensor([500, 500]), random_tensor((2, 77, 768), HALF)]
+
+        name = "Stable Diffusion 1's UNet {}, 2x64²"
+        return self._forward(name, models.UNET, HALF, inputs, lambda model, *inputs: model(*inputs).sample)
+
+    def attention(
+        self, name: str, query: tuple[int, ...], keys: tuple[int, ...], **options: bool
+    ) -> ModelRow:
+        def load(device: str) -> Work:
+            shapes = [self.size(shape, (1, shape[1], min(shape[2], 16), 16)) for shape in (query, keys, keys)]
+            inputs = [random_tensor(shape, HALF) for shape in shapes]
+            return Forward(
+                device, None, inputs, lambda *qkv: F.scaled_dot_product_attention(*qkv, **options), 10
+            )
+
+        return ModelRow(f"{name}, ten times", load, 5e-3, libraries=())
+
+    def int8_linear(self, rows: int) -> ModelRow:
+        def load(device: str) -> Work:
+            side = self.size(8192, 64)
+            weight = random_tensor((side, side), torch.uint8, bound=256).view(torch.int8)
+            scale = ((torch.rand(side, 1) + 1) / (100 * side**0.5)).to(HALF)
+            inputs = [random_tensor((rows, side), HALF), weight, scale]
+            return Forward(device, None, inputs, lambda a, w, scale: F.linear(a, w.to(a.dtype) * scale), 10)
+
+        return ModelRow(f"int8 weights, {rows}x8192x8192 float16, ten times", load, 5e-3, libraries=())
+
+    def train_gpt2(self) -> ModelRow:
+        def load(device: str) -> Work:
+            model = self._build(models.GPT2, SINGLE)
+            return Train(device, model, [self._ids(8, 256)], lambda model, ids: model(ids, labels=ids).loss)
+
+        # Its dropout makes two runs differ, and a miniature's small batch much more.
+        return ModelRow("GPT-2 float32, an AdamW step, 8x256", load, self.size(0.25, 1))
+
+    def train_resnet(self) -> ModelRow:
+        def load(device: str) -> Work:
+            model, images = self._build(models.RESNET_18, SINGLE), self._images(SINGLE)
+            batch = [images, torch.randint(1000, images.shape[:1])]
+            return Train(device, model, batch, lambda model, x, labels: model(x, labels=labels).loss)
+
+        return ModelRow("ResNet-18 float32, an AdamW step, 32x224²", load, 0.03)
+
+    def host_rows(self) -> list[ModelRow]:
+        row = functools.partial(ModelRow, tolerance=1e-4, modes=("eager",), table="host", libraries=())
+
+        def pair(name: str, load: Callable[..., Work], burst: int) -> ModelRow:
+            return row(name, lambda device: load(device, self.size(burst, 4)), modes=("constant", "changing"))
+
+        return [
+            row("host: one queued add", lambda device: host.add(device, self.size(1000, 4))),
+            pair("host: a scalar, x * s", host.scalar, 300),
+            pair("host: an offset, x[i:i+64] + y", host.offset, 300),
+            pair("host: a KV length, attention of one query", host.attention, 150),
+            pair("host: a KV length, cat", host.append, 150),
+            row("host: 100 calls of rand(64) and one read", host.RandomDraws, tolerance=0.04),
+            row("host: an MLP's AdamW step under a schedule", host.scheduled_steps, tolerance=0.01),
+        ]
+
+
+def all_rows(miniature: bool = False) -> list[list[ModelRow]]:
+    """Neighbouring groups prepare side by side, so they are about equally slow to compile.
+
+    A `generate()` row has a worker to itself: torch.compile would remember another model's shapes.
+    """
+    make = _Maker(miniature)
+    return [
+        [make.generate("Llama-3.2-1B", models.LLAMA_1B, HALF)],
+        [make.generate("Llama-3.2-1B", models.LLAMA_1B, HALF, top_k=50, top_p=0.9)],
+        [make.generate("SmolLM2-135M", models.SMOLLM2, SINGLE, on_cpu=True)],
+        [make.generate("GPT-2", models.GPT2, SINGLE, on_cpu=True)],
+        [make.prefill("Llama-3.2-1B", models.LLAMA_1B, dtype, 512) for dtype in (HALF, BFLOAT)],
+        [make.prefill("SmolLM2-135M", models.SMOLLM2, SINGLE, 1024), make.minilm(SINGLE), make.minilm(HALF)],
+        [
+            make.classifier("ViT-B/16", models.VIT, HALF),
+            make.classifier("ResNet-50", models.RESNET_50, HALF),
+            make.classifier("ResNet-50", models.RESNET_50, SINGLE),
+            make.classifier("ConvNeXt-T", models.CONVNEXT, HALF),
+        ],
+        [make.unet()],
+        [
+            make.whisper(),
+            make.attention(
+                "Causal attention float16, 4x16x2048x64", (4, 16, 2048, 64), (4, 16, 2048, 64), is_causal=True
+            ),
+            make.attention(
+                "One query float16, 32 heads over 8, depth 128, 16,384 keys",
+                (1, 32, 1, 128),
+                (1, 8, 16384, 128),
+                enable_gqa=True,
+            ),
+            make.int8_linear(1),
+            make.int8_linear(512),
+        ],
+        [make.train_gpt2()],
+        [make.train_resnet()],
+        make.host_rows(),
+    ]

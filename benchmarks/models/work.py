@@ -1,0 +1,150 @@
+"""The kinds of work that a row does: a forward pass, `generate()`, and a training step."""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..contenders import compile_backend
+from ..tensors import relative_error
+from ..timing import has_settled, median_seconds
+
+Call = Callable[[], Any]
+_BUDGET = 0.4
+
+
+class Work:
+    """A row's weights and inputs on one device. Its maker is called after the same seed in every worker."""
+
+    count = 1  # A call's time is divided by this.
+
+    def start(self, mode: str) -> Call:
+        raise NotImplementedError
+
+    def is_warm(self, times: list[float], mode: str) -> bool:
+        return has_settled(times)
+
+    def time(self, call: Call) -> float:
+        return median_seconds(call, _BUDGET)
+
+    def read(self, output: Any) -> torch.Tensor:
+        """What is checked of the last timed call's output."""
+        return output.cpu()
+
+    def error(self, result: torch.Tensor, own: torch.Tensor) -> float:
+        """Called in the peer's worker, with the peer's own result."""
+        return relative_error(result, own)
+
+
+class Forward(Work):
+    def __init__(
+        self,
+        device: str,
+        model: Any,
+        inputs: list[torch.Tensor],
+        function: Callable[..., Any],
+        calls: int = 1,
+    ) -> None:
+        self._arguments = [value.to(device) for value in [model] * (model is not None) + inputs]
+        self._function, self._calls = function, calls
+
+    def start(self, mode: str) -> Call:
+        function = self._function
+        if mode == "compiled":
+            function = torch.compile(function, backend=compile_backend(), dynamic=False)
+
+        @torch.no_grad()
+        def call() -> torch.Tensor:
+            for _ in range(self._calls - 1):
+                function(*self._arguments)
+            return function(*self._arguments)
+
+        return call
+
+
+class Generate(Work):
+    def __init__(self, device: str, model: Any, prompt: torch.Tensor, tokens: int, **sampling: Any) -> None:
+        self._model, self._prompt, self.count = model.to(device), prompt.to(device), tokens
+        self._top_k = sampling.get("top_k", 1)
+        self._options = dict(sampling, do_sample=bool(sampling), min_new_tokens=tokens, max_new_tokens=tokens)
+        self._options["attention_mask"] = torch.ones_like(prompt).to(device)
+
+    def start(self, mode: str) -> Call:
+        if mode != "compiled":
+            return lambda: self._model.generate(self._prompt, **self._options)
+        model = copy.copy(self._model)  # The same weights, with a `forward` of its own.
+        model.forward = torch.compile(model.forward, backend=compile_backend())
+        return lambda: model.generate(self._prompt, cache_implementation="static", **self._options)
+
+    def is_warm(self, times: list[float], mode: str) -> bool:
+        """A call is hundreds of steps, so one is enough, unless the second may compile again."""
+        return len(times) > (mode == "compiled")
+
+    @torch.no_grad()
+    def error(self, result: torch.Tensor, own: torch.Tensor) -> float:
+        """Sequences part ways at a near tie, so the peer scores each token after the ones before it.
+
+        The error is how far the worst token falls short of the peer's top k, in the logits' deviations.
+        """
+        start = self._prompt.shape[1]
+        if result.shape != (1, start + self.count) or not result[:, :start].equal(own[:, :start]):
+            return math.inf
+        logits = self._model(result.to(self._prompt.device)).logits[0, start - 1 : -1].float().cpu()
+        deviation = logits.std()
+        logits[:, self._model.config.eos_token_id] = -math.inf  # min_new_tokens bars it.
+        best = logits.topk(self._top_k).values
+        chosen = logits.gather(1, result[0, start:, None].clamp(0, logits.shape[1] - 1))[:, 0]
+        if self._top_k > 1 and chosen.equal(best[:, 0]):
+            return math.inf  # Nothing was sampled.
+        return float((best[:, -1] - chosen).max().clamp(min=0) / deviation)
+
+
+class Train(Work):
+    """AdamW steps on one batch. The model and its loss are compiled; the optimiser never is."""
+
+    def __init__(
+        self,
+        device: str,
+        model: Any,
+        inputs: list[torch.Tensor],
+        loss: Callable[..., torch.Tensor],
+        is_scheduled: bool = False,
+    ) -> None:
+        self._device, self._model, self._inputs = device, model, [tensor.to(device) for tensor in inputs]
+        self._loss, self._is_scheduled = loss, is_scheduled
+
+    def start(self, mode: str) -> Call:
+        model, compute_loss = copy.deepcopy(self._model).to(self._device).train(), self._loss
+        if mode == "compiled":
+            compute_loss = torch.compile(compute_loss, backend=compile_backend(), dynamic=False)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999) if self._is_scheduled else None
+        losses, gradients = [], []
+
+        def step() -> tuple[list[torch.Tensor], list[float]]:
+            loss = compute_loss(model, *self._inputs)
+            loss.backward()
+            if not losses:
+                gradients.extend(float(parameter.grad.cpu().norm()) for parameter in model.parameters())
+            optimizer.step()
+            optimizer.zero_grad()
+            if schedule:
+                schedule.step()
+            losses[2:] = [loss.detach()]
+            return losses, gradients
+
+        return step
+
+    def read(self, output: Any) -> torch.Tensor:
+        """The first loss, what one update took off it, and the size of every first gradient.
+
+        These hold under dropout, whose masks differ between devices, and after any number of steps.
+        """
+        losses, gradients = [float(loss) for loss in output[0]], output[1]
+        first = losses[0] if math.isfinite(losses[-1]) else math.nan
+        return torch.tensor([first, losses[0] - losses[1], *gradients])
+
+    def error(self, result: torch.Tensor, own: torch.Tensor) -> float:
+        return float((result / own - 1).abs().max())
