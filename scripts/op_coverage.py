@@ -4,8 +4,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from torch_webgpu_ops.lowering.random import KEYED
+from torch_webgpu_ops.lowering.stand_ins import STAND_INS
 from torch_webgpu_ops.lowering.table import LOWERINGS
-from torch_webgpu_ops.lowering.whole import KEPT_WHOLE
 
 PAGE = Path(__file__).parents[1] / "docs" / "device.md"
 MARKER = "<!-- The rest is written by scripts/op_coverage.py. -->\n"
@@ -16,14 +16,14 @@ FAMILIES = {
     "reductions": "Reductions",
     "norms": "Norms",
     "products": "Products and sampling",
-    "whole": "Kept whole",
+    "stand_ins": "Kept whole",
     "random": "Random numbers",
     "decomposed": "Decomposed by torch, then fused",
 }
 
 
 def page() -> str:
-    names = defaultdict(set, whole=set(KEPT_WHOLE), random=set(KEYED))
+    names = defaultdict(set, stand_ins=set(STAND_INS), random=set(KEYED))
     for op, lowering in LOWERINGS.items():
         if op.namespace == "aten":
             names[getattr(lowering, "func", lowering).__module__.rpartition(".")[2]].add(op)

@@ -1,12 +1,18 @@
 import dataclasses
+import itertools
 import os
 
 import pytest
 import torch
 
 import torch_webgpu_ops as wg
+from torch_webgpu_ops.cache import Cache
 from torch_webgpu_ops.gpu.context import current_gpu
+from torch_webgpu_ops.gpu.native import Copy
+from torch_webgpu_ops.planner.plan import Window
+from torch_webgpu_ops.runtime import program_cache
 
+GUARD, POISON = 1 << 14, 0xFF  # NaN in every float type, so it survives even a product with zero.
 wg.register_device()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -33,3 +39,51 @@ def small_bindings(monkeypatch):
     profile = current_gpu().profile
     limits = {**profile.limits, "maxStorageBufferBindingSize": 16384}
     monkeypatch.setattr(current_gpu(), "profile", dataclasses.replace(profile, limits=limits))
+
+
+class Forgetful(Cache):
+    def put(self, key, value):
+        return value
+
+
+@pytest.fixture
+def between_guards(monkeypatch):
+    """Each pass runs on copies of its windows, with poison before and after them."""
+    gpu = current_gpu()
+    bind, guarded = gpu.kernels.bind, []
+
+    def run_now(launch, handles):
+        writable = [access == "Storage" for access in launch.shader.access if access != "Uniform"]
+        images = [torch.full((2 * GUARD + w.size,), POISON, dtype=torch.uint8) for w in launch.windows]
+        copies = [gpu.pool.acquire(len(image)) for image in images]
+        for window, image, copy in zip(launch.windows, images, copies, strict=True):
+            gpu.staging.upload(image, copy.handle)
+            gpu.stream.submit(Copy(handles[window.tensor], window.start, copy.handle, GUARD, window.size))
+        moved = tuple(Window(place, GUARD, window.size) for place, window in enumerate(launch.windows))
+        dispatch = bind(launch._replace(windows=moved), [copy.handle for copy in copies])
+        gpu.stream.enqueue([dispatch])
+        for window, image, copy in itertools.compress(
+            zip(launch.windows, images, copies, strict=True), writable
+        ):
+            gpu.stream.submit(Copy(copy.handle, GUARD, handles[window.tensor], window.start, window.size))
+            gpu.staging.download([(copy.handle, 0, image)])
+            assert bool((image[:GUARD] == POISON).all() and (image[-GUARD:] == POISON).all())
+        guarded.append(launch)
+        return dispatch._replace(x=0)
+
+    gpu.kernels.forget_buffers()  # What an earlier test bound would run without guards.
+    monkeypatch.setattr(gpu.kernels, "bind", run_now)
+    monkeypatch.setattr(gpu.kernels, "bound", Forgetful(0))
+    yield
+    assert guarded, "no pass ran between guards"
+
+
+@pytest.fixture
+def programs_made(monkeypatch):
+    """The graph of each program that is made, starting from an empty cache."""
+    graphs, make = [], program_cache.Program
+    monkeypatch.setattr(program_cache, "CACHE", Cache(4096))
+    monkeypatch.setattr(
+        program_cache, "Program", lambda graph, *rest: graphs.append(graph) or make(graph, *rest)
+    )
+    return graphs

@@ -12,6 +12,8 @@ import torch_webgpu_ops as wg
 from torch_webgpu_ops.compiler import backend, segment
 from torch_webgpu_ops.gpu.context import current_gpu
 
+attend = F.scaled_dot_product_attention
+
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
@@ -75,31 +77,27 @@ def test_graph_breaks_and_cpu_tensors_work():
     assert "elementwise" in check_compiled(function, torch.rand(3))
 
 
-def test_new_lengths_compile_no_shader_and_programs_are_bounded(monkeypatch):
+def test_new_lengths_make_no_program_and_no_shader(programs_made):
     def function(x, weight):
         hidden = F.layer_norm(x, (8,)) @ weight
         return F.scaled_dot_product_attention(hidden, hidden, hidden, is_causal=True).mean(1) * x.shape[1]
 
-    segments, look_up = set(), segment.Segment._look_up
-    monkeypatch.setattr(
-        segment.Segment, "_look_up", lambda self, *args: segments.add(self) or look_up(self, *args)
-    )
-    run, weight, shaders = compiled(function, dynamic=True), torch.randn(8, 8) / 3, []
-    for length in range(40, 40 + segment.MAX_PROGRAMS + 4):
+    run, weight, counts = compiled(function, dynamic=True), torch.randn(8, 8) / 3, []
+    for length in range(40, 62):
         args = torch.randn(2, length, 8), weight
         torch.testing.assert_close(run(*to_device(args)).cpu(), function(*args), rtol=1e-4, atol=1e-4)
-        shaders.append(current_gpu().kernels.compiled)
-    assert shaders[-1] == shaders[3]
-    assert [len(one._programs) for one in segments] == [segment.MAX_PROGRAMS]
+        counts.append((len(programs_made), current_gpu().kernels.compiled))
+    assert counts[-1] == counts[5]
 
 
-def test_a_long_graph_records_changing_sizes_only_when_they_return(monkeypatch):
+def test_a_long_graph_whose_programs_never_fit_again_runs_eagerly_until_sizes_return(monkeypatch):
     monkeypatch.setattr(segment, "_LONG_GRAPH", 1)
-    run, kernels = compiled(lambda x: (x * 2).relu() - 1, dynamic=True), []
-    for length in (2, 3, 4, 5, 4):
-        x = torch.ones(length, device="webgpu")
+    monkeypatch.setattr(segment, "_MAX_MISSES", 2)
+    run, kernels = compiled(lambda q: attend(q, q, q, scale=1.0).relu() - 1, dynamic=True), []
+    for depth in (6, 7, 9, 10, 9):  # The shader's text has the depth in it.
+        x = torch.ones(1, 1, 1, depth, device="webgpu")
         with wg.trace() as calls:
-            assert run(x).tolist() == [1] * length
+            assert run(x).flatten().tolist() == [0] * depth
         kernels.append(len(calls))
     assert kernels == [1, 1, 3, 3, 1]
 

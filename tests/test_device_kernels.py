@@ -1,7 +1,5 @@
 """Every variant of the device's manifests runs between guard words, and matches torch in float64."""
 
-import dataclasses
-import itertools
 import math
 
 import pytest
@@ -11,52 +9,9 @@ from support import FLOATS, OPS, check_compiled, check_on_device, random_tensor,
 from torch.utils._pytree import tree_map
 
 import torch_webgpu_ops as wg
-from torch_webgpu_ops.gpu.context import current_gpu
-from torch_webgpu_ops.gpu.native import Copy
 from torch_webgpu_ops.planner.catalog import builtin_manifest, builtin_ops
-from torch_webgpu_ops.planner.plan import Window
 
-pytestmark = pytest.mark.kernels
-GUARD, POISON = 1 << 14, 0xFF
-
-
-@pytest.fixture(autouse=True)
-def _between_guards(monkeypatch):
-    """Each pass runs on copies of its windows, with poison before and after them."""
-    gpu = current_gpu()
-    bind_under, guarded = gpu.kernels.bind_under, []
-
-    def run_pass(plan, step, handles):
-        windows = [item for item in step.bindings if isinstance(item, Window)]
-        images = [torch.full((2 * GUARD + window.size,), POISON, dtype=torch.uint8) for window in windows]
-        copies = [gpu.pool.acquire(len(image)) for image in images]
-        for window, image, copy in zip(windows, images, copies, strict=True):
-            gpu.staging.upload(image, copy.handle)
-            gpu.stream.submit(Copy(handles[window.tensor], window.start, copy.handle, GUARD, window.size))
-        places = itertools.count()
-        moved = [
-            Window(next(places), b.writable, GUARD, b.size) if isinstance(b, Window) else b
-            for b in step.bindings
-        ]
-        alone = dataclasses.replace(plan, passes=(dataclasses.replace(step, bindings=tuple(moved)),))
-        gpu.stream.enqueue(bind_under((), [(alone, [copy.handle for copy in copies])]))
-        for window, image, copy in zip(windows, images, copies, strict=True):
-            if window.writable:
-                gpu.stream.submit(Copy(copy.handle, GUARD, handles[window.tensor], window.start, window.size))
-                gpu.staging.download([(copy.handle, 0, image)])
-                assert bool((image[:GUARD] == POISON).all() and (image[-GUARD:] == POISON).all())
-
-    def run_now(key, plans):
-        for plan, handles in plans:
-            for step in plan.passes:
-                run_pass(plan, step, handles)
-                guarded.append(step)
-        return []
-
-    gpu.kernels.forget_buffers()  # What an earlier test bound would run without guards.
-    monkeypatch.setattr(gpu.kernels, "bind_under", run_now)
-    yield
-    assert guarded, "no pass ran between guards"
+pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("between_guards")]
 
 
 def attend(**options):

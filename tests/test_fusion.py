@@ -66,7 +66,7 @@ class TestForward:
         def attend(query, key):
             return F.scaled_dot_product_attention(query, key.repeat(1, 3, 1, 1), key.repeat(1, 3, 1, 1))
 
-        assert ran(attend, (2, 6, 1, 8), (2, 2, 5, 8))[-2:] == ["elementwise", "attention"]
+        assert ran(attend, (2, 6, 1, 8), (2, 2, 5, 8))[-1] == "attention"
 
 
 class TestInPlace:
@@ -87,7 +87,7 @@ class TestInPlace:
         assert "fused_matmul" in ran(update, (9, 4), torch.tensor([3]), (1, 4))
 
 
-class TestEpilogue:
+class TestOutputPorts:
     def test_bias_activation_and_residual_join_the_product(self):
         assert ran(lambda x, w, b: F.silu(x @ w + b) + x, (2, 5, 8), (8, 8), (8,)) == ["fused_matmul"]
 

@@ -1,6 +1,6 @@
 """Dawn runs without bounds checks, so every kernel must keep to its tensors by itself."""
 
-import dataclasses
+import functools
 
 import oracles
 import pytest
@@ -10,9 +10,8 @@ from support import ops, require_variant, variants_of
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.planner.catalog import builtin_manifest
-from torch_webgpu_ops.planner.plan import Window
-from torch_webgpu_ops.runtime import execute
-from torch_webgpu_ops.runtime.planning import torch_dtype
+from torch_webgpu_ops.runtime import executor
+from torch_webgpu_ops.runtime.transfers import Transfer
 
 pytestmark = pytest.mark.kernels
 
@@ -20,39 +19,42 @@ GUARD = 1 << 16
 POISON = 0xFF  # NaN in every float type, so it survives even a product with zero.
 
 
-def behind_guard(binding):
-    return (
-        dataclasses.replace(binding, start=binding.start + GUARD) if isinstance(binding, Window) else binding
-    )
-
-
-def run_between_guards(gpu, plan, tensors):
-    """Stands in for the usual round trip, with poison up to each tensor's first and last byte."""
-    passes = [dataclasses.replace(p, bindings=tuple(map(behind_guard, p.bindings))) for p in plan.passes]
-    images, buffers = {}, {}
-    for index, layout in enumerate(plan.tensors):
-        if layout is not None:
-            dtype = torch_dtype(layout.dtype)
-            image = torch.full((2 * GUARD + layout.span * dtype.itemsize,), POISON, dtype=torch.uint8)
-            content = image[GUARD:-GUARD].view(dtype).as_strided(layout.shape, layout.strides)
-            if index < len(plan.inputs):
-                content.copy_(tensors[index])
-            images[index], buffers[index] = (image, content), gpu.pool.acquire(image.nbytes)
-            gpu.staging.upload(image, buffers[index].handle)
-    handles = [buffers[index].handle if index in buffers else None for index in range(len(plan.tensors))]
-    gpu.stream.enqueue(gpu.kernels.bind(dataclasses.replace(plan, passes=tuple(passes)), handles))
-    gpu.staging.download([(handles[index], 0, image) for index, (image, _) in images.items()])
-    for image, _ in images.values():
+def run_between_guards(guarded, gpu, call, table, tensors):
+    """Stands in for the executor, with poison up to each tensor's first and last byte."""
+    steps = [step for stage in call.stages for step in stage]
+    transfers = {step.staged.slot: step for step in steps if isinstance(step, Transfer)}
+    images, contents, buffers = {}, {}, {}
+    for place, size in enumerate(call.scratch, len(table)):
+        images[place] = torch.full((2 * GUARD + size,), POISON, dtype=torch.uint8)
+        if place in transfers:
+            is_upload, part, staged = transfers[place]
+            content = images[place][GUARD:-GUARD].view(tensors[part.slot].dtype)
+            contents[place] = content.as_strided(staged.shape, staged.strides)
+            if is_upload:
+                contents[place].copy_(tensors[part.slot])
+        buffers[place] = gpu.pool.acquire(images[place].nbytes)
+        gpu.staging.upload(images[place], buffers[place].handle)
+    handles = {place: buffer.handle for place, buffer in buffers.items()}
+    for launch in (step for step in steps if not isinstance(step, Transfer)):
+        windows = tuple(window._replace(start=window.start + GUARD) for window in launch.windows)
+        gpu.stream.enqueue([gpu.kernels.bind(launch._replace(windows=windows), handles)])
+    gpu.staging.download([(handles[place], 0, image) for place, image in images.items()])
+    for image in images.values():
         assert bool((image[:GUARD] == POISON).all() and (image[-GUARD:] == POISON).all())
-    return [images[len(plan.inputs) + index][1].clone() for index in range(len(plan.outputs))]
+    for place, (is_upload, part, _) in transfers.items():
+        if not is_upload:
+            tensors[part.slot].copy_(contents[place])
+    guarded.append(call)
 
 
 @pytest.mark.parametrize(("op", "variant"), variants_of(builtin_manifest))
 def test_no_kernel_writes_outside_its_output_or_uses_what_is_outside_its_inputs(op, variant, monkeypatch):
     require_variant(variant)
-    monkeypatch.setattr(execute, "run_on_host_tensors", run_between_guards)
+    guarded = []
+    monkeypatch.setattr(executor, "run", functools.partial(run_between_guards, guarded))
     with wg.options(variant=variant.id), wg.trace() as calls:
         for args, kwargs in getattr(samples, op)():
             if wg.explain(op, *args, **kwargs).variant:
                 getattr(oracles, f"check_{op}")(getattr(ops, op)(*args, **kwargs), *args, **kwargs)
     assert {call.variant for call in calls} == {variant.id}
+    assert len(guarded) == len(calls)

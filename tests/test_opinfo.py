@@ -21,13 +21,14 @@ COMPOSED = set(
     """
     conv1d conv2d conv3d contiguous cross_entropy einsum getitem grid_sample group_norm layer_norm
     linear matmul nll_loss normalize batch_norm scaled_dot_product_attention to vector_norm
+    interpolate upsample_nearest upsample_bilinear
     """.split()
 )
 # The calls of lowered ops that docs/device.md lists as having no kernel.
 KNOWN_GAPS = re.compile(
     "float64|complex|float8|exact remainder|computes power in|kernels take f|transposed or empty"
     "|only the data tells|aten.(scatter|round).*no kernel|bernoulli|dropout|renorm|rows? (is|are) empty"
-    "|fractional bounds|linspace|own statistics|by frequency|_linalg_svd"
+    "|fractional bounds|linspace|own statistics|by frequency|_linalg_svd|adaptive_avg_pool|_aa"
 )
 
 

@@ -1,10 +1,11 @@
 """PyTorch on any GPU, through WebGPU. Importing this registers `torch.ops.webgpu.*` and touches no GPU."""
 
+from . import torch_private as _torch_private
 from .errors import NoVariantError, WebGPUError
 from .gpu import context as _context
 from .gpu.adapter import AdapterInfo as _AdapterInfo
 from .gpu.context import synchronize
-from .ops.registry import explain
+from .ops.explanation import explain
 from .ops.user_kernel import load_kernel
 from .runtime.settings import options, trace
 
@@ -28,6 +29,8 @@ def adapter_info() -> _AdapterInfo:
 
 def register_device() -> None:
     """From here on "webgpu" is a torch device. Safe to call twice."""
-    from .device.registration import register
+    _torch_private.require(_torch_private.DEVICE)
+    with _torch_private.needed_by(_torch_private.DEVICE):
+        from .device.registration import register
 
     register()

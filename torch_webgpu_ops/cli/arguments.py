@@ -11,6 +11,7 @@ import torch
 from ..errors import InvalidArgumentError
 from ..planner.document import unknown
 from ..planner.layout import DTYPES
+from ..torch_private import schema_of
 
 
 def add_call_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +55,7 @@ def _value(parameter: Any, word: str, default_dtype: str) -> Any:
 
 
 def parse_call(name: str, words: Sequence[str], default_dtype: str) -> tuple[list[Any], dict[str, Any]]:
-    parameters = {item.name: item for item in getattr(torch.ops.webgpu, name).default._schema.arguments}
+    parameters = {item.name: item for item in schema_of(getattr(torch.ops.webgpu, name).default).arguments}
     positional = [key for key, item in parameters.items() if not item.kwarg_only]
     bare = [word for word in words if "=" not in word]
     if len(bare) > len(positional):

@@ -16,14 +16,16 @@ from typing import Any
 
 from ..errors import InvalidArgumentError, NoAdapterError, NoVariantError
 from ..gpu.context import current_gpu
-from ..ops.registry import OPS, name_of
+from ..ops.registry import name_of
 from ..ops.user_kernel import load_kernel, signature_of
+from ..planner.call import Call
 from ..planner.layout import Layout
 from ..planner.loader import load_manifest
 from ..planner.manifest import Manifest
 from ..planner.profile import DeviceProfile
-from ..runtime.host import uploaded_layouts
-from ..runtime.planning import cached_plan
+from ..planner.selection import plan_call
+from ..runtime.custom_ops import OPS
+from ..runtime.tensors import dtype_name
 from .arguments import add_call_arguments, parse_call
 
 _Sample = tuple[tuple[Layout | None, ...], Mapping[str, Any]]
@@ -56,7 +58,8 @@ def _given_call(manifest: Manifest, args: argparse.Namespace) -> _Sample:
     name = name_of(load_kernel(manifest.path))
     positional, keywords = parse_call(name, args.arguments, args.dtype)
     request = OPS[name].request(*positional, **keywords)
-    return uploaded_layouts(manifest, request.tensors), request.attrs
+    layouts = (None if t is None else Layout.dense(dtype_name(t.dtype), t.shape) for t in request.tensors)
+    return tuple(layouts), request.attrs
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
@@ -70,9 +73,11 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     for variant, (layouts, attrs) in itertools.product(variants, samples):
         with contextlib.suppress(NoVariantError, InvalidArgumentError):
             if variants[variant].startswith("not"):
-                plan = cached_plan(manifest, gpu.profile if gpu else DeviceProfile(), layouts, attrs, variant)
-                for step in plan.passes if gpu else ():
-                    current_gpu().kernels.pipeline(step)
+                plan = plan_call(
+                    Call.fit(manifest, gpu.profile if gpu else DeviceProfile(), layouts, attrs), variant
+                )
+                for launch in plan.launches if gpu else ():
+                    current_gpu().kernels.pipeline(launch.shader)
                 variants[variant] = "compiles" if gpu else "renders; there is no adapter to compile it"
     return {"ok": True, "manifest": str(args.manifest), "name": manifest.name, "variants": variants}
 

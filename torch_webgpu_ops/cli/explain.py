@@ -12,9 +12,11 @@ from dataclasses import asdict
 from typing import Any
 
 from ..errors import InvalidArgumentError
-from ..ops.registry import OPS, explain, name_of
+from ..ops.explanation import explain
+from ..ops.registry import name_of
 from ..ops.user_kernel import load_kernel
 from ..planner.document import unknown
+from ..runtime.custom_ops import OPS
 from ..runtime.settings import options
 from .arguments import add_call_arguments, parse_call
 

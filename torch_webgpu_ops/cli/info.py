@@ -13,9 +13,9 @@ import torch
 from ..errors import WebGPUError
 from ..gpu.adapter import AdapterInfo, list_adapters
 from ..gpu.context import current_gpu
-from ..ops.registry import OPS
 from ..planner.catalog import builtin_manifest, builtin_ops
 from ..planner.selection import missing_requirement
+from ..runtime.custom_ops import OPS
 from ..runtime.settings import options
 
 
@@ -39,7 +39,7 @@ def _self_test() -> dict[str, str]:
     for name, (args, kwargs) in calls.items():
         try:
             with options(fallback="error"):
-                result = OPS[name].run(*args, **kwargs)
+                result = getattr(torch.ops.webgpu, name)(*args, **kwargs)
             torch.testing.assert_close(result, OPS[name].in_torch(*args, **kwargs), rtol=0, atol=1e-4)
             outcomes[name] = "ok"
         except (WebGPUError, AssertionError) as fault:

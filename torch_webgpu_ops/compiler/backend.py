@@ -6,11 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
-from torch.utils._pytree import tree_leaves
 
 from ..device.storage import is_on_device
+from ..torch_private import aot_autograd, make_boxed_func, tree_leaves
 from .graph import CompiledGraph
 
 

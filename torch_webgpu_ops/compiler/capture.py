@@ -1,31 +1,31 @@
-"""Lowers a run of graph nodes to steps, by joining the recordings that eager mode would make of each."""
+"""Lowers a run of graph nodes to one graph of steps, by joining what eager mode would record for each."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves, tree_map
 
 from ..device.storage import NAME
 from ..errors import NoVariantError
-from ..ir.step import Step
-from ..lowering.recorder import Recording, is_view, record, views_in
+from ..ir.graph import Graph
+from ..ir.view import View, views_in
+from ..lowering.random import draw_key
+from ..lowering.recorder import record
+from ..lowering.symbolic import for_torch
 from ..lowering.table import aten
-from ..planner.profile import DeviceProfile
-from ..runtime.schedule import plan_step
-from ..runtime.settings import Settings
+from ..planner.late import as_number, fingerprint
+from ..runtime.signature import CpuNumber
+from ..torch_private import OpOverload, schema_of, tree_leaves
 
-_MAX_RECORDINGS = 4096
-_recordings: dict[tuple[Any, ...], Recording] = {}
 # Our strides may differ from those that were traced, and in a functional graph a copy is as good as a view.
-STAND_INS: dict[Any, Any] = {
-    aten.view.default: aten.reshape.default,
-    aten._unsafe_view.default: aten.reshape.default,
-}
+RESHAPES: dict[Any, Any] = dict.fromkeys([aten.view.default, aten._unsafe_view.default], aten.reshape.default)
+
+
+class Foreign:
+    """An input that is neither a device tensor nor a number."""
 
 
 class Unrecordable(Exception):
@@ -35,32 +35,18 @@ class Unrecordable(Exception):
         self.node = node
 
 
-def is_number(value: Any) -> bool:
-    """A CPU tensor of no axes counts as one: torch lets it mix with tensors of any device."""
-    if isinstance(value, torch.Tensor):
-        return value.is_cpu and value.dim() == 0
-    return isinstance(value, int | float | None)
-
-
 class Capture:
-    def __init__(
-        self, given: Mapping[Node, Any], first_slot: int, profile: DeviceProfile, settings: Settings
-    ) -> None:
-        """`given` has a view for each device tensor. Storages are numbered on from `first_slot`."""
-        self.values = dict(given)
-        self.steps: list[Step] = []
-        self.sizes: dict[int, int] = {}
-        self._first_slot, self._profile, self._settings = first_slot, profile, settings
-        self._foreign = {node for node, value in given.items() if not is_view(value) and not is_number(value)}
+    def __init__(self, graph: Graph, given: Mapping[Node, Any]) -> None:
+        """`given` has a view for each device tensor."""
+        self.graph, self.values = graph, dict(given)
+        self._recordings: dict[Hashable, tuple[Graph, Any]] = {}  # The layers of a model repeat each other.
 
     def add(self, node: Node) -> None:
-        if not self._foreign.isdisjoint(node.all_input_nodes):
+        if node.target is draw_key or any(self.values[source] is Foreign for source in node.all_input_nodes):
             raise Unrecordable(node)
         args, kwargs = map_arg((node.args, node.kwargs), self.values.__getitem__)
         try:
-            self.values[node] = self._evaluate(
-                node, _plain(args), {key: _plain(v) for key, v in kwargs.items()}
-            )
+            self.values[node] = self._evaluate(node, _renamed(args), _renamed(kwargs))
         except NoVariantError:
             raise Unrecordable(node) from None
 
@@ -70,63 +56,41 @@ class Capture:
             return args[0][args[1]]
         if op is aten._assert_tensor_metadata.default:
             return None
+        if op is aten._local_scalar_dense.default and isinstance(args[0], CpuNumber):
+            return args[0].value
         if not views_in((args, kwargs)) and getattr(kwargs.get("device"), "type", None) != NAME:
-            if any(map(torch.is_tensor, tree_leaves(node.meta.get("val")))):
-                raise NoVariantError("it makes a tensor on the CPU")
-            return op(*args, **kwargs)  # Arithmetic on sizes.
-        if not isinstance(op, OpOverload) or (op._schema.is_mutable and not is_view(args[0])):
+            takes_tensors = any(isinstance(value, CpuNumber) for value in args)
+            if takes_tensors or any(map(torch.is_tensor, tree_leaves(node.meta.get("val")))):
+                raise NoVariantError("it works on the CPU")
+            numbers = [list(map(for_torch, v)) if isinstance(v, list) else for_torch(v) for v in args]
+            return as_number(op(*numbers, **kwargs))  # Arithmetic on sizes.
+        if not isinstance(op, OpOverload) or (schema_of(op).is_mutable and not isinstance(args[0], View)):
             raise NoVariantError("it is no op on device tensors")
-        return self._splice(STAND_INS.get(op, op), args, kwargs)
+        return self._splice(RESHAPES.get(op, op), args, kwargs)
 
     def _splice(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        own = list(dict.fromkeys(view.slot for view in views_in((args, kwargs))))
-        recording = self._record(
-            op, *_renamed((args, kwargs), {slot: index for index, slot in enumerate(own)})
-        )
-        slots = dict(enumerate(own))
-        for slot, size in recording.sizes.items():
-            slots[slot] = self._first_slot + len(self.sizes)
-            self.sizes[slots[slot]] = size
-        self.steps += [step.renamed(slots) for step in recording.steps]
-        return _renamed(recording.results, slots)
+        slots = dict(enumerate(dict.fromkeys(view.slot for view in views_in((args, kwargs)))))
+        own, results = self._record(op, *_renamed((args, kwargs), {slot: at for at, slot in slots.items()}))
+        slots |= {slot: self.graph.add_storage(size) for slot, size in own.sizes.items()}
+        self.graph.steps += [step.renamed(slots) for step in own.steps]
+        return _renamed(results, slots)
 
-    def _record(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Recording:
-        profile, settings = self._profile, self._settings
-        numbers = [
-            (leaf.dtype, leaf.item())
-            for leaf in tree_leaves((args, kwargs), is_view)
-            if torch.is_tensor(leaf)
-        ]
-        key = (
-            op,
-            repr((args, kwargs, numbers)),
-            settings.catalog,
-            settings.variant,
-            profile,
-            torch.get_default_dtype(),
-        )
-        if key not in _recordings:
-            recording = record(op, args, kwargs, profile, settings)
-            for step in recording.steps:
-                plan_step(step, profile, settings)  # Raises if no variant takes it.
-            if len(_recordings) >= _MAX_RECORDINGS:
-                _recordings.clear()
-            _recordings[key] = recording
-        return _recordings[key]
+    def _record(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> tuple[Graph, Any]:
+        key, target = (op, fingerprint((args, kwargs))), self.graph.target
+        if key not in self._recordings:
+            graph, results = record(op, args, kwargs, target)
+            for step in graph.steps:
+                target.plan(step)  # Raises if no variant takes it.
+            self._recordings[key] = graph, results
+        return self._recordings[key]
 
 
-def _plain(value: Any) -> Any:
-    """Without FX's own kinds of list."""
-    return (
-        [_plain(item) for item in value]
-        if isinstance(value, Sequence) and not isinstance(value, str) and not is_view(value)
-        else value
-    )
-
-
-def _renamed(values: Any, slots: Mapping[int, int]) -> Any:
-    return tree_map(
-        lambda value: value._replace(slot=slots[value.slot]) if is_view(value) else value,
-        values,
-        is_leaf=is_view,
-    )
+def _renamed(value: Any, slots: Mapping[int, int] | None = None) -> Any:
+    """With plain lists and dicts in place of FX's own."""
+    if isinstance(value, View):
+        return value._replace(slot=slots[value.slot]) if slots else value
+    if isinstance(value, Mapping):
+        return {key: _renamed(item, slots) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | CpuNumber):
+        return [_renamed(item, slots) for item in value]
+    return value

@@ -1,16 +1,16 @@
 """A compiled ATen graph: replayed segments, and between them the nodes that must run by themselves."""
 
+import copy
 import operator
 from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.fx.node import map_arg
 
-from ..device.storage import is_on_device
-from .capture import STAND_INS, Unrecordable
+from .capture import RESHAPES, Unrecordable
 from .hoist import host_work_first
+from .seeds import key_random_ops
 from .segment import Segment
 
 
@@ -25,7 +25,8 @@ class _Piece:
 
 class CompiledGraph:
     def __init__(self, module: GraphModule) -> None:
-        graph = module.graph
+        graph = copy.deepcopy(module.graph)
+        key_random_ops(graph)
         self._arguments = graph.find_nodes(op="placeholder")
         self._constants = {
             node: operator.attrgetter(node.target)(module) for node in graph.find_nodes(op="get_attr")
@@ -46,12 +47,7 @@ class CompiledGraph:
         )
         outputs = [node for node in nodes if self._last_use(node) >= places.stop]
         spent = [node for node in inputs if node in self._places and self._last_use(node) < places.stop]
-        traced: list[Any] = [node.meta.get("val") for node in inputs]
-        # An empty tensor has no address to tell it by.
-        is_static = (
-            all(map(is_on_device, traced)) and not has_free_symbols(traced) and all(t.numel() for t in traced)
-        )
-        segment = Segment(nodes, inputs, outputs, is_static) if is_replayed else None
+        segment = Segment(nodes, inputs, outputs) if is_replayed else None
         return [_Piece(places, inputs, outputs, spent, segment)] if nodes else []
 
     def __call__(self, *args: Any) -> Any:
@@ -84,7 +80,7 @@ class CompiledGraph:
     def _run_eagerly(self, place: int, values: dict[Node, Any]) -> None:
         node = self._nodes[place]
         args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-        values[node] = STAND_INS.get(node.target, node.target)(*args, **kwargs)
+        values[node] = RESHAPES.get(node.target, node.target)(*args, **kwargs)
         for source in node.all_input_nodes:
             if self._last_use(source) == place:
                 del values[source]

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import torch
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from ..device.storage import is_on_device
+from ..lowering.random import draw_key
+from ..torch_private import tree_leaves
 
 
 def _makes_device_tensor(node: Node) -> bool:
@@ -20,12 +21,17 @@ def _is_upload(node: Node) -> bool:
 
 def host_work_first(nodes: Sequence[Node]) -> list[Node]:
     """The graph is functional but for its last nodes, so only random ops and those must keep their order."""
-    later = set(nodes)
-    early = []
+    later, early = set(nodes), []
+    may_draw = True  # Until a random op stays behind, which a later key must not overtake.
     for node in nodes:
         is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
         is_free = later.isdisjoint(node.all_input_nodes) and not is_random and not node.is_impure()
-        if is_free and (_is_upload(node) or not _makes_device_tensor(node)):
+        may_draw = may_draw and not is_random
+        if (
+            may_draw
+            if node.target is draw_key
+            else is_free and (_is_upload(node) or not _makes_device_tensor(node))
+        ):
             early.append(node)
             later.remove(node)
     return early + [node for node in nodes if node in later]

@@ -1,117 +1,122 @@
-"""A run of graph nodes that replays as one program for each set of input layouts."""
+"""A run of graph nodes that replays as one program."""
 
 import itertools
 import operator
-from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from ..device.eager import view_in
+from ..device.results import run_on_device
 from ..device.storage import buffer_of, is_on_device
-from ..gpu.context import Gpu, current_gpu
-from ..runtime.settings import Settings, current_settings
-from .capture import Capture, is_number
-from .program import Program
+from ..gpu.context import current_gpu
+from ..ir.graph import Graph
+from ..runtime.program import Call
+from ..runtime.program_cache import find, make
+from ..runtime.settings import current_settings
+from ..runtime.signature import Signature, describe, describe_tensor
+from .capture import Capture, Foreign
 
-MAX_PROGRAMS = 32
-_HOLDING_SCRATCH = 2  # How many of the latest keep their buffers.
-# Recording a long graph costs more than several eager runs of it. So where every call has new sizes, as
-# with a growing cache, sizes are recorded only when they come a second time.
-_LONG_GRAPH, _MAX_MISSES = 1000, 2
+# Making a long graph's program costs more than several eager runs of it. So if call after call fits none of
+# those that there are, another is made only for numbers that come a second time.
+_LONG_GRAPH, _MAX_MISSES = 1000, 4
 
 
-def _describe(value: Any) -> Any:
+def _is_static(node: Node) -> bool:
+    """Whether torch's guards keep its layout for as long as its address stays. An empty tensor has none."""
+    traced: Any = node.meta.get("val")
+    return is_on_device(traced) and not has_free_symbols(traced) and traced.numel() > 0
+
+
+def _describe(value: Any, index: int) -> Signature:
     if is_on_device(value):
-        return value.dtype, value.shape, value.stride(), value.storage_offset()
-    if isinstance(value, torch.Tensor) and is_number(value):
-        return value.dtype, repr(value.item())
-    return repr(value) if is_number(value) else type(value)
+        return describe_tensor(value, index, value.storage_offset())
+    is_cpu_number = isinstance(value, torch.Tensor) and value.is_cpu and value.dim() == 0
+    tokens: list[Any] = []
+    describe([value if is_cpu_number or isinstance(value, int | float | None) else Foreign], tokens, [])
+    return tuple(tokens)
 
 
 class Segment:
-    def __init__(
-        self, nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node], is_static: bool
-    ) -> None:
-        """If `is_static`, torch's guards keep the layout of a tensor whose address stays the same."""
-        self._nodes, self._inputs, self._outputs, self._is_static = nodes, inputs, outputs, is_static
-        self._programs: OrderedDict[tuple[Any, ...], Program | None] = OrderedDict()
-        self._misses = 0
+    def __init__(self, nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
+        self._nodes, self._inputs, self._outputs = nodes, inputs, outputs
+        self._is_static = list(map(_is_static, inputs))
+        self._static = [index for index, is_static in enumerate(self._is_static) if is_static]
+        self._dynamic = [index for index, is_static in enumerate(self._is_static) if not is_static]
+        self._token = object()  # It stands for this segment in the cache, which must not keep it alive.
+        self._misses, self._passed_over = 0, deque[Signature](maxlen=32)
         self._forget()
 
     def _forget(self) -> None:
         """Of the last call."""
-        self._addresses: list[int | None] = [None] * len(self._inputs)
-        self._layouts: list[Any] = [None] * len(self._inputs)
+        self._addresses: list[int | None] = [None] * len(self._static)
+        self._layouts: list[Signature] = [()] * len(self._inputs)
         self._handles: list[Any] = [None] * len(self._inputs)
         self._owners = [0] * len(self._inputs)  # The handles' ids, which compare faster.
-        self._context: tuple[Any, ...] = ()
-        self._program: Program | None = None
+        self._context: Signature = ()
+        self._call: Call | None = None
 
     def run(self, values: Sequence[Any]) -> list[Any] | None:
         """None if the nodes should run one by one this time. Raises Unrecordable."""
         gpu, settings = current_gpu(), current_settings()
         with gpu.lock:
             try:
-                program = self._program_for(values, gpu, settings)
+                call = self._call_for(values, (self._token, settings.catalog, settings.variant, gpu.profile))
             except BaseException:
                 self._forget()
                 raise
-            if program is None or self._writes_to_an_alias(program):
+            if call is None or self._writes_to_an_alias(call.program.written_inputs):
                 return None
-            results = program.run(gpu, values, self._handles)
-        program.schedule.announce(settings)
+            results = run_on_device(gpu, call, self._handles.copy(), values, owner=self)
+        settings.announce(call.program.kernels)
         return results
 
-    def _writes_to_an_alias(self, program: Program) -> bool:
+    def _writes_to_an_alias(self, written: Sequence[int]) -> bool:
         """Fusion took each input for a storage of its own."""
         owners = self._owners
-        if not program.written_inputs or len(set(owners)) == len(owners):
+        if not written or len(set(owners)) == len(owners):
             return False
-        return any(owners.count(owners[index]) > 1 for index in program.written_inputs)
+        return any(owners.count(owners[index]) > 1 for index in written)
 
-    def _program_for(self, values: Sequence[Any], gpu: Gpu, settings: Settings) -> Program | None:
-        changed: Iterable[int] = range(len(values))
-        if self._is_static:
-            last, self._addresses = self._addresses, list(map(torch.Tensor.data_ptr, values))
-            changed = itertools.compress(changed, map(operator.ne, self._addresses, last))
-        context = (settings.catalog, settings.variant, gpu.profile)
+    def _call_for(self, values: Sequence[Any], context: Signature) -> Call | None:
+        last = self._addresses
+        self._addresses = list(map(torch.Tensor.data_ptr, itertools.compress(values, self._is_static)))
         is_same = context == self._context
-        for index in changed:
-            value, layout = values[index], _describe(values[index])
+        for index in (
+            *itertools.compress(self._static, map(operator.ne, self._addresses, last)),
+            *self._dynamic,
+        ):
+            value, layout = values[index], _describe(values[index], index)
             is_same = is_same and layout == self._layouts[index]
             self._layouts[index] = layout
             self._handles[index] = buffer_of(value).handle if is_on_device(value) else None
-            self._owners[index] = id(self._handles[index])
-        if is_same and self._program:
+            self._owners[index] = id(self._handles[index]) if is_on_device(value) else index
+        if is_same and self._call:
             self._misses = 0
         else:
-            self._context, self._program = (
+            self._context, self._call = (
                 context,
-                self._look_up((*context, *self._layouts), values, gpu, settings),
+                self._look_up(tuple(itertools.chain(context, *self._layouts))),
             )
-        return self._program
+        return self._call
 
-    def _look_up(
-        self, key: tuple[Any, ...], values: Sequence[Any], gpu: Gpu, settings: Settings
-    ) -> Program | None:
-        is_new = key not in self._programs
-        self._misses = self._misses + 1 if is_new else 0
-        program = self._programs.pop(key, None)
-        if program is None and (len(self._nodes) < _LONG_GRAPH or self._misses <= _MAX_MISSES):
-            program = self._record(values, gpu, settings)
-        self._programs[key] = program
-        for older in list(filter(None, self._programs.values()))[:-_HOLDING_SCRATCH]:
-            gpu.kernels.retained.pop(older, None)
-        if len(self._programs) > MAX_PROGRAMS:
-            self._programs.popitem(last=False)
-        return program
+    def _look_up(self, signature: Signature) -> Call | None:
+        call = find(signature)
+        self._misses = 0 if call else self._misses + 1
+        if call is None:
+            is_too_dear = len(self._nodes) >= _LONG_GRAPH and self._misses > _MAX_MISSES
+            if is_too_dear and signature not in self._passed_over:
+                self._passed_over.append(signature)
+                return None
+            call = make(signature, self._lower)
+        return None if isinstance(call, str) else call
 
-    def _record(self, values: Sequence[Any], gpu: Gpu, settings: Settings) -> Program:
-        views = (view_in(value, slot) if is_on_device(value) else value for slot, value in enumerate(values))
-        capture = Capture(dict(zip(self._inputs, views, strict=True)), len(values), gpu.profile, settings)
+    def _lower(self, values: list[Any]) -> tuple[Graph, list[Any]]:
+        graph = Graph(current_settings().target(current_gpu().profile), len(values))
+        capture = Capture(graph, dict(zip(self._inputs, values, strict=True)))
         for node in self._nodes:
             capture.add(node)
-        return Program(capture, len(values), [capture.values[node] for node in self._outputs], gpu, settings)
+        return graph, [capture.values[node] for node in self._outputs]

@@ -2,6 +2,7 @@
 
 from ..lowering.table import aten
 from ..ops.autocast import RULES, autocast_kernel, in_float32, in_half
+from ..runtime.opaque import OpaqueWhenCalled
 from .storage import NAME
 
 KEY = "AutocastPrivateUse1"
@@ -14,4 +15,4 @@ _RULES = {
     aten.log_softmax.int: in_float32,
     **RULES,
 }
-KERNELS = {op: autocast_kernel(op, rule, NAME) for op, rule in _RULES.items()}
+KERNELS = {op: OpaqueWhenCalled(autocast_kernel, op, rule, NAME) for op, rule in _RULES.items()}

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from .. import torch_private
+
 _lock = threading.RLock()  # Compiled autograd is switched on for the whole process.
 
 
@@ -22,7 +24,7 @@ def _reaches(roots: Sequence[Any], kind: str) -> bool:
     nodes = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
     seen = {None, *nodes}
     for node in filter(None, nodes):
-        if any(gradient.device.type == kind for gradient in node._input_metadata):
+        if any(gradient.device.type == kind for gradient in torch_private.gradients_into(node)):
             return True
         fresh = {following for following, _ in node.next_functions} - seen
         seen |= fresh
@@ -31,11 +33,9 @@ def _reaches(roots: Sequence[Any], kind: str) -> bool:
 
 
 def _run_without_streams(backward: Callable[[], Any], kind: str) -> Any:
-    from torch._dynamo import compiled_autograd  # It takes seconds to import.
-
     getattr(torch, kind).synchronize()  # The engine would have waited for the streams of the forward pass.
     try:
-        with _lock, compiled_autograd._enable(lambda graph: graph):
+        with _lock, torch_private.compiled_autograd(lambda graph: graph):
             return backward()
     except NotImplementedError as refusal:
         refusal.add_note(
@@ -47,7 +47,7 @@ def _run_without_streams(backward: Callable[[], Any], kind: str) -> Any:
 
 def adapt_engine(displaced: str | None) -> None:
     """`displaced` is the process's accelerator until now, such as "cuda"."""
-    engine = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+    engine = torch_private.run_backward
 
     @functools.wraps(engine)
     def run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
@@ -58,4 +58,4 @@ def adapt_engine(displaced: str | None) -> None:
                 return _run_without_streams(backward, displaced)
             return backward()
 
-    torch.autograd._engine_run_backward = run_backward  # type: ignore[attr-defined, assignment]
+    torch_private.replace("run_backward", run_backward)

@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map
 
 from ..errors import NoVariantError
 from ..lowering.recorder import op_name
-from ..ops.registry import OPS
-from ..runtime.fallback import permit_fallback, refuse_if_forced
+from ..runtime.custom_ops import OPS
+from ..runtime.fallback import permit_fallback, refuse_if_forced, require_reference
 from ..runtime.settings import current_settings
+from ..torch_private import OpOverload, SchemaInfo, schema_of, tree_leaves, tree_map
 from .storage import NAME, is_on_device, names_another_device, span
 from .transfer import read_bytes, upload, with_flags_of, write_bytes
 
@@ -48,13 +47,13 @@ class _Mirror:
 @functools.cache
 def _written_names(op: OpOverload) -> list[str]:
     """Batch norm's schemas do not say that it changes its running statistics, but this knows."""
-    info = torch._C._SchemaInfo(op._schema)  # type: ignore[attr-defined]
-    return [argument.name for argument in op._schema.arguments if info.is_mutable(argument.name)]
+    info = SchemaInfo(schema_of(op))
+    return [argument.name for argument in schema_of(op).arguments if info.is_mutable(argument.name)]
 
 
 def written_tensors(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
     named = {
-        argument.name: value for argument, value in zip(op._schema.arguments, args, strict=False)
+        argument.name: value for argument, value in zip(schema_of(op).arguments, args, strict=False)
     } | dict(kwargs)
     return [
         value
@@ -67,8 +66,7 @@ def run_on_cpu(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], r
     settings, name = current_settings(), op_name(op)
     if name in OPS:
         refuse_if_forced(name, reason, settings)
-        if OPS[name].reference is None:
-            raise NoVariantError(f"{name}: no kernel takes this call, and torch has no such op: {reason}")
+        require_reference(OPS[name], reason)
     tensors = {id(value): value for value in tree_leaves((args, kwargs)) if is_on_device(value)}
     by_storage = defaultdict(list)
     for tensor in tensors.values():
@@ -108,3 +106,9 @@ def run_on_cpu(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], r
         return originals[id(value)] if id(value) in originals else upload(value)
 
     return tree_map(on_device, results)
+
+
+def histogram(values: torch.Tensor, *args: Any) -> torch.Tensor:
+    """Libraries count integers on every device but the CPU, which cannot."""
+    wide = values if values.is_floating_point() else values.double()
+    return torch.histc(wide.detach(), *args, out=wide.new_empty(0)).to(values.dtype)

@@ -4,17 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import InvalidArgumentError
+from ..lowering.random import draw_key
 from ..lowering.table import aten, functional_twin, out_names
-from ..ops.registry import Op
+from ..runtime.custom_ops import Op
 from ..runtime.opaque import opaque
-from . import eager
+from ..runtime.tensors import view_in
+from ..torch_private import OpOverload, general_kernel, schema_of, tree_leaves, tree_map_only
 from .cpu_fallback import run_on_cpu
+from .eager import Eager
 from .overlap import check_overlap
-from .storage import is_on_device, names_another_device
+from .storage import buffer_of, is_on_device, names_another_device
 from .transfer import download, upload
 
 Kernel = Callable[..., Any]
@@ -28,9 +29,11 @@ def _on_device(values: Any) -> Any:
 
 
 def lowered(op: OpOverload) -> Kernel:
+    run = Eager(op).run
+
     @opaque
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        return eager.run(op, args, kwargs)
+        return run(args, kwargs)
 
     @opaque
     def indexing(tensor: torch.Tensor, *args: Any) -> Any:
@@ -38,19 +41,23 @@ def lowered(op: OpOverload) -> Kernel:
             raise InvalidArgumentError(
                 f"{op}: the tensor is on {tensor.device}, so its indices must be there too"
             )
-        return eager.run(op, (tensor, *_on_device(args)), {})
+        return run((tensor, *_on_device(args)), {})
 
     @opaque
     def factory(*args: Any, **kwargs: Any) -> Any:
         if names_another_device(kwargs):  # Of a device tensor it needs only the shape.
-            return op._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
-        return eager.run(op, args, kwargs)
+            return general_kernel(op)(*args, **kwargs)
+        return run(args, kwargs)
 
     if out_names(op):
         return _with_out(op)
-    if any(argument.name == "device" for argument in op._schema.arguments):
+    if any(argument.name == "device" for argument in schema_of(op).arguments):
         return factory
     return indexing if op.overloadpacket in _TAKE_CPU_INDICES else kernel
+
+
+def _as_view(tensor: torch.Tensor) -> Any:
+    return view_in(tensor, id(buffer_of(tensor))) if is_on_device(tensor) else None
 
 
 def _with_out(op: OpOverload) -> Kernel:
@@ -67,7 +74,7 @@ def _with_out(op: OpOverload) -> Kernel:
             is_cast = torch.Tag.pointwise in op.tags and torch.can_cast(result.dtype, out.dtype)
             if out.dtype != result.dtype and not is_cast:
                 return run_on_cpu(op, args, kwargs, "`out` has another dtype than the result")
-            check_overlap(op, out, args)
+            check_overlap(op, _as_view(out), tree_map_only(torch.Tensor, _as_view, args))
         for out, result in zip(outs, results, strict=True):
             out.resize_(result.shape).copy_(result)
         return outs[0] if len(outs) == 1 else tuple(outs)
@@ -76,29 +83,30 @@ def _with_out(op: OpOverload) -> Kernel:
 
 
 def random(op: OpOverload, keyed: OpOverload) -> Kernel:
+    run = Eager(keyed).run
+
     @opaque
     def kernel(out: torch.Tensor, *options: Any, generator: torch.Generator | None = None) -> Any:
         def fall_back(*call: Any) -> Any:
             return run_on_cpu(op, (out, *options), {"generator": generator}, reason=call[-1])
 
-        key = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)
-        return eager.run(keyed, (out, upload(key), *options), {}, fall_back)
+        return run((out, draw_key(generator), *options), {}, fall_back)
 
     return kernel
 
 
 def custom(op: Op) -> Kernel:
     """Its tensors may be on either side. The result lives where the first one does."""
-    overload = getattr(torch.ops.webgpu, op.name).default
+    run = Eager(getattr(torch.ops.webgpu, op.name).default).run
 
     @opaque
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if all(is_on_device(value) for value in args if isinstance(value, torch.Tensor)):
-            return eager.run(overload, args, kwargs)
+            return run(args, kwargs)
         request = op.request(*args, **kwargs)
         if op.check_values:
             op.check_values(request)
-        results = eager.run(overload, _on_device(args), kwargs)
+        results = run(_on_device(args), kwargs)
         return results if is_on_device(args[0]) else tree_map_only(torch.Tensor, download, results)
 
     return kernel

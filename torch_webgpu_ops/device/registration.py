@@ -5,20 +5,25 @@ import threading
 from typing import Any
 
 import torch
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from .. import torch_private
 from ..errors import WebGPUError
-from ..lowering import random, whole
+from ..lowering import random
+from ..lowering.decomposed import GRADIENTS
+from ..lowering.stand_ins import STAND_INS
 from ..lowering.table import LOWERINGS, aten, variants
-from ..ops.registry import Op, for_each_op
+from ..runtime.custom_ops import Op, for_each_op
 from ..runtime.opaque import opaque
-from . import autocast, basics, composites, dispatch, module
+from . import allocation, autocast, copying, dispatch, module, queries, rnn_cells, views
 from .backward import adapt_engine
+from .cpu_fallback import histogram
 from .patches import apply_patches
 from .storage import NAME, Storage, as_bytes
 from .transfer import upload
 
 _KEY, _AUTOGRAD_KEY = "PrivateUse1", "AutogradPrivateUse1"
+# Torch's own definitions of these only call a kernel that the device is to bring. The CPU has them whole.
+_ONLY_ON_THE_CPU = [aten.convolution_backward.default, aten._convolution.default]
 _libraries: dict[str, torch.library.Library] = {}  # A registration lasts as long as its library.
 _lock = threading.Lock()
 
@@ -48,23 +53,29 @@ def register() -> None:
 
 
 def _register() -> None:
-    if (taken := torch._C._get_privateuse1_backend_name()) != "privateuseone":
+    if (taken := torch_private.outside_device_name()) != "privateuseone":
         raise WebGPUError(f"torch has room for one outside device, and {taken!r} has taken it")
     displaced = torch.accelerator.current_accelerator()
-    _setup_privateuseone_for_python_backend(NAME, module)
-    lowered = [op for op in LOWERINGS if op.namespace != "webgpu" and op not in random.KEYED.values()]
+    torch_private.set_up_device(NAME, module)
+    lowered = [op for op in LOWERINGS if op.namespace != "webgpu"]
     kernels = {
         op: dispatch.lowered(op) for op in {*lowered, *(other for op in lowered for other in variants(op))}
     }
-    kernels |= {op: functools.partial(dispatch.without_kernel, op) for op in composites.FOR_OTHER_BACK_ENDS}
+    kernels |= {op: functools.partial(dispatch.without_kernel, op) for op in _ONLY_ON_THE_CPU}
     kernels |= {op: dispatch.random(op, keyed) for op, keyed in random.KEYED.items()}
-    for op, kernel in (kernels | basics.KERNELS).items():
+    for op, kernel in (
+        kernels | allocation.KERNELS | copying.KERNELS | queries.KERNELS | views.KERNELS
+    ).items():
         _implement(op, kernel)
-    for op, kernel in (whole.KEPT_WHOLE | composites.KERNELS).items():
+    for op, kernel in (
+        STAND_INS | queries.OVERRIDES | rnn_cells.KERNELS | {aten.histc.default: histogram}
+    ).items():
         _implement(op, kernel)
         _implement(op, kernel, _AUTOGRAD_KEY)
+    for op, kernel in GRADIENTS.items():
+        _implement(op, kernel, _AUTOGRAD_KEY)
     if torch.backends.cuda.is_built():
-        _implement(aten._pin_memory.default, composites.pin_for_cuda, "CPU")
+        _implement(aten._pin_memory.default, copying.pin_for_cuda, "CPU")
     for_each_op(_implement_custom)
     _library("_").fallback(dispatch.without_kernel, _KEY)
     _library("_").fallback(torch.library.fallthrough_kernel, autocast.KEY)

@@ -1,7 +1,4 @@
-"""Device tensors: ordinary torch tensors whose storage holds a pooled buffer and no host memory.
-
-Making them takes private functions of torch's.
-"""
+"""Device tensors: ordinary torch tensors whose storage holds a pooled buffer and no host memory."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,14 +7,12 @@ import torch
 
 from ..gpu.context import current_gpu
 from ..gpu.pool import Buffer
+from ..torch_private import cpu_kernel, new_storage, new_tensor
 
 NAME = "webgpu"
 Storage = Any  # A torch.UntypedStorage with the attribute `buffer`.
 _DEVICE = torch.device("privateuseone", 0)
-_CPU_KEYS = torch.DispatchKeySet(torch.DispatchKey.CPU)
-_point = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
-_new_tensor = torch._C._acc.create_empty_tensor  # type: ignore[attr-defined]
-_new_storage = torch._C._construct_storage_from_data_pointer
+point = cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)  # At a storage, an offset and a shape.
 # Torch and its users tell storages apart by address. These are never reused, and no process maps them.
 _next_address = [1 << 62]
 
@@ -26,7 +21,7 @@ def storage_of(buffer: Buffer, nbytes: int) -> Storage:
     """The caller holds the GPU's lock."""
     address = _next_address[0]
     _next_address[0] += buffer.size
-    storage: Storage = _new_storage(address, _DEVICE, nbytes)
+    storage: Storage = new_storage(address, _DEVICE, nbytes)
     storage.buffer = buffer
     return storage
 
@@ -37,30 +32,16 @@ def allocate(nbytes: int) -> Storage:
         return storage_of(gpu.pool.acquire(nbytes), nbytes)
 
 
-def point(
-    tensor: torch.Tensor, storage: Any, offset: int, shape: Sequence[int], strides: Sequence[int]
-) -> None:
-    _point(_CPU_KEYS, tensor, storage, offset, shape, strides)
-
-
-def tensor_on(
-    storage: Any, dtype: torch.dtype, placed: Sequence[Sequence[int]], offset: int = 0
-) -> torch.Tensor:
-    """`placed` is the shape and, unless they are the usual ones, the strides."""
-    tensor: torch.Tensor = _new_tensor((), dtype)
-    _point(_CPU_KEYS, tensor, storage, offset, *placed)
+def tensor_on(storage: Any, dtype: torch.dtype, offset: int, *layout: Sequence[int]) -> torch.Tensor:
+    """`layout` is the shape and, unless they are the usual ones, the strides."""
+    tensor: torch.Tensor = new_tensor((), dtype)
+    point(tensor, storage, offset, *layout)
     return tensor
-
-
-def placement(shape: Sequence[int], strides: Sequence[int]) -> tuple[Sequence[int], ...]:
-    """For `tensor_on`. Torch takes long to read a list, so the strides that it would choose are left out."""
-    is_usual = tuple(strides) == torch.empty(shape, device="meta").stride()
-    return (shape,) if is_usual else (shape, strides)
 
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     if storage.device == _DEVICE:
-        return tensor_on(storage, torch.uint8, ((storage.nbytes(),), (1,)))
+        return tensor_on(storage, torch.uint8, 0, (storage.nbytes(),))
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
@@ -86,4 +67,4 @@ def span(tensor: torch.Tensor) -> int:
 
 def empty_like(model: torch.Tensor) -> torch.Tensor:
     """With the very strides of a tensor from any device."""
-    return tensor_on(allocate(span(model) * model.itemsize), model.dtype, (model.shape, model.stride()))
+    return tensor_on(allocate(span(model) * model.itemsize), model.dtype, 0, model.shape, model.stride())

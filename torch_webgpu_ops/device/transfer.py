@@ -3,7 +3,9 @@
 import torch
 
 from ..gpu.context import current_gpu
-from ..runtime.host import empty_result, is_block
+from ..runtime.tensors import is_block
+from ..runtime.transfers import empty_result
+from ..torch_private import set_conj, set_neg
 from .storage import buffer_of, empty_like, span
 
 _WORD = 4
@@ -26,8 +28,8 @@ def write_bytes(tensor: torch.Tensor, first: int, data: torch.Tensor) -> None:
 
 def with_flags_of(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     """Torch marks a view as conjugated or negated, and leaves its bytes alone."""
-    torch._C._set_conj(tensor, model.is_conj())
-    torch._C._set_neg(tensor, model.is_neg())
+    set_conj(tensor, model.is_conj())
+    set_neg(tensor, model.is_neg())
     return tensor
 
 

@@ -13,6 +13,7 @@ from .native import Native
 from .pool import Pool
 from .staging import Staging
 from .stream import Stream
+from .uniforms import Uniforms
 
 _IDLE_LIMIT = 1 << 30
 _SOFTWARE_IDLE_LIMIT = 64 << 20  # A software adapter's buffers are host memory.
@@ -29,8 +30,9 @@ class Gpu:
             self.native = Native(adapter.backend, adapter.handle)
         except RuntimeError as fault:
             raise NoAdapterError(f"{adapter.info} did not start: {fault}") from None
-        self.stream = Stream(self.native)
-        self.kernels = Kernels(self.native)
+        uniforms = Uniforms(self.native)
+        self.stream = Stream(self.native, uniforms)
+        self.kernels = Kernels(self.native, uniforms)
         self.staging = Staging(self.native, self.stream)
         self.faults = Faults(self.native, self.staging)
         idle_limit = _SOFTWARE_IDLE_LIMIT if self.info.is_software else _IDLE_LIMIT

@@ -16,6 +16,7 @@ from .backends import Backend
 
 Handle = Any
 MAP_READ, MAP_WRITE, COPY_SRC, COPY_DST, UNIFORM, STORAGE = 0x1, 0x2, 0x4, 0x8, 0x40, 0x80
+DYNAMIC_UNIFORMS = 8  # A pipeline's first so many take their offsets at the dispatch. All devices allow that.
 _SPIN_SECONDS = 0.005  # Sleeping wakes late, which would dominate a short wait.
 
 
@@ -31,6 +32,7 @@ class Pipeline(NamedTuple):
 class Dispatch(NamedTuple):
     pipeline: Handle
     bind_group: Handle
+    offsets: tuple[int, ...]
     x: int
     y: int
     z: int
@@ -117,6 +119,9 @@ class Native:
         for index, (entry, kind) in enumerate(zip(entries, access, strict=True)):
             entry.binding, entry.visibility = index, self._backend.module.ShaderStage.COMPUTE
             entry.buffer.type = getattr(lib, f"WGPUBufferBindingType_{kind}")
+            entry.buffer.hasDynamicOffset = (
+                kind == "Uniform" and access[:index].count(kind) < DYNAMIC_UNIFORMS
+            )
         try:
             descriptor = ffi.new("WGPUShaderModuleDescriptor *", [ffi.addressof(wgsl.chain)])
             module = checked.wgpuDeviceCreateShaderModule(device, descriptor)
@@ -203,10 +208,10 @@ class Native:
         dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
         compute = lib.wgpuCommandEncoderBeginComputePass(encoder, null)
         current = None
-        for pipeline, group, x, y, z in dispatches:
+        for pipeline, group, offsets, x, y, z in dispatches:
             if pipeline is not current:
                 set_pipeline(compute, current := pipeline)
-            set_group(compute, 0, group, 0, null)
+            set_group(compute, 0, group, len(offsets), offsets or null)
             dispatch(compute, x, y, z)
         lib.wgpuComputePassEncoderEnd(compute)
         lib.wgpuComputePassEncoderRelease(compute)

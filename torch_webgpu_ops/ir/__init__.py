@@ -1,1 +1,1 @@
-"""Work on the device as pure data: what ATen ops are lowered to, and what fusion rewrites."""
+"""Work on the device as pure data: views, expressions and steps, their fusion, and their WGSL."""

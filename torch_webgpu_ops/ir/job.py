@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ..planner.functions import collapse
-from .node import Node, in_order
+from .node import Node, in_order, kind_of
 from .view import View
 
 
@@ -16,6 +16,15 @@ class Store:
     value: Node
     scatter: tuple[Node, ...] = ()  # How far an index moves the position, and whether it is in range.
     accumulates: bool = False
+
+    @classmethod
+    def of(
+        cls, view: View, value: Node, scatter: tuple[Node, ...] = (), accumulates: bool = False
+    ) -> "Store":
+        """The value is converted to the view's dtype."""
+        stored = value.cast("bool") if view.dtype == "bool" else value.as_kind(kind_of(view.dtype))
+        is_rounded_anyway = stored.op == "narrow" and stored.detail == view.dtype and not accumulates
+        return cls(view, stored.args[0] if is_rounded_anyway else stored, scatter, accumulates)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +78,12 @@ class Job:
         store, value = self.stores[0], self.stores[0].value
         is_plain = len(self.stores) == len(self.nodes) == 1 and not self.row_axes
         return is_plain and value.op == "load" and value.detail.dtype == store.view.dtype
+
+    @property
+    def fits_a_port(self) -> bool:
+        """Whether it is one plain expression: it reports no fault, and has no loop."""
+        is_plain = len(self.stores) == 1 and not self.row_axes and not self.stores[0].scatter
+        return is_plain and not any(node.op in ("checked", "quotient") for node in self.nodes)
 
     def is_per_row(self, view: View) -> bool:
         return self.row_axes > 0 and self.row_length != 1 and not any(view.steps[self.outer_axes :])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import NoVariantError
+from ..planner.late import as_number, as_numbers, traced
 from ..planner.layout import DTYPES
 from .view import NO_SLOT, View
 
@@ -43,7 +44,7 @@ class Node:
     narrow    its argument as the dtype in `detail` would hold it
     checked   its first argument, and the fault in `detail` is reported unless the second is true
     reduce    its first argument over the row, combined by the op in `detail`, starting from the second
-    given     the value that the surrounding kernel has computed
+    given     in a port: the value that the kernel stores
     """
 
     op: str
@@ -83,6 +84,10 @@ class Node:
         value = self.as_kind(kind_of(dtype))
         return value if dtype in _FULL_WIDTH else Node("narrow", value.kind, (value,), dtype)
 
+    def held_as(self, dtype: str) -> "Node":
+        """As `cast`, for a value that is fit to be stored, so that a bool is 0 or 1 already."""
+        return self if dtype == "bool" else self.cast(dtype)
+
     def choose(self, if_true: "Node | float", if_false: "Node | float") -> "Node":
         values = _alike(if_true, if_false)
         return Node("select", values[0].kind, (self, *values))
@@ -92,7 +97,7 @@ class Node:
 
 
 def constant(value: float, kind: str) -> Node:
-    return Node("constant", kind, detail=float(value) if kind == "f32" else int(value))
+    return Node("constant", kind, detail=traced(float if kind == "f32" else int)(as_number(value)))
 
 
 def load(view: View, moved_by: Node | None = None) -> Node:
@@ -105,7 +110,7 @@ def coordinate(shape: tuple[int, ...], axis: int) -> Node:
 
 
 def position(shape: tuple[int, ...], strides: tuple[int, ...]) -> Node:
-    return Node("position", "i32", detail=View(NO_SLOT, "int32", shape, strides))
+    return Node("position", "i32", detail=View(NO_SLOT, "int32", as_numbers(shape), as_numbers(strides)))
 
 
 def _alike(*values: Node | float) -> tuple[Node, ...]:

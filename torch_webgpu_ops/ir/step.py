@@ -8,8 +8,9 @@ from typing import Any
 from ..planner.layout import DTYPES
 from ..planner.profile import DeviceProfile
 from .job import Job
-from .view import FAULT_SLOT, View, window
+from .view import FAULT_SLOT, NO_SLOT, View, window
 
+UPLOAD, DOWNLOAD = "<upload>", "<download>"  # Steps that copy their one input, and have no manifest.
 MAX_PHASES = 3  # The passes that specs/reduce.json has for them.
 _MAX_NODES = 256  # Larger shaders take long to compile, and save little more.
 Buffers = dict[tuple[int, str], list[View]]
@@ -27,7 +28,7 @@ class Step:
     inputs: tuple[View | None, ...] = ()
     outputs: tuple[View, ...] = ()
     attrs: Mapping[str, Any] = field(default_factory=dict)
-    epilogue: Job | None = None  # What a hand-written kernel does to each result before it stores it.
+    ports: Mapping[int, Job] = field(default_factory=dict)  # What stands in for some of `tensors`.
     sources: tuple[str, ...] = ()  # The ATen ops that it comes from.
 
     @classmethod
@@ -40,18 +41,24 @@ class Step:
         return self.jobs[0] if len(self.jobs) == 1 else None
 
     @property
+    def is_transfer(self) -> bool:
+        return self.op in (UPLOAD, DOWNLOAD)
+
+    @property
     def running_jobs(self) -> tuple[Job, ...]:
-        if self.epilogue:
-            return (self.epilogue,)
-        return () if self.outputs else self.jobs
+        return tuple(self.ports.values()) if self.outputs else self.jobs
+
+    @property
+    def tensors(self) -> tuple[View | None, ...]:
+        return (*self.inputs, *self.outputs)
 
     @functools.cached_property
     def read_views(self) -> list[View]:
-        return [*filter(None, self.inputs), *(node.detail for job in self.running_jobs for node in job.loads)]
+        return _stored([*self.inputs, *(node.detail for job in self.running_jobs for node in job.loads)])
 
     @functools.cached_property
     def written_views(self) -> list[View]:
-        return list(self.outputs) or [store.view for job in self.jobs for store in job.stores]
+        return _stored([*self.outputs, *(store.view for job in self.running_jobs for store in job.stores)])
 
     @functools.cached_property
     def reads(self) -> frozenset[int]:
@@ -74,7 +81,7 @@ class Step:
             jobs=tuple(job.map_views(change) for job in self.jobs),
             inputs=tuple(view and change(view) for view in self.inputs),
             outputs=tuple(map(change, self.outputs)),
-            epilogue=self.epilogue and self.epilogue.map_views(change),
+            ports={index: job.map_views(change) for index, job in self.ports.items()},
         )
 
     def renamed(self, slots: Mapping[int, int]) -> "Step":
@@ -83,13 +90,14 @@ class Step:
     def fits(self, profile: DeviceProfile) -> bool:
         """Whether one dispatch on this device can do it."""
         jobs = self.running_jobs
-        buffers = bound_buffers(jobs)
-        largest = max((window_bytes(views) for views in buffers.values()), default=0)
+        groups = [[job] for job in jobs] if self.outputs else [list(jobs)]  # Each port binds its own.
+        buffers = [views for group in groups for views in bound_buffers(group).values()]
+        for_partial_sums = any(job.row_axes for job in jobs)
         return (
             not self._races()
-            and len(buffers) + len(self.inputs) + (self.op == "reduce")  # It may need one for partial sums.
+            and len(buffers) + len(_stored(self.tensors)) + for_partial_sums
             <= profile.limits["maxStorageBuffersPerShaderStage"]
-            and largest <= binding_limit(profile)
+            and all(window_bytes(views) <= binding_limit(profile) for views in buffers)
             and sum(len(job.nodes) for job in jobs) <= _MAX_NODES
             and all(len(job.phases) <= MAX_PHASES for job in jobs)
             # Long division is a loop, and within a row's it could pass Mesa 22's limit on iterations.
@@ -106,6 +114,10 @@ class Step:
         return any(unsafe_reads(job, self.writes) for job in self.jobs)
 
 
+def _stored(views: Iterable[View | None]) -> list[View]:
+    return [view for view in views if view and view.slot != NO_SLOT]
+
+
 def unsafe_reads(job: Job, written: frozenset[int]) -> set[View]:
     """Of a storage being written, a thread may read only the element that it writes itself."""
     own = [] if job.row_axes else [store.view for store in job.stores if not store.scatter]
@@ -118,7 +130,7 @@ def bound_buffers(jobs: Iterable[Job]) -> Buffers:
     buffers: Buffers = {}
     for job in jobs:
         faults = [View(FAULT_SLOT, "uint32", (), ())] * any(node.op == "checked" for node in job.nodes)
-        for view in (*(n.detail for n in job.loads), *(store.view for store in job.stores), *faults):
+        for view in _stored([*(n.detail for n in job.loads), *(store.view for store in job.stores), *faults]):
             buffers.setdefault((view.slot, view.dtype), []).append(view)
     return buffers
 

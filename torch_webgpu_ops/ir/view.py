@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ..planner.functions import largest, least
 from ..planner.layout import BINDING_ALIGNMENT, DTYPES, Layout
 
-NO_SLOT = -1  # A view of no storage counts positions.
+NO_SLOT = -1  # No storage: the view counts positions, is filled by a port, or is a result that is dropped.
 FAULT_SLOT = -2  # Where kernels report a bad index.
 
 
@@ -17,6 +18,10 @@ class View(NamedTuple):
     strides: tuple[int, ...]
     offset: int = 0
     reach: int = 0  # The most that an index from another tensor adds to a position.
+
+    def __hash__(self) -> int:
+        """Without its numbers, which hashing would pin if they are late."""
+        return hash((self.slot, self.dtype))
 
     @property
     def layout(self) -> Layout:
@@ -32,13 +37,15 @@ class View(NamedTuple):
         if 0 in self.shape:
             return self.offset, self.offset
         moves = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
-        first = self.offset + sum(move for move in moves if move < 0)
-        return first, first + sum(map(abs, moves)) + self.reach + 1
+        back = sum(move for move, stride in zip(moves, self.strides, strict=True) if stride < 0)
+        return self.offset + back, self.offset + sum(moves) - back + self.reach + 1
 
     @property
     def steps(self) -> tuple[int, ...]:
         """The strides, with 0 for axes of one element, whose strides mean nothing."""
-        return tuple(stride * (size != 1) for size, stride in zip(self.shape, self.strides, strict=True))
+        return tuple(
+            stride if size != 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)
+        )
 
     @property
     def memory_order(self) -> list[int]:
@@ -67,9 +74,9 @@ class View(NamedTuple):
         """True only if they share no element, as the parts of a concatenation do not."""
         if self.dtype != other.dtype or self.reach or other.reach or min((0, *self.steps, *other.steps)) < 0:
             return False
-        for period in {*self.steps, *other.steps, 2**62} - {0}:
+        for period in filter(None, (2**62, *self.steps, *other.steps)):
             (a, a_end), (b, b_end) = (view._within(period) for view in (self, other))
-            if max(a_end, b_end) <= period and (a_end <= b or b_end <= a):
+            if a_end <= period and b_end <= period and (a_end <= b or b_end <= a):
                 return True
         return False
 
@@ -78,9 +85,17 @@ class View(NamedTuple):
         return self._replace(strides=strides, offset=self.offset % period).extent
 
 
+def views_in(value: Any) -> list[View]:
+    """Among nested lists, tuples and the values of dicts."""
+    if isinstance(value, View):
+        return [value]
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return [view for item in items for view in views_in(item)]
+
+
 def window(views: Sequence[View]) -> Layout:
     """The stretch of their one storage that a binding must cover."""
     extents = [view.extent for view in views]
-    first = min(start for start, _ in extents)
+    first = least([start for start, _ in extents])
     first -= first % (BINDING_ALIGNMENT // DTYPES[views[0].dtype].itemsize)
-    return Layout(views[0].dtype, (max(end for _, end in extents) - first,), (1,), first)
+    return Layout(views[0].dtype, (largest([end for _, end in extents]) - first,), (1,), first)

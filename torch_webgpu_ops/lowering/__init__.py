@@ -1,8 +1,20 @@
 """ATen ops -> steps. An op runs once on meta tensors, and what it would do is written down."""
 
-from . import copies, custom, decomposed, elementwise, indexing, norms, products, random, reductions, whole
+from . import (
+    attention,
+    copies,
+    custom,
+    decomposed,
+    elementwise,
+    indexing,
+    norms,
+    products,
+    random,
+    reductions,
+)
 
 __all__ = [
+    "attention",
     "copies",
     "custom",
     "decomposed",
@@ -12,5 +24,4 @@ __all__ = [
     "products",
     "random",
     "reductions",
-    "whole",
 ]

@@ -7,11 +7,12 @@ import torch
 
 from ..errors import NoVariantError
 from ..ir.node import constant, coordinate, kind_of, load
+from ..planner.late import as_number, traced
 from ..planner.layout import DTYPES
-from ..runtime.planning import dtype_name
+from ..runtime.tensors import dtype_name
 from .emit import assign, operand
 from .table import aten, lowers
-from .tape import view_of
+from .tape import ACTIVE, view_of
 
 _BY_ITEMSIZE = {1: torch.uint8, 2: torch.int16, 8: torch.int64}
 
@@ -29,9 +30,16 @@ def _copy(out: torch.Tensor, source: torch.Tensor, **options: Any) -> None:
         assign(out, operand(source, out.shape, out.dtype))
 
 
+@traced
+def _held(dtype: torch.dtype, value: Any) -> Any:
+    return torch.full((), value, dtype=dtype, device="cpu").item()
+
+
 def held_by(dtype: torch.dtype, value: Any) -> Any:
     """Raises as torch does if the number overflows the dtype."""
-    return value if isinstance(value, torch.Tensor) else torch.full((), value, dtype=dtype, device="cpu")
+    if isinstance(value, torch.Tensor):
+        return value
+    return ACTIVE.get().cpu_number(_held(dtype, as_number(value)), dtype)
 
 
 @lowers(aten.fill_, aten.fill, aten.full.default, aten.full_like)

@@ -5,33 +5,20 @@ from typing import Any
 
 import torch
 
-from ..errors import BAD_VOCAB_SIZE, NoVariantError
-from ..ir.job import Job
-from ..ir.step import binding_limit
-from ..ops.registry import OPS, Op, for_each_op
-from ..planner.document import unknown
-from ..runtime.request import Request, first_piece, run_in_pieces
-from .emit import assign, launch, operand, store
-from .table import lowers
-from .tape import ACTIVE, view_of
+from ..errors import BAD_VOCAB_SIZE
+from ..ir.job import Job, Store
+from ..runtime.custom_ops import OPS, Op, as_returned, as_tuple, for_each_op
+from .emit import assign, kernel_arguments, operand
+from .table import SHAPE_RULES, lowers
+from .tape import ACTIVE, meta_tensor, view_of
 
 
 def launch_op(
     name: str, outs: Sequence[torch.Tensor], *args: Any, job: Job | None = None, **kwargs: Any
 ) -> None:
-    """Fills new, contiguous tensors with the op's results."""
-    tape, request = ACTIVE.get(), OPS[name].request(*args, **kwargs)
-    room = binding_limit(tape.profile), tape.settings.catalog.manifest(name).least_itemsize
-
-    def run(piece: Request) -> list[torch.Tensor]:
-        results = piece.empty_outputs()
-        launch(name, piece.tensors, results, piece.attrs)
-        return results
-
-    if first_piece(request, *room) is request:
-        return launch(name, request.tensors, outs, request.attrs, job)
-    for out, result in zip(outs, run_in_pieces(request, run, *room), strict=True):
-        out.copy_(result)
+    """Fills new, contiguous tensors with the op's results. `job` does the same, and may be fused."""
+    request, jobs = OPS[name].request(*args, **kwargs), (job,) if job and job.numel else ()
+    request.add_to(ACTIVE.get().graph, *kernel_arguments(request.tensors, outs, request.attrs), jobs)
 
 
 def _checked_sizes(sizes: torch.Tensor) -> torch.Tensor:
@@ -42,18 +29,23 @@ def _checked_sizes(sizes: torch.Tensor) -> torch.Tensor:
 
 
 def _lower_op(op: Op) -> None:
-    @lowers(getattr(torch.ops.webgpu, op.name).default)
+    overload = getattr(torch.ops.webgpu, op.name).default
+
+    def shapes(*args: Any, **kwargs: Any) -> Any:
+        return as_returned([meta_tensor(*output) for output in op.request(*args, **kwargs).outputs()])
+
+    @lowers(overload)
     def lowering(out: Any, *args: Any, **kwargs: Any) -> None:
-        settings, job = ACTIVE.get().settings, None
-        ids = [variant.id for variant in settings.catalog.manifest(op.name).variants]
-        if settings.variant not in (None, *ids):
-            raise NoVariantError(unknown("variant", str(settings.variant), ids))
+        target, job = ACTIVE.get().graph.target, None
+        target.require_variant(op.name)
         if op.name == "ngram_hash_mapping":
             args = (*args[:2], _checked_sizes(args[2]), *args[3:])
-        elif op.name == "add" and out.dtype != torch.bool and settings.variant is None:
+        elif op.name == "add" and out.dtype != torch.bool and target.variant is None:
             a, b = (operand(tensor, out.shape, out.dtype) for tensor in args)
-            job = Job((store(view_of(out), a + b),))
-        launch_op(op.name, out if isinstance(out, tuple) else [out], *args, job=job, **kwargs)
+            job = Job((Store.of(view_of(out), a + b),))
+        launch_op(op.name, as_tuple(out), *args, job=job, **kwargs)
+
+    SHAPE_RULES[overload] = shapes
 
 
 for_each_op(_lower_op)

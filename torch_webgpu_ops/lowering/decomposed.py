@@ -1,14 +1,21 @@
 """Ops that torch's own decompositions write in terms of lowered ones. Fusion joins the parts again."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
-from torch.utils._pytree import tree_leaves
 
-from .table import aten, lowers, overloads
+from ..errors import NoVariantError
+from ..torch_private import (
+    OpOverload,
+    below_autograd,
+    decomposition_table,
+    has_kernel,
+    python_kernels,
+    tree_leaves,
+)
+from .table import LOWERINGS, aten, is_composite, lowers, overloads
 
 _NAMES = """
     celu elu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid_forward mish softplus
@@ -37,6 +44,46 @@ for _name in _NAMES.split():
     for _op in overloads(getattr(aten, _name)):
         if _op in decomposition_table:
             lowers(_op)(functools.partial(_through, decomposition_table[_op]))
+
+
+def _taken_apart_when_compiled() -> Iterator[Any]:
+    """Torch does that before a back end sees the graph, by kernels in its Python dispatcher."""
+    yield from (
+        aten.upsample_linear1d.default,
+        aten.upsample_trilinear3d.default,
+    )  # By those of their callers.
+    for op in filter(OpOverload.__instancecheck__, decomposition_table):
+        if (
+            torch.DispatchKey.Autograd in python_kernels(op)
+            and has_kernel(op.name())
+            and not is_composite(op)
+        ):
+            yield op
+
+
+def _on_floats(
+    decomposition: Callable[..., Any], out: Any, x: torch.Tensor, *args: Any, **kwargs: Any
+) -> None:
+    if not x.is_floating_point():  # The CPU blends integers in a fixed point of its own.
+        raise NoVariantError("the kernels take floating-point tensors")
+    _through(decomposition, out, x, *args, **kwargs)
+
+
+def _differentiable(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """The op's own gradient has no kernel, but those of its parts have."""
+    if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in args):
+        return decomposition_table[op](*args, **kwargs)
+    with below_autograd():
+        return op(*args, **kwargs)
+
+
+GRADIENTS: dict[Any, Callable[..., Any]] = {}
+for _op in _taken_apart_when_compiled():
+    if _op not in LOWERINGS and "batch_norm" not in _op.name():  # Those only become another whole op.
+        lowers(_op)(
+            functools.partial(_through if "nearest" in _op.name() else _on_floats, decomposition_table[_op])
+        )
+        GRADIENTS[_op] = functools.partial(_differentiable, _op)
 
 
 @lowers(aten.norm)

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from ..errors import NoVariantError
-from ..ir.job import Job
+from ..ir.job import Job, Store
 from ..ir.node import Node, apply, coordinate
 from . import formulas
 from .copies import held_by
 from .custom import launch_op
-from .emit import assign, operand, store
+from .emit import assign, operand
+from .symbolic import example
 from .table import aten, lowers
 from .tape import view_of
 
@@ -101,7 +102,7 @@ def _arithmetic(formula: Formula, takes_bools: bool, out: torch.Tensor, *args: A
 
 
 def _comparison(formula: Formula, out: torch.Tensor, *args: Any) -> None:
-    dtype = torch.result_type(args[0], args[-1])
+    dtype = torch.result_type(example(args[0]), example(args[-1]))
     assign(out, formula(*(operand(value, out.shape, dtype) for value in args)))
 
 
@@ -147,7 +148,7 @@ def _add(out: torch.Tensor, a: Any, b: Any, alpha: float = 1) -> None:
         and _is_plain(b, out)
         and out.is_contiguous()
     ):
-        launch_op("add", [out], a, b, job=Job((store(view_of(out), total),)))
+        launch_op("add", [out], a, b, job=Job((Store.of(view_of(out), total),)))
     else:
         assign(out, total)
 
@@ -160,7 +161,7 @@ def _shift(direction: str, out: torch.Tensor, x: Any, amount: Any) -> None:
     if not out.is_contiguous():
         return assign(out, value)
     tensors = [v if _is_plain(v, out) else _as_tensor(v, out.dtype) for v in (x, amount)]
-    launch_op("bitshift", [out], *tensors, direction, job=Job((store(view_of(out), value),)))
+    launch_op("bitshift", [out], *tensors, direction, job=Job((Store.of(view_of(out), value),)))
 
 
 def _as_tensor(value: Any, dtype: torch.dtype) -> torch.Tensor:

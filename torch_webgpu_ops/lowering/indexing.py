@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from ..errors import BAD_INDEX, NoVariantError
-from ..ir.job import Job
+from ..ir.job import Job, Store
 from ..ir.node import Node, load
 from ..ir.view import View
+from ..planner.late import as_numbers
 from .copies import held_by
-from .emit import assign, emit, operand, store
+from .emit import assign, emit, operand
 from .table import aten, lowers
 from .tape import view_of
 
@@ -22,7 +23,7 @@ Axes = Sequence[int | torch.Tensor]
 
 def _indexed(tensor: torch.Tensor, axes: Axes, shape: Shape, wraps: bool) -> tuple[View, Node, Node]:
     """The view, how far the indices move it, and whether they are in range. `wraps` allows negative ones."""
-    view, strides, reach = view_of(tensor), [0] * len(shape), 0
+    view, shape, strides, reach = view_of(tensor), as_numbers(shape), [0] * len(shape), 0
     moves, checks = [], []
     for axis, size, stride in zip(axes, view.shape, view.strides, strict=True):
         if isinstance(axis, int):
@@ -57,7 +58,7 @@ def _scatter(
     if out is not base:
         out.copy_(base)
     view, moved, is_valid = _indexed(torch.atleast_1d(out), axes, shape, wraps)
-    emit(Job((store(view, value, (moved, is_valid), adds),)))
+    emit(Job((Store.of(view, value, (moved, is_valid), adds),)))
 
 
 def _along(rank: int, dim: int, index: torch.Tensor) -> Axes:
@@ -148,7 +149,7 @@ def _index_put(
             out.copy_(torch.where(spread, values.view(()), base))
             return
     axes, shape = _advanced(base, indices)
-    while values.dim() > len(shape) and len(values) == 1:
+    while values.dim() > len(shape) and values.shape[0] == 1:
         values = values[0]
     _scatter(out, base, axes, shape, operand(values, shape, out.dtype), accumulate, wraps=True)
 

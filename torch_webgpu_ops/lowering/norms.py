@@ -10,6 +10,7 @@ from ..ir.node import apply
 from . import formulas
 from .emit import assign, operand
 from .rows import Rows
+from .stand_ins import FLOATS, STAND_INS, define, is_transformed
 from .table import aten, lowers
 
 
@@ -34,7 +35,32 @@ def _layer_norm(
     rows.emit(rows.each_element(out[0], result), rows.each_row(out[1], mean), rows.each_row(out[2], scale))
 
 
-def rms_norm(
+_RMS_NORM = define(
+    "rms_norm",
+    "(Tensor input, SymInt[] shape, Tensor? weight, float? eps) -> Tensor",
+    lambda x, *_: x.new_empty(x.shape),
+    aten.rms_norm.default.decompose,
+)
+
+
+def _rms_norm_or_its_parts(
+    x: torch.Tensor, shape: Sequence[int], weight: torch.Tensor | None = None, eps: float | None = None
+) -> Any:
+    fits = 0 < len(shape) <= x.dim() and list(x.shape[-len(shape) :]) == list(shape) and x.dtype in FLOATS
+    if (
+        fits
+        and (weight is None or (list(weight.shape), weight.dtype) == (list(shape), x.dtype))
+        and not is_transformed()
+    ):
+        return _RMS_NORM(x, shape, weight, eps)
+    return aten.rms_norm.default.decompose(x, shape, weight, eps)
+
+
+STAND_INS[aten.rms_norm.default] = _rms_norm_or_its_parts
+
+
+@lowers(_RMS_NORM)
+def _rms_norm(
     out: torch.Tensor, x: torch.Tensor, shape: Sequence[int], weight: torch.Tensor | None, eps: float | None
 ) -> None:
     rows = Rows(x, range(-len(shape), 0))

@@ -32,8 +32,9 @@ def _add_product(
         raise NoVariantError("the kernels take floating-point tensors of one dtype")
     if beta == 0 or (beta == 1 and b.dim() > 1 and addend.shape == out.shape[-1:]):
         return launch_op("fused_matmul", [out], a, b, alpha, bias=addend if beta else None)
-    product = operand(torch.ops.webgpu.fused_matmul(a, b, alpha), out.shape, out.dtype)
-    assign(out, product + operand(addend, out.shape, out.dtype) * beta)
+    product = out.new_empty(out.shape)
+    launch_op("fused_matmul", [product], a, b, alpha)
+    assign(out, operand(product, out.shape, out.dtype) + operand(addend, out.shape, out.dtype) * beta)
 
 
 @lowers(aten.convolution)
@@ -55,7 +56,7 @@ def _convolution(
         raise NoVariantError("the convolution is transposed or empty")
     if (
         x.shape[1] != weight.shape[1] * groups
-        or len(weight) % groups
+        or weight.shape[0] % groups
         or (bias is not None and bias.shape != weight.shape[:1])
     ):
         raise NoVariantError("the channels do not match")
@@ -68,8 +69,8 @@ def _convolution(
         [a * b for a, b in zip(x.stride()[2:], steps, strict=True)] for steps in (dilation, stride)
     )
     windows = x.as_strided((*x.shape[:2], *kernel, *out.shape[2:]), (*x.stride()[:2], *taps, *places))
-    columns = windows.reshape(len(x), groups, -1, math.prod(out.shape[2:]))
-    product = torch.ops.webgpu.fused_matmul(weight.reshape(groups, len(weight) // groups, -1), columns)
+    columns = windows.reshape(x.shape[0], groups, -1, math.prod(out.shape[2:]))
+    product = torch.ops.webgpu.fused_matmul(weight.reshape(groups, weight.shape[0] // groups, -1), columns)
     value = operand(product.view(out.shape), out.shape, out.dtype)
     assign(out, value if bias is None else value + operand(bias.view(-1, *[1] * axes), out.shape, out.dtype))
 

@@ -1,5 +1,6 @@
 """Random numbers. Each element hashes its position with a key that the CPU's generator gives for the call."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from ..errors import NoVariantError
 from ..ir.node import Node, apply, position
 from ..planner.layout import dense_strides
-from ..runtime.planning import dtype_name
+from ..runtime.tensors import dtype_name
 from .emit import assign, operand
 from .table import PRIVATE, aten, lowers
 
@@ -45,15 +46,24 @@ def _whole(out: torch.Tensor, bits: Node, low: int, high: int | None = None) -> 
     return positive - apply("quotient", positive, high - low) * (high - low) + low
 
 
+def draw_key(generator: torch.Generator | None = None) -> Any:
+    return torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator).item()
+
+
+def _draw_on_cpu(name: str, out: torch.Tensor, key: int, *options: Any) -> Any:
+    return getattr(out, name)(*options, generator=torch.Generator().manual_seed(key))
+
+
 def _define(name: str, draw: Callable[..., Node]) -> Any:
     PRIVATE.define(
-        f"{name}(Tensor(a!) out, Tensor key, Scalar? first=None, Scalar? second=None) -> Tensor(a!)"
+        f"{name}(Tensor(a!) out, Scalar key, Scalar? first=None, Scalar? second=None) -> Tensor(a!)"
     )
     PRIVATE.impl(name, lambda out, *_: out, "Meta")
+    PRIVATE.impl(name, functools.partial(_draw_on_cpu, name), "CPU")
     op = getattr(torch.ops.webgpu_private, name).default
 
     @lowers(op)
-    def lowering(out: torch.Tensor, _: torch.Tensor, key: torch.Tensor, *options: Any) -> None:
+    def lowering(out: torch.Tensor, _: torch.Tensor, key: int, *options: Any) -> None:
         shape = tuple(out.shape)
         counter = position(shape, dense_strides(shape)).as_kind("i64")
         assign(out, draw(out, apply("scramble", counter, operand(key, shape, torch.int64)), *options))

@@ -1,21 +1,24 @@
 """Runs one ATen op on meta tensors, and writes down the steps that it takes."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from .. import torch_private
 from ..errors import InvalidArgumentError, NoVariantError, WebGPUError
-from ..ir.step import Step
-from ..ir.view import View
-from ..planner.profile import DeviceProfile
-from ..runtime.planning import torch_dtype
-from ..runtime.settings import Settings
-from .table import LOWERINGS, aten, functional_twin, is_composite, out_names
+from ..ir.graph import Graph
+from ..ir.target import Target
+from ..ir.view import View, views_in
+from ..planner.functions import largest
+from ..planner.late import as_number, holds_late, pinned
+from ..runtime.signature import CpuNumber
+from ..runtime.tensors import torch_dtype
+from ..torch_private import OpOverload, TorchDispatchMode, schema_of, tree_leaves, tree_map, tree_map_only
+from .symbolic import for_torch
+from .table import LOWERINGS, SHAPE_RULES, aten, functional_twin, is_composite, out_names
 from .tape import ACTIVE, Tape, view_of
 
 _META = torch.device("meta")
@@ -29,50 +32,55 @@ _FREE = {
 }
 
 
-@dataclass(frozen=True)
-class Recording:
-    steps: tuple[Step, ...]
-    results: Any  # As the op returns them, with views for tensors.
-    sizes: Mapping[int, int]  # The bytes of each storage that it makes.
-
-
-def is_view(value: Any) -> bool:
-    return isinstance(value, View)
-
-
-def views_in(values: Any) -> list[View]:
-    return [leaf for leaf in tree_leaves(values, is_view) if is_view(leaf)]
-
-
 def record(
-    op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], profile: DeviceProfile, settings: Settings
-) -> Recording:
-    """Device tensors come as views whose slots count from 0. Raises NoVariantError if it has no lowering."""
-    tape, ends = Tape(profile, settings), dict[int, int]()
+    op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], target: Target
+) -> tuple[Graph, Any]:
+    """The graph, and what the op returns. Raises NoVariantError if it has no lowering.
+
+    Device tensors come and go as views, whose slots count from 0.
+    """
+    args, kwargs = list(args), dict(kwargs)
+    for index, parameter in enumerate(schema_of(op).arguments):
+        if _is_plain_int(parameter.real_type):
+            args[index : index + 1] = pinned(args[index : index + 1])
+            kwargs |= {name: pinned(value) for name, value in kwargs.items() if name == parameter.name}
+    if holds_late((args, kwargs)):
+        # Not all of torch's shape rules take symbolic numbers. If the call is wrong, the second try says so.
+        with contextlib.suppress(Exception):
+            return _record(op, args, kwargs, target)
+    return _record(op, pinned(args), pinned(kwargs), target)
+
+
+def _is_plain_int(kind: Any) -> bool:
+    """Such as an axis or a mode. An integer that may be late is a `SymInt` or a `Scalar`."""
+    return kind.kind() == "IntType" or any(map(_is_plain_int, kind.containedTypes()))
+
+
+def _record(op: OpOverload, args: list[Any], kwargs: dict[str, Any], target: Target) -> tuple[Graph, Any]:
+    ends: dict[int, list[int]] = {}
     for view in views_in((args, kwargs)):
-        ends[view.slot] = max(ends.get(view.slot, 0), view.extent[1] * torch_dtype(view.dtype).itemsize)
-    tape.storages += [torch.UntypedStorage(ends[slot], device="meta") for slot in range(len(ends))]
+        ends.setdefault(view.slot, []).append(view.extent[1] * torch_dtype(view.dtype).itemsize)
+    tape = Tape(Graph(target, len(ends)), [largest(ends[slot]) for slot in range(len(ends))])
 
-    def as_meta(view: Any) -> Any:
-        if not is_view(view):
-            return view
-        empty = torch.empty(0, dtype=torch_dtype(view.dtype), device="meta")
-        return empty.set_(tape.storages[view.slot], view.offset, view.shape, view.strides)
+    def given(value: Any) -> Any:
+        if isinstance(value, View):
+            return tape.tensor_at(value)
+        if isinstance(value, CpuNumber):
+            return tape.cpu_number(value.value, value.dtype)
+        return list(map(given, value)) if isinstance(value, list) else for_torch(value)
 
-    token = ACTIVE.set(tape)
+    recorder, token = _Recorder(holds_late((args, kwargs))), ACTIVE.set(tape)
     try:
         # A caller may have switched dispatch modes off, and nothing would be written down.
-        with (
-            torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.Python, False),
-            torch._C._AutoDispatchBelowADInplaceOrView(),
-        ):
-            results = _Recorder().call(op, *tree_map(as_meta, (args, kwargs), is_leaf=is_view))
-        views = tree_map(lambda value: view_of(value) if torch.is_tensor(value) else value, results)
+        with torch_private.excluding_key(torch.DispatchKey.Python, False), torch_private.below_autograd():
+            results = recorder.call(op, given(args), {name: given(value) for name, value in kwargs.items()})
+        results = tree_map(
+            lambda value: view_of(value) if torch.is_tensor(value) else as_number(value), results
+        )
     finally:
         ACTIVE.reset(token)
-    sizes = {slot: storage.nbytes() for slot, storage in enumerate(tape.storages) if slot not in ends}
-    steps = [replace(step, sources=(op_name(op),)) for step in tape.steps]
-    return Recording(tuple(steps), views, sizes)
+    tape.graph.steps = [replace(step, sources=(op_name(op),)) for step in tape.graph.steps]
+    return tape.graph, results
 
 
 def require_first_device(device: torch.device | None) -> None:
@@ -86,24 +94,39 @@ def op_name(op: OpOverload) -> str:
     return str(op.overloadpacket).removeprefix("webgpu.").removeprefix("webgpu_private.")
 
 
-def _infer(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    try:
-        return op(*args, **kwargs)
-    except WebGPUError:
-        raise
-    except Exception as fault:  # If the call is wrong, the CPU says so in torch's usual words.
-        cause = "only the data tells its size" if isinstance(fault, NotImplementedError) else fault
-        raise NoVariantError(f"its result cannot be laid out beforehand: {cause}") from None
-
-
 def _on_own_storage(result: torch.Tensor) -> torch.Tensor:
     """Some meta kernels hand back their argument, or keep its gaps and its offset."""
     storage = result.untyped_storage()
-    is_own = storage not in ACTIVE.get().storages and storage.nbytes() == result.nbytes
+    is_own = storage not in ACTIVE.get().slots and storage.nbytes() == result.numel() * result.itemsize
     return result if is_own else torch.empty_like(result)
 
 
+def _on_constants(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The CPU computes it, from this call's numbers."""
+    pinned(ACTIVE.get().late_numbers_in(tree_leaves((args, kwargs))))
+    args, kwargs = tree_map(lambda value: pinned(as_number(value)), (args, kwargs))
+    return op(*args, **kwargs)
+
+
 class _Recorder(TorchDispatchMode):
+    def __init__(self, is_symbolic: bool) -> None:
+        super().__init__()
+        self._is_symbolic = is_symbolic
+
+    def _infer(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        try:
+            if not self._is_symbolic:
+                return SHAPE_RULES.get(op, op)(*args, **kwargs)
+            # Only torch's shape rules in Python take symbolic sizes.
+            rule = SHAPE_RULES.get(op) or torch_private.python_kernels(op).get(torch.DispatchKey.Meta, op)
+            with torch_private.python_dispatcher():
+                return rule(*args, **kwargs)
+        except WebGPUError:
+            raise
+        except Exception as fault:  # If the call is wrong, the CPU says so in torch's usual words.
+            cause = "only the data tells its size" if isinstance(fault, NotImplementedError) else fault
+            raise NoVariantError(f"its result cannot be laid out beforehand: {cause}") from None
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.call(op, args, kwargs or {})
 
@@ -114,15 +137,15 @@ class _Recorder(TorchDispatchMode):
         if kwargs.get("device") != _META and not any(
             getattr(v, "is_meta", False) for v in tree_leaves((args, kwargs))
         ):
-            return op(*args, **kwargs)  # Arithmetic on constants.
+            return _on_constants(op, args, kwargs)
         if kwargs.get("device", _META) not in (None, _META) or kwargs.get("layout") not in (
             None,
             torch.strided,
         ):
             raise NoVariantError("its result is not a dense tensor on the device")
         if op in LOWERINGS:
-            out = _infer(op, args, kwargs)
-            if not op._schema.is_mutable:
+            out = self._infer(op, args, kwargs)
+            if not schema_of(op).is_mutable:
                 out = tree_map_only(torch.Tensor, _on_own_storage, out)
             with self:
                 LOWERINGS[op](out, *args, **kwargs)
@@ -134,7 +157,7 @@ class _Recorder(TorchDispatchMode):
             with self:
                 return op.decompose(*args, **kwargs)
         if op.is_view or op.overloadpacket in _FREE:
-            return _infer(op, args, kwargs)
+            return self._infer(op, args, kwargs)
         if (twin := functional_twin(op)) and not out_names(op):
             return self._in_place(twin, args, kwargs)
         raise NoVariantError(f"there is no kernel for {op}")

@@ -9,9 +9,10 @@ from ..errors import NoVariantError
 from ..ir.job import Job, Store
 from ..ir.node import Node, constant, load, position
 from ..ir.view import View
+from ..planner.late import as_numbers
 from ..planner.layout import dense_strides
-from ..runtime.planning import dtype_name
-from .emit import broadcast, emit, store
+from ..runtime.tensors import dtype_name
+from .emit import broadcast, emit
 from .tape import view_of
 
 _RANGES = {
@@ -33,7 +34,7 @@ class Rows:
     """A tensor's shape as rows that run along `dims`. With none given, it is one row."""
 
     def __init__(self, like: torch.Tensor, dims: int | Sequence[int] | None) -> None:
-        self._own_shape = tuple(like.shape) or (1,)
+        self._own_shape = as_numbers(like.shape) or (1,)
         rank = len(self._own_shape)
         listed = [dims] if isinstance(dims, int) else dims or range(rank)
         self._along = sorted({dim % rank for dim in listed})
@@ -58,13 +59,13 @@ class Rows:
         return over_row("add", value) / self.length
 
     def each_element(self, out: torch.Tensor, value: Node) -> Store:
-        return store(self._view(out), value)
+        return Store.of(self._view(out), value)
 
     def each_row(self, out: torch.Tensor, value: Node) -> Store:
         view = view_of(out)
         axes = self._order[: self._outer] if out.dim() == len(self._shape) else range(self._outer)
         strides = (*(view.strides[axis] for axis in axes), *[0] * len(self._along))
-        return store(view._replace(shape=self._shape, strides=strides), value)
+        return Store.of(view._replace(shape=self._shape, strides=strides), value)
 
     def emit(self, *stores: Store) -> None:
         job = Job(stores, len(self._along))

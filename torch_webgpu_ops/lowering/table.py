@@ -5,29 +5,30 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
+
+from ..torch_private import OpOverload, OpOverloadPacket, has_kernel, has_kernel_for_key, schema_of
 
 # It takes the op's results, with their shapes and no content, and then the op's arguments.
 Lowering = Callable[..., None]
 LOWERINGS: dict[OpOverload, Lowering] = {}
+# For our own ops: what lays out their results. Through the dispatcher, a `float` argument would be pinned.
+SHAPE_RULES: dict[OpOverload, Callable[..., Any]] = {}
 aten: Any = torch.ops.aten
 PRIVATE = torch.library.Library("webgpu_private", "DEF")  # Ops that stand in for ATen's.
 
 
 def is_composite(op: OpOverload) -> bool:
     """Whether torch defines it by other ops on every device, gradient included."""
-    return torch._C._dispatch_has_kernel_for_dispatch_key(
-        op.name(), torch.DispatchKey.CompositeImplicitAutograd
-    )
+    return bool(has_kernel_for_key(op.name(), torch.DispatchKey.CompositeImplicitAutograd))
 
 
 def out_names(op: OpOverload) -> list[str]:
-    return [argument.name for argument in op._schema.arguments if argument.is_out]
+    return [argument.name for argument in schema_of(op).arguments if argument.is_out]
 
 
 def _reaching_a_device(packet: OpOverloadPacket) -> list[OpOverload]:
     every = (getattr(packet, name) for name in packet.overloads())
-    return [op for op in every if torch._C._dispatch_has_kernel(op.name()) and not is_composite(op)]
+    return [op for op in every if has_kernel(op.name()) and not is_composite(op)]
 
 
 def overloads(packet: OpOverloadPacket) -> list[OpOverload]:
@@ -44,7 +45,7 @@ def lowers(*ops: OpOverload | OpOverloadPacket) -> Callable[[Lowering], Lowering
 
 
 def _parameters(op: OpOverload) -> list[tuple[str, str]]:
-    return [(arg.name, str(arg.type)) for arg in op._schema.arguments if not arg.is_out]
+    return [(arg.name, str(arg.type)) for arg in schema_of(op).arguments if not arg.is_out]
 
 
 @functools.cache
@@ -52,7 +53,7 @@ def functional_twin(op: OpOverload) -> OpOverload | None:
     """For an in-place or `out=` op, the lowered op that returns the same values in new tensors."""
     name = op.overloadpacket.__name__
     name = name.replace("__i", "__") if name.endswith("__") else name.removesuffix("_")
-    if not op._schema.is_mutable or op.namespace != "aten" or not hasattr(aten, name):
+    if not schema_of(op).is_mutable or op.namespace != "aten" or not hasattr(aten, name):
         return None
     twins = (twin for twin in overloads(getattr(aten, name)) if twin in LOWERINGS and twin is not op)
     return next((twin for twin in twins if _parameters(twin) == _parameters(op)), None)

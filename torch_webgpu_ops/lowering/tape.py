@@ -1,33 +1,58 @@
-"""The steps written down so far, and the storages that they use."""
+"""The graph that is being written down, and the meta tensors that stand for its storages."""
 
+from collections.abc import Sequence
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 
-from ..ir.step import Step
+from ..ir.graph import Graph
 from ..ir.view import View
-from ..planner.profile import DeviceProfile
-from ..runtime.planning import dtype_name
-from ..runtime.settings import Settings
+from ..planner.late import as_number, hint
+from ..runtime.tensors import torch_dtype, view_in
+from .symbolic import for_torch
 
 
 class Tape:
-    def __init__(self, profile: DeviceProfile, settings: Settings) -> None:
-        self.profile, self.settings = profile, settings
-        self.steps: list[Step] = []
-        self.storages: list[torch.UntypedStorage] = []  # By slot.
+    def __init__(self, graph: Graph, input_sizes: Sequence[int]) -> None:
+        self.graph, self.sizes = graph, list(input_sizes)
+        self._inputs = [meta_tensor([size], torch.uint8).untyped_storage() for size in input_sizes]
+        self.slots = {storage: slot for slot, storage in enumerate(self._inputs)}
+        self._numbers: dict[torch.Tensor, Any] = {}
 
-    def slot_of(self, storage: torch.UntypedStorage) -> int:
-        if storage not in self.storages:
-            self.storages.append(storage)
-        return self.storages.index(storage)
+    def nbytes(self, slot: int) -> int:
+        return self.sizes[slot] if slot < self.graph.inputs else self.graph.sizes[slot]
+
+    def tensor_at(self, view: View) -> torch.Tensor:
+        shape, strides = (list(map(for_torch, numbers)) for numbers in (view.shape, view.strides))
+        empty = meta_tensor([0], torch_dtype(view.dtype))
+        return empty.set_(self._inputs[view.slot], for_torch(view.offset), shape, strides)
+
+    def cpu_number(self, value: Any, dtype: torch.dtype) -> torch.Tensor:
+        """A CPU tensor of one value, which may be late. The dtype must hold it exactly."""
+        tensor = torch.tensor(hint(value), dtype=dtype, device="cpu")
+        self._numbers[tensor] = value
+        return tensor
+
+    def number_in(self, value: Any) -> Any:
+        """Of a CPU tensor of one value, or of a number as torch passes it."""
+        if not isinstance(value, torch.Tensor):
+            return as_number(value)
+        return self._numbers[value] if value in self._numbers else value.item()
+
+    def late_numbers_in(self, values: Sequence[Any]) -> list[Any]:
+        return [self._numbers.get(v) if isinstance(v, torch.Tensor) else as_number(v) for v in values]
 
 
 ACTIVE: ContextVar[Tape] = ContextVar("tape")
 
 
+def meta_tensor(shape: Sequence[Any], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(list(map(for_torch, shape)), dtype=dtype, device="meta")
+
+
 def view_of(tensor: torch.Tensor) -> View:
-    slot = ACTIVE.get().slot_of(tensor.untyped_storage())
-    return View(
-        slot, dtype_name(tensor.dtype), tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
-    )
+    tape, storage = ACTIVE.get(), tensor.untyped_storage()
+    if storage not in tape.slots:
+        tape.slots[storage] = tape.graph.add_storage(as_number(storage.nbytes()))
+    return view_in(tensor, tape.slots[storage])

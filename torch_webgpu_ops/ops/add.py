@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from ..runtime.request import Request, broadcast_cuts
+from ..runtime.custom_ops import Op, Request
 from .batching import align_ranks
-from .checks import require_broadcast, require_one_dtype
-from .registry import Op, register, register_gradient
+from .checks import broadcast_cuts, require_broadcast, require_one_dtype
+from .registry import register, register_gradient
 
 # Torch has no arithmetic on these; their signed twins have the same bits.
 SIGNED_TWINS = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}

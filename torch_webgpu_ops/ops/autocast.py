@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
-from ..runtime.opaque import opaque
+from ..runtime.opaque import OpaqueWhenCalled
 from .registry import LIBRARY
 
 # It takes the dtypes of the floating-point tensors, and the one that autocast is set to.
@@ -30,18 +29,15 @@ def _is_cast(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype != torch.float64
 
 
-def autocast_kernel(op: Any, rule: Rule, device_type: str) -> Callable[..., Any]:
-    key = getattr(torch.DispatchKey, "AutocastCPU" if device_type == "cpu" else "AutocastPrivateUse1")
-
-    @opaque
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        with torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(key)):
-            if dtypes := [value.dtype for value in tree_leaves(args) if _is_cast(value)]:
-                dtype = rule(dtypes, torch.get_autocast_dtype(device_type))
-                args = tree_map(lambda value: value.to(dtype) if _is_cast(value) else value, args)
-            return op(*args, **kwargs)
-
-    return kernel
+def autocast_kernel(op: Any, rule: Rule, device_type: str, /, *args: Any, **kwargs: Any) -> Any:
+    torch.set_autocast_enabled(device_type, False)
+    try:
+        if dtypes := [value.dtype for value in args if _is_cast(value)]:
+            dtype = rule(dtypes, torch.get_autocast_dtype(device_type))
+            args = tuple(value.to(dtype) if _is_cast(value) else value for value in args)
+        return op(*args, **kwargs)
+    finally:
+        torch.set_autocast_enabled(device_type, True)
 
 
 RULES: dict[Any, Rule] = {
@@ -50,4 +46,4 @@ RULES: dict[Any, Rule] = {
     torch.ops.webgpu.add.default: _in_widest,
 }
 for _op, _rule in RULES.items():
-    LIBRARY.impl(_op, autocast_kernel(_op, _rule, "cpu"), "AutocastCPU")
+    LIBRARY.impl(_op, OpaqueWhenCalled(autocast_kernel, _op, _rule, "cpu"), "AutocastCPU")

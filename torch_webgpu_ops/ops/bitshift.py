@@ -3,11 +3,11 @@
 import torch
 
 from ..errors import InvalidArgumentError
-from ..runtime.planning import dtype_name
-from ..runtime.request import Request, broadcast_cuts
+from ..runtime.custom_ops import Op, Request
+from ..runtime.tensors import dtype_name
 from .batching import align_ranks
-from .checks import choose, require_broadcast, require_one_dtype
-from .registry import Op, register
+from .checks import broadcast_cuts, choose, require_broadcast, require_one_dtype
+from .registry import register
 
 _DIRECTIONS = {"left": "LEFT", "right": "RIGHT"}
 

@@ -1,12 +1,14 @@
 """Argument checks that the ops share. They work on symbolic sizes too."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
+from typing import Any
 
 import torch
 
 from ..errors import InvalidArgumentError
-from ..runtime.planning import dtype_name
+from ..ir.splitting import Cut
+from ..runtime.tensors import dtype_name
 
 _DEVICES = ("cpu", "webgpu", "meta")
 
@@ -69,3 +71,9 @@ def require_broadcast(**tensors: torch.Tensor) -> list[int]:
             "sizes counted from the end must match or be 1"
         )
     return shape
+
+
+def broadcast_cuts(inputs: Any, outputs: Any, attrs: Mapping[str, Any]) -> Iterator[Cut]:
+    """For an elementwise op: every axis of the result."""
+    for axis in range(-len(outputs[0]), 0):
+        yield Cut([axis if len(shape) >= -axis and shape[axis] > 1 else None for shape in inputs], [axis])

@@ -1,31 +1,32 @@
 """alpha * matmul(a, b) + bias, where each operand may first be transposed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from ..errors import InvalidArgumentError
-from ..runtime.request import Cut, Request
+from ..ir.splitting import Cut
+from ..runtime.custom_ops import Op, Request, Shapes
 from .batching import align_ranks
 from .checks import broadcast, require_one_dtype, require_shape, shape_of
-from .registry import Op, register, register_gradient
+from .registry import register, register_gradient
 
 
-def _logical_axes(operand: torch.Tensor, trans: bool, trans_batch: bool) -> list[int]:
-    axes = list(range(operand.dim()))
+def _logical_axes(rank: int, trans: bool, trans_batch: bool) -> list[int]:
+    axes = list(range(rank))
     if trans_batch:
         axes.insert(-1, axes.pop(0))
     return axes[:-2] + axes[:-3:-1] if trans else axes
 
 
 def _logical_shape(operand: torch.Tensor, trans: bool, trans_batch: bool) -> list[int]:
-    return [operand.shape[axis] for axis in _logical_axes(operand, trans, trans_batch)]
+    return [operand.shape[axis] for axis in _logical_axes(operand.dim(), trans, trans_batch)]
 
 
 def _logical(operand: torch.Tensor, trans: bool, trans_batch: bool) -> torch.Tensor:
     """The operand as it enters the product."""
-    return operand.permute(_logical_axes(operand, trans, trans_batch))
+    return operand.permute(_logical_axes(operand.dim(), trans, trans_batch))
 
 
 def validate(
@@ -70,24 +71,24 @@ def validate(
     return Request("fused_matmul", (a, b, bias), attrs, [batch + left[-2:-1] + columns], _cuts)
 
 
-def _cuts(request: Request) -> Iterator[Cut]:
+def _cuts(inputs: Shapes, outputs: Any, attrs: Mapping[str, Any]) -> Iterator[Cut]:
     """The batch axes, the rows and the columns."""
-    a, b, _ = request.tensors
+    a, b, _ = inputs
     assert a is not None and b is not None
-    left = _logical_axes(a, request.attrs["transA"], request.attrs["transBatchA"])
-    right = _logical_axes(b, request.attrs["transB"], request.attrs["transBatchB"])
+    left = _logical_axes(len(a), attrs["transA"], attrs["transBatchA"])
+    right = _logical_axes(len(b), attrs["transB"], attrs["transBatchB"])
     batch = max(len(left), len(right), 2) - 2
     for axis in range(batch):
         back = batch + 2 - axis
         own = [
-            axes[-back] if len(axes) >= back and t.shape[axes[-back]] > 1 else None
-            for t, axes in ((a, left), (b, right))
+            axes[-back] if len(axes) >= back and shape[axes[-back]] > 1 else None
+            for shape, axes in ((a, left), (b, right))
         ]
         yield Cut([*own, None], [axis])
     if len(left) > 1:
         yield Cut([left[-2], None, None], [batch])
     if len(right) > 1:
-        yield Cut([None, right[-1], 0], [len(request.output_shapes[0]) - 1])
+        yield Cut([None, right[-1], 0], [len(outputs[0]) - 1])
 
 
 def reference(

@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 
 from ..errors import InvalidArgumentError
-from ..runtime.planning import dtype_name
-from ..runtime.request import Cut, Request
+from ..ir.splitting import Cut
+from ..runtime.custom_ops import Op, Request, Shapes
+from ..runtime.tensors import dtype_name
 from .batching import join_batch
 from .checks import choose, require_one_dtype, require_shape, shape_of
-from .registry import Op, register, register_gradient
+from .registry import register, register_gradient
 
 _MODES = dict.fromkeys(["bilinear", "linear", "trilinear"], "linear")
 _MODES |= {"nearest": "nearest", "bicubic": "cubic", "cubic": "cubic"}
@@ -49,9 +50,9 @@ def validate(
     return Request("grid_sample", (input, grid), attrs, [shape_of(input)[:2] + points], _cuts)
 
 
-def _cuts(request: Request) -> list[Cut]:
+def _cuts(inputs: Shapes, outputs: Any, attrs: Any) -> list[Cut]:
     """The images, the channels and the points."""
-    points = [Cut([None, axis - 1], [axis]) for axis in range(2, len(request.output_shapes[0]))]
+    points = [Cut([None, axis - 1], [axis]) for axis in range(2, len(outputs[0]))]
     return [Cut([0, 0], [0]), Cut([1, None], [1]), *points]
 
 

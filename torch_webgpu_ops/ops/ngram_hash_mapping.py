@@ -1,13 +1,16 @@
 """The hashed n-gram lookup of an Engram layer. It carries the last tokens from call to call."""
 
+from typing import Any
+
 import torch
 
 from ..errors import InvalidArgumentError
-from ..runtime.planning import dtype_name
-from ..runtime.request import Cut, Request
+from ..ir.splitting import Cut
+from ..runtime.custom_ops import Op, Request, Shapes
+from ..runtime.tensors import dtype_name
 from .batching import join_batch
 from .checks import require_one_dtype, require_shape, require_usable, shape_of
-from .registry import Op, register
+from .registry import register
 
 
 def validate(
@@ -59,9 +62,9 @@ def validate(
     return Request("ngram_hash_mapping", tensors, attrs, [[batch, length, heads], [batch, history]], _cuts)
 
 
-def _cuts(request: Request) -> list[Cut]:
+def _cuts(inputs: Shapes, outputs: Any, attrs: Any) -> list[Cut]:
     """The sequences, and the tokens."""
-    along_tokens = Cut([1, None, None, None, None, 1], [1, None], lookback=request.output_shapes[1][1])
+    along_tokens = Cut([1, None, None, None, None, 1], [1, None], lookback=outputs[1][1])
     return [Cut([0, None, None, 0, None, 0], [0, 0]), along_tokens]
 
 

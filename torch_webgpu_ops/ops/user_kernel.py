@@ -12,17 +12,19 @@ from typing import Any, NoReturn
 
 import torch
 
+from .. import torch_private
 from ..errors import ManifestError, NoVariantError, WebGPUError
 from ..planner.call import Call
 from ..planner.catalog import USER_MANIFESTS
+from ..planner.late import as_number, as_numbers
 from ..planner.layout import Layout
 from ..planner.loader import load_manifest
 from ..planner.manifest import Attribute, Manifest
 from ..planner.profile import DeviceProfile
-from ..runtime.planning import dtype_name, torch_dtype
-from ..runtime.request import Request
+from ..runtime.custom_ops import OPS, Op, Request
+from ..runtime.tensors import dtype_name, torch_dtype
 from .checks import require_usable
-from .registry import OPS, Op, register, register_gradient
+from .registry import register, register_gradient
 
 _ANY_DEVICE = DeviceProfile()  # Shapes are the same on all.
 _names: dict[tuple[Any, ...], str] = {}  # By the text of the manifest and its templates.
@@ -95,19 +97,21 @@ def signature_of(manifest: Manifest) -> str:
     signature = f"({', '.join(parts + ['*'] * bool(attributes) + attributes)}) -> ({results})"
     for name in {tensor.name for tensor in inputs} & manifest.attributes.keys():
         raise ManifestError(f"{manifest.path}: attributes.{name}: an input has the same name")
+    parse_schema = torch_private.parse_schema
     try:
-        torch._C.parse_schema("op" + signature)
+        parse_schema("op" + signature)
     except (RuntimeError, IndexError):
         raise ManifestError(f"{manifest.path}: torch reserves one of the names in {signature}") from None
     return signature
 
 
 def _validate(name: str, /, *tensors: torch.Tensor | None, **given: Any) -> Request:
-    manifest, attrs = USER_MANIFESTS[name], {key: value for key, value in given.items() if value is not None}
+    manifest = USER_MANIFESTS[name]
+    attrs = {key: as_number(value) for key, value in given.items() if value is not None}
     for spec, tensor in zip(manifest.inputs, tensors, strict=False):
         if tensor is not None:
             require_usable(spec.name, tensor)
-    layouts = [None if t is None else Layout.dense(dtype_name(t.dtype), t.shape) for t in tensors]
+    layouts = [None if t is None else Layout.dense(dtype_name(t.dtype), as_numbers(t.shape)) for t in tensors]
     try:
         outputs = Call.fit(manifest, _ANY_DEVICE, layouts, attrs).layouts_of(manifest.outputs)
     except NoVariantError as refusal:

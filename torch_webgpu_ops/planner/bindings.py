@@ -2,26 +2,80 @@
 
 import re
 import struct
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from .call import count
 from .expression import ExpressionError, Scope
 from .functions import float_bits, whole
+from .late import hint, pinned, traced
 from .layout import DTYPES, Layout, stored_dtype
-from .manifest import Field, StorageBinding, UniformBinding
+from .manifest import StorageBinding, UniformBinding
 from .plan import Window
+from .ports import GROUP, Filling
 
 _ELEMENT = re.compile(
     r"(?:vec(?P<lanes>[24])<|atomic<)?(?P<scalar>[fiu]32|f16)>?|vec(?P<short>[24])(?P<kind>[fiuh])"
 )
 
 
+_pack = traced(struct.pack)
+
+
 @dataclass(frozen=True)
 class Resource:
     content: Window | bytes
+    access: str
     declaration: str  # Follows `@group(0) @binding(n)`.
     view: dict[str, Any]  # What templates see of it.
+
+
+@dataclass
+class Bindings:
+    """Those of one pass, in order."""
+
+    resources: list[Resource] = field(default_factory=list)
+    buffers: dict[str, Any] = field(default_factory=dict)
+    uniforms: dict[str, Any] = field(default_factory=dict)
+    ports: list[dict[str, Any]] = field(default_factory=list)
+
+    def add(self, resource: Resource) -> None:
+        if isinstance(resource.content, Window):
+            self.buffers[resource.view["name"]] = resource.view
+        elif hint(resource.content):
+            self.uniforms |= resource.view
+        else:
+            return  # Its lists are all empty.
+        self.resources.append(resource)
+
+    def add_port(self, tensor: Resource, layout: Layout, filling: Filling, first_buffer: int) -> None:
+        """The template still sees the tensor, but what is bound belongs to its expression."""
+        view, name = tensor.view, tensor.view["name"]
+        if view["atomic"]:
+            raise ExpressionError(f"{name} is atomic, so its port cannot be filled")
+        group = GROUP if filling.has_whole_groups and view["lanes"] % GROUP == 0 else 1
+        buffers = {}
+        for index, (own, place, writable, is_aligned) in enumerate(filling.buffers, first_buffer):
+            binding = StorageBinding(f"{name}_{own}", own, writable)
+            self.resources.append(_buffer(binding, index, place, place.dtype, group if is_aligned else 1))
+            buffers[own] = self.resources[-1].view
+        numbers = {**filling.numbers, "first": layout.offset - layout.lead}
+        fields = {key: ("u32", value) for key, value in numbers.items()}
+        self.resources.append(_uniform(f"{name}_numbers", f"{name}_Numbers", fields))
+        code = filling.code.accessor(view, group, buffers, self.resources[-1].view)
+        self.ports.append({"buffers": list(buffers.values()), "accessor": code})
+        self.buffers[name] = view | {"isPort": True}
+
+    def template_view(self) -> dict[str, Any]:
+        """`env.wgsl`, as templates see it."""
+        lines = (f"@group(0) @binding({at}) {item.declaration}" for at, item in enumerate(self.resources))
+        return {
+            "resourceDeclarations": "\n".join(lines),
+            "buffers": self.buffers,
+            "uniforms": self.uniforms,
+            "ports": self.ports,
+        }
 
 
 def _lane_type(dtype: str, lanes: int, writable: bool) -> str:
@@ -38,32 +92,45 @@ def _lane_type(dtype: str, lanes: int, writable: bool) -> str:
 
 
 def storage(binding: StorageBinding, index: int, layout: Layout, packed: bool, scope: Scope) -> Resource:
-    dtype = stored_dtype(layout.dtype, packed)
-    itemsize = DTYPES[dtype].itemsize
-    atomic = bool(binding.atomic and binding.atomic(scope))
-    if atomic:
-        lanes, element, element_bytes = 1, "atomic<u32>", 4
-    elif binding.element_type is None:
-        lanes = max(count(binding.lanes, scope), 1) if binding.lanes else 1
-        element, element_bytes = _lane_type(dtype, lanes, binding.writable), lanes * itemsize
-    else:
-        element = binding.element_type(scope)
-        match = _ELEMENT.fullmatch(str(element))
+    dtype, lanes, element = stored_dtype(layout.dtype, packed), 1, None
+    if binding.atomic and binding.atomic(scope):
+        return _buffer(binding, index, layout, dtype, 1, ("atomic<u32>", 4), _length(binding, scope), True)
+    if binding.element_type:
+        text = pinned(binding.element_type(scope))
+        match = _ELEMENT.fullmatch(str(text))
         if match is None:
-            raise ExpressionError(
-                f"the elementType of {binding.name}, {element!r}, is no scalar, vec2 or vec4"
-            )
+            raise ExpressionError(f"the elementType of {binding.name}, {text!r}, is no scalar, vec2 or vec4")
         is_half = match["scalar"] == "f16" or match["kind"] == "h"
-        element_bytes = int(match["lanes"] or match["short"] or 1) * (2 if is_half else 4)
-        lanes = max(element_bytes // itemsize, 1)
-    array = f"array<{element}, {count(binding.length, scope)}>" if binding.length else f"array<{element}>"
+        element = text, int(match["lanes"] or match["short"] or 1) * (2 if is_half else 4)
+        lanes = max(element[1] // DTYPES[dtype].itemsize, 1)
+    elif binding.lanes:
+        lanes = max(pinned(count(binding.lanes, scope)), 1)
+    return _buffer(binding, index, layout, dtype, lanes, element, _length(binding, scope))
+
+
+def _length(binding: StorageBinding, scope: Scope) -> str:
+    return f", {count(binding.length, scope)}" if binding.length else ""
+
+
+def _buffer(
+    binding: StorageBinding,
+    index: int,
+    layout: Layout,
+    dtype: str,
+    lanes: int,
+    element: tuple[str, int] | None = None,
+    length: str = "",
+    atomic: bool = False,
+) -> Resource:
+    """`element` is the WGSL type and the bytes of one entry, if they do not follow from the lanes."""
+    itemsize, span, name = DTYPES[dtype].itemsize, layout.span, binding.name
+    entry, entry_bytes = element or (_lane_type(dtype, lanes, binding.writable), lanes * itemsize)
     # An empty binding aborts the process in wgpu-native, so a window holds at least one element.
-    unit = max(element_bytes, 4)
-    lead = layout.lead if layout.span else 0
-    size = -(-max((lead + layout.span) * itemsize, 1) // unit) * unit
-    start = (layout.offset - lead) * itemsize if layout.span else 0
+    start, size, unit = 0, max(entry_bytes, 4), max(entry_bytes, 4)
+    if span:
+        start, size = (layout.offset - layout.lead) * itemsize, (layout.lead + span) * itemsize
     view = {
-        "name": binding.name,
+        "name": name,
         "dtype": dtype,
         "logicalDtype": layout.dtype,
         "bits": 8 * itemsize,
@@ -71,48 +138,35 @@ def storage(binding: StorageBinding, index: int, layout: Layout, packed: bool, s
         "value": DTYPES[dtype].value,
         "writable": binding.writable,
         "atomic": atomic,
+        "isPort": False,
     }
-    declaration = f"var<storage, {'read_write' if binding.writable else 'read'}> {binding.name}: {array};"
-    return Resource(Window(index, binding.writable, start, size), declaration, view)
-
-
-def _pack(field: Field, value: Any) -> bytes:
-    try:
-        if field.type == "f32":
-            return struct.pack("<I", float_bits(value))
-        return struct.pack("<I" if field.type == "u32" else "<i", whole(value))
-    except (struct.error, ValueError, OverflowError):
-        raise ExpressionError(f"the uniform {field.name} is {value!r}, which is no {field.type}") from None
-
-
-def _flatten(field: Field, name: str, value: Any, members: dict[str, tuple[str, bytes]]) -> Any:
-    """A list becomes numbered members. Returns their names, nested as the value was."""
-    if isinstance(value, list | tuple):
-        return [_flatten(field, f"{name}_{index}", item, members) for index, item in enumerate(value)]
-    members[name] = (field.type, _pack(field, value))
-    return name
+    access, mode = ("Storage", "read_write") if binding.writable else ("ReadOnlyStorage", "read")
+    declaration = f"var<storage, {mode}> {name}: array<{entry}{length}>;"
+    return Resource(Window(index, start, (size + (unit - 1)) // unit * unit), access, declaration, view)
 
 
 def uniform(binding: UniformBinding, scope: Scope) -> Resource:
-    members: dict[str, tuple[str, bytes]] = {}
-    view = {
-        field.name: _flatten(field, f"{binding.name}.{field.name}", field.value(scope), members)
-        for field in binding.fields
-    }
-    content = b"".join(data for _, data in members.values())
-    lines = "".join(f"  {name.partition('.')[2]}: {type_},\n" for name, (type_, _) in members.items())
-    declaration = (
-        f"var<uniform> {binding.name}: {binding.struct_name};\nstruct {binding.struct_name} {{\n{lines}}}"
-    )
-    return Resource(content + bytes(-len(content) % 16), declaration, view)
+    fields = {item.name: (item.type, item.value(scope)) for item in binding.fields}
+    return _uniform(binding.name, binding.struct_name, fields)
 
 
-def template_view(resources: list[Resource]) -> dict[str, Any]:
-    """`env.wgsl`, as templates see it."""
-    declarations = [f"@group(0) @binding({index}) {item.declaration}" for index, item in enumerate(resources)]
-    uniforms = [item.view for item in resources if isinstance(item.content, bytes)]
-    return {
-        "resourceDeclarations": "\n".join(declarations),
-        "buffers": {item.view["name"]: item.view for item in resources if isinstance(item.content, Window)},
-        "uniforms": {name: text for view in uniforms for name, text in view.items()},
-    }
+def _uniform(name: str, struct_name: str, fields: Mapping[str, tuple[str, Any]]) -> Resource:
+    codes, words, lines = "<", [], ""
+
+    def declare(member: str, type_: str, value: Any) -> Any:
+        """A list becomes numbered members. Returns their names, nested as the value was."""
+        nonlocal codes, lines
+        if isinstance(value, list | tuple):
+            return [declare(f"{member}_{index}", type_, item) for index, item in enumerate(value)]
+        codes += "i" if type_ == "i32" else "I"
+        try:
+            words.append(float_bits(value) if type_ == "f32" else whole(value))
+            struct.pack(f"<{codes[-1]}", hint(words[-1]))
+        except (struct.error, ValueError, OverflowError):
+            raise ExpressionError(f"the uniform {member} is {value!r}, which is no {type_}") from None
+        lines += f"  {member}: {type_},\n"
+        return f"{name}.{member}"
+
+    view = {member: declare(member, *entry) for member, entry in fields.items()}
+    declaration = f"var<uniform> {name}: {struct_name};\nstruct {struct_name} {{\n{lines}}}"
+    return Resource(_pack(f"{codes}{-len(words) % 4 * 4}x", *words), "Uniform", declaration, view)

@@ -11,6 +11,7 @@ from .functions import FUNCTIONS, whole
 from .layout import DTYPES, Layout, stored_dtype
 from .limits import start_meter
 from .manifest import Manifest, Tensor
+from .ports import Filling
 from .profile import DeviceProfile
 
 FOLD_WIDTH = 65535
@@ -88,6 +89,7 @@ class Call:
     layouts: dict[str, Layout | None]  # Inputs, then outputs.
     types: dict[str, str]
     members: dict[str, list[str]]  # The names of the tensors that a variadic one stands for.
+    fillings: Mapping[str, Filling]  # By the tensor whose port they fill.
 
     @classmethod
     def fit(
@@ -97,6 +99,7 @@ class Call:
         inputs: Sequence[Layout | None],
         attrs: Mapping[str, Any],
         outputs: Sequence[Layout] = (),
+        fillings: Mapping[str, Filling] | None = None,
     ) -> "Call":
         """Outputs that are not given get the shape that the manifest infers."""
         if any(inputs[len(manifest.inputs) :]) and not any(tensor.variadic for tensor in manifest.inputs):
@@ -105,7 +108,7 @@ class Call:
         values: dict[str, Any] = {group: {} for group in (*TENSOR_GROUPS, "dtypes")}
         values |= {"attrs": _attributes(manifest, attrs), "tunables": manifest.tunables}
         scope = Scope(manifest.derive, _device_scope(profile, manifest.packed), values)
-        call = cls(manifest, profile, scope, {}, {}, {})
+        call = cls(manifest, profile, scope, {}, {}, {}, fillings or {})
         for index, tensor in enumerate(manifest.inputs):
             call._admit(tensor, inputs[index:])
         try:

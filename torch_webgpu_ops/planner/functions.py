@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any
 
+from .late import Late, traced
 from .layout import DTYPES, dense_strides
 
 Shape = list[int]
@@ -13,8 +14,10 @@ Shape = list[int]
 
 def whole(value: Any) -> int:
     """The integer that `value` stands for."""
+    if isinstance(value, Late) and type(value.value) is not int:
+        return traced(whole)(value)
     if not isinstance(value, int) and hasattr(value, "__index__"):
-        return value  # type: ignore[no-any-return]  # A symbolic size of torch.compile's stays one.
+        return value  # type: ignore[no-any-return]  # A late number, or a size of torch.compile's, stays one.
     if not isinstance(value, int | float) or value != int(value):
         raise ValueError(f"{value!r} is not a whole number")
     return int(value)
@@ -73,10 +76,29 @@ def collapse(shape: Shape, strides: list[Shape]) -> dict[str, Any]:
     return {"shape": sizes or [1], "strides": merged}
 
 
+gcd = traced(math.gcd)
+
+
+def least(*values: Any) -> Any:
+    """As `min`, but it leaves no guard on late numbers."""
+    return _extreme(min, values)
+
+
+def largest(*values: Any) -> Any:
+    return _extreme(max, values)
+
+
+def _extreme(choose: Callable[..., Any], values: Sequence[Any]) -> Any:
+    if len(values) == 1 and isinstance(values[0], list) and len(values[0]) == 1:
+        return values[0][0]
+    return traced(choose)(*values)
+
+
 def _log2ceil(value: float) -> int:
     return (math.ceil(value) - 1).bit_length() if value > 1 else 0
 
 
+@traced
 def float_bits(value: float) -> int:
     """The bits of the nearest float32."""
     if not isinstance(value, int | float):
@@ -100,16 +122,16 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "denseStrides": lambda shape: list(dense_strides([whole(size) for size in shape])),
     "broadcastStrides": _broadcast_strides,
     "collapse": collapse,
-    "gcd": lambda values: math.gcd(*values),
-    "ceilDiv": lambda a, b: int(-(-a // b)),
-    "pow2ceil": lambda value: 1 << _log2ceil(value),
-    "log2ceil": _log2ceil,
+    "gcd": lambda values: gcd(*values),
+    "ceilDiv": lambda a, b: whole(-(-a // b)),
+    "pow2ceil": traced(lambda value: 1 << _log2ceil(value)),
+    "log2ceil": traced(_log2ceil),
     "has": lambda container, key: key in container,
     "itemBytes": lambda dtype: DTYPES[dtype].itemsize,
     "floatBits": float_bits,
     "words64": lambda value: [whole(value) % 2**32, whole(value) // 2**32 % 2**32],
-    "min": min,
-    "max": max,
+    "min": least,
+    "max": largest,
     "floor": math.floor,
     "ceil": math.ceil,
     "pow": power,

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ManifestError
+from .late import Late
 
 MAX_FILE_BYTES = 1 << 20
 MAX_NESTING = 64  # Of JSON, and of an expression or a template.
 MAX_EXPRESSION_LENGTH = 8192
 MAX_INTEGER_BITS = 256
+_TOO_LARGE = 2**MAX_INTEGER_BITS
 MAX_COST = 1_000_000  # Of planning one call: about one for each operation, list entry or eight characters.
 
 
@@ -51,6 +53,6 @@ def charged(value: Any) -> Any:
         elif isinstance(item, list | tuple | dict):
             charge(len(item))
             waiting += item.items() if isinstance(item, dict) else item
-        elif isinstance(item, int) and item.bit_length() > MAX_INTEGER_BITS:
+        elif type(item.value if isinstance(item, Late) else item) is int and abs(item) >= _TOO_LARGE:
             raise OverflowError(f"a number is past the limit of {MAX_INTEGER_BITS} bits")
     return value

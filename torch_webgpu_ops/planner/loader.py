@@ -19,6 +19,7 @@ from .manifest import (
     UniformBinding,
     Variant,
 )
+from .migration import migrated
 from .names import Names
 from .templates import Templates
 
@@ -132,7 +133,7 @@ class _Loader:
         _refuse_repeats(root["variants"], "variant id", [variant.id for variant in variants])
         if not variants or not self.outputs:
             root.fail("a manifest needs at least one output and one variant")
-        return Manifest(
+        manifest = Manifest(
             path=root.file,
             domain=root.get("domain", "").expect(str),
             name=root["name"].expect(str),
@@ -146,9 +147,17 @@ class _Loader:
             variants=tuple(sorted(variants, key=lambda variant: -variant.priority)),
             templates=self.templates,
         )
+        return migrated(manifest)
 
     def _tensor(self, name: str, node: Node, names: Names) -> Tensor:
-        node.only("id role onnx dtype rank shape optional strided variadic")
+        node.only("id role onnx dtype rank shape optional strided variadic port groupedAxis")
+        port = node.get("port", False)
+        has_cost = isinstance(port.value, dict)
+        is_port = has_cost or port.expect(bool)
+        if is_port and (name not in self.tensors or node.get("variadic", False).value):
+            port.fail("only a single input or output can be a port")
+        if is_port and not self.templates.fill_ports:
+            port.fail("a port needs a template that includes common/storage.wgsl.jinja")
         return Tensor(
             name=name,
             dtype=node["dtype"].choice("dtype", [*self.types, *DTYPES]),
@@ -157,6 +166,9 @@ class _Loader:
             optional=node.get("optional", False).expect(bool),
             strided=node.get("strided", False).expect(bool),
             variadic=node.get("variadic", False).expect(bool),
+            port=is_port,
+            loads=names.optional(port.only("loads"), "loads") if has_cost else None,
+            grouped_axis=node["groupedAxis"].expect(int) if "groupedAxis" in node else None,
         )
 
     def _variant(self, node: Node, outer: Names) -> Variant:

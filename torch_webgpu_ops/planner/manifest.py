@@ -21,6 +21,9 @@ class Tensor:
     optional: bool = False
     strided: bool = False  # Its kernels honour `strides` and `offsets`; other tensors arrive dense.
     variadic: bool = False  # It stands for all remaining tensors, which are numbered from 0.
+    port: bool = False  # Its kernels reach it only through `load_x` or `store_x`.
+    loads: Expression | None = None  # Of a port: how many elements a variant reads in all, repeats included.
+    grouped_axis: int | None = None  # Each entry along it may serve several of the first input's in a row.
 
 
 @dataclass(frozen=True)
@@ -49,10 +52,10 @@ class StorageBinding:
     name: str
     tensor: str
     writable: bool
-    element_type: Expression | None
-    lanes: Expression | None
-    length: Expression | None
-    atomic: Expression | None
+    element_type: Expression | None = None
+    lanes: Expression | None = None
+    length: Expression | None = None
+    atomic: Expression | None = None
 
 
 @dataclass(frozen=True)

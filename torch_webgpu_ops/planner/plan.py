@@ -1,41 +1,43 @@
 """A plan: all that is needed to run one call, as immutable data."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .layout import Layout
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(NamedTuple):
     """The bytes of a tensor's buffer that one binding covers."""
 
-    tensor: int  # An index into `Plan.tensors`.
-    writable: bool
+    tensor: int  # It counts through the inputs, the outputs, the buffers of ports and the intermediates.
     start: int
     size: int
 
 
-@dataclass(frozen=True)
-class PassPlan:
+class Shader(NamedTuple):
     name: str
     source: str
-    bindings: tuple[Window | bytes, ...]  # Bytes are the content of a uniform.
+    access: tuple[str, ...]  # "Uniform", "ReadOnlyStorage" or "Storage" for each binding.
+    is_ours: bool
+
+
+class Launch(NamedTuple):
+    """One pass. Tuples, so that a trace can make them again for other numbers."""
+
+    shader: Shader
+    windows: tuple[Window, ...]
+    uniforms: tuple[bytes, ...]
     grid: tuple[int, int, int]
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
     variant: str
-    inputs: tuple[Layout | None, ...]
-    outputs: tuple[Layout, ...]
+    input_count: int  # Those that are absent count too.
     intermediates: tuple[Layout, ...]
-    passes: tuple[PassPlan, ...]
-    packed: bool
-    is_ours: bool = True
-
-    @property
-    def tensors(self) -> tuple[Layout | None, ...]:
-        return (*self.inputs, *self.outputs, *self.intermediates)
+    launches: tuple[Launch, ...]
+    loads: Mapping[str, int]  # For each input with a port, how many elements the kernels read through it.
 
 
 @dataclass(frozen=True)

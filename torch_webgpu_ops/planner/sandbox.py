@@ -17,6 +17,7 @@ from jinja2.visitor import NodeTransformer
 
 from .document import unknown
 from .functions import power
+from .late import hint, pinned
 from .limits import MAX_NESTING, charge, charged
 
 _JINJA_OBJECTS = (LoopContext, Namespace, TemplateModule)
@@ -34,6 +35,7 @@ def _spell(value: Any) -> Any:
 
 
 def _size(value: Any) -> float:
+    value = pinned(value)
     return abs(value) if isinstance(value, int) else len(value) if isinstance(value, Sized) else 0
 
 
@@ -122,6 +124,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         )
         self.globals = {name: self.globals[name] for name in ("range", "dict", "namespace")}
         self.filters = _FILTERS | {"charged": charged, "charge": charge}
+        for name in ("integer", "float"):  # They would take a late number for neither.
+            self.tests[name] = lambda value, test=TESTS[name]: test(hint(value))
 
     def compile(self, source: Any, name: Any = None, filename: Any = None, *args: Any, **kwargs: Any) -> Any:
         tree = self.parse(source, name, filename) if isinstance(source, str) else source
@@ -157,9 +161,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
             return charged(_format(left, *values)) if isinstance(left, str) else left % right
         if operator == "**":
             return charged(power(left, right))
-        exact = isinstance(left, int) and isinstance(right, int) and left % right == 0
+        exact = isinstance(hint(left), int) and isinstance(hint(right), int) and left % right == 0
         return left // right if exact else left / right
 
 
 def _describe(obj: Any) -> str:
-    return f"{{{', '.join(map(str, obj))}}}" if isinstance(obj, dict) else repr(obj)[:200]
+    return f"{{{', '.join(map(str, obj))}}}" if isinstance(obj, dict) else repr(hint(obj))[:200]

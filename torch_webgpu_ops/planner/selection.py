@@ -9,9 +9,10 @@ from . import bindings
 from .call import FOLD_WIDTH, Call, count
 from .document import unknown
 from .expression import Expression, ExpressionError, Scope
+from .late import hint
 from .layout import Layout
 from .manifest import Pass, Requirements, StorageBinding, UniformBinding, Variant
-from .plan import PassPlan, Plan, Verdict, Window
+from .plan import Launch, Plan, Shader, Verdict, Window
 from .profile import DeviceProfile
 
 
@@ -26,13 +27,14 @@ class _Rejection(Exception):
 class _BoundPass:
     spec: Pass
     scope: Scope
-    resources: list[bindings.Resource]
+    bindings: bindings.Bindings
     grid: tuple[int, int, int]
 
 
 @dataclass(frozen=True)
 class _Candidate:
     variant: Variant
+    scope: Scope
     intermediates: tuple[Layout, ...]
     passes: list[_BoundPass]
 
@@ -119,10 +121,10 @@ def _admit(call: Call, variant: Variant) -> _Candidate:
         scope = Scope(variant.derive, call.scope)
         scratch = {tensor.name: call.infer(tensor, scope) for tensor in variant.intermediates}
         has_work = any(layout and layout.numel for layout in call.layouts_of(call.manifest.outputs))
-        passes = [_bind(call, spec, scope, call.layouts | scratch) for spec in variant.passes if has_work]
+        passes = [_bind(call, spec, scope, scratch) for spec in variant.passes if has_work]
     except ExpressionError as fault:
         raise _Rejection(fault.__str__) from None
-    return _Candidate(variant, tuple(scratch.values()), [bound for bound in passes if 0 not in bound.grid])
+    return _Candidate(variant, scope, tuple(scratch.values()), [p for p in passes if 0 not in p.grid])
 
 
 def _require(complaint: str | None) -> None:
@@ -132,7 +134,7 @@ def _require(complaint: str | None) -> None:
 
 def _within(profile: DeviceProfile, limit: str, what: str, amount: int) -> None:
     if amount > profile.limits[limit]:
-        _require(f"{what} is {amount}, past the device's {limit} of {profile.limits[limit]}")
+        _require(f"{what} is {hint(amount)}, past the device's {limit} of {profile.limits[limit]}")
 
 
 def _each_tensor(call: Call, binding: StorageBinding, scope: Scope) -> list[tuple[StorageBinding, Scope]]:
@@ -145,36 +147,43 @@ def _each_tensor(call: Call, binding: StorageBinding, scope: Scope) -> list[tupl
     ]
 
 
-def _bind(call: Call, spec: Pass, outer: Scope, layouts: dict[str, Layout | None]) -> _BoundPass:
-    scope = Scope(spec.derive, outer)
-    indices = {name: index for index, name in enumerate(layouts)}
-    resources = []
+def _bind(call: Call, spec: Pass, outer: Scope, scratch: dict[str, Layout]) -> _BoundPass:
+    scope, bound, layouts = Scope(spec.derive, outer), bindings.Bindings(), call.layouts | scratch
+    in_ports = [(name, buffer.name) for name, filling in call.fillings.items() for buffer in filling.buffers]
+    order: list[object] = [*call.layouts, *in_ports, *scratch]
     for binding in spec.bindings:
         if isinstance(binding, UniformBinding):
-            uniform = bindings.uniform(binding, scope)
-            resources += [uniform] if uniform.content else []  # Its lists may all be empty.
+            bound.add(bindings.uniform(binding, scope))
             continue
         for member, own_scope in _each_tensor(call, binding, scope):
-            if (layout := layouts[member.tensor]) is not None:
-                index = indices[member.tensor]
-                resource = bindings.storage(member, index, layout, call.manifest.packed, own_scope)
-                assert isinstance(resource.content, Window)
-                what = f"the byte size of {member.tensor}"
-                _within(call.profile, "maxStorageBufferBindingSize", what, resource.content.size)
-                resources.append(resource)
-    buffers = sum(isinstance(resource.content, Window) for resource in resources)
+            name = member.tensor
+            if (layout := layouts[name]) is None:
+                continue
+            resource = bindings.storage(member, order.index(name), layout, call.manifest.packed, own_scope)
+            assert isinstance(resource.content, Window)
+            _within(
+                call.profile, "maxStorageBufferBindingSize", f"the byte size of {name}", resource.content.size
+            )
+            if filling := call.fillings.get(name):
+                first = order.index((name, filling.buffers[0].name)) if filling.buffers else 0
+                bound.add_port(resource, layout, filling, first)
+            else:
+                bound.add(resource)
+    buffers = sum(isinstance(resource.content, Window) for resource in bound.resources)
     _within(call.profile, "maxStorageBuffersPerShaderStage", "the number of buffers", buffers)
     axes = [count(axis, scope) for axis in spec.dispatch.axes]
-    x, y, z = (min(axes[0], FOLD_WIDTH), -(-axes[0] // FOLD_WIDTH), 1) if spec.dispatch.folded else axes
-    _within(call.profile, "maxComputeWorkgroupsPerDimension", "the grid", max(x, y, z))
-    return _BoundPass(spec, scope, resources, (x, y, z))
+    if spec.dispatch.folded:
+        axes = [axes[0], 1, 1] if axes[0] <= FOLD_WIDTH else [FOLD_WIDTH, -(-axes[0] // FOLD_WIDTH), 1]
+    for axis in axes:
+        _within(call.profile, "maxComputeWorkgroupsPerDimension", "the grid", axis)
+    return _BoundPass(spec, scope, bound, (axes[0], axes[1], axes[2]))
 
 
 def _render(call: Call, candidate: _Candidate) -> Plan:
     manifest = call.manifest
-    passes = []
+    launches = []
     for bound in candidate.passes:
-        extras = {"env": {"wgsl": bindings.template_view(bound.resources)}, "source": bound.scope}
+        extras = {"env": {"wgsl": bound.bindings.template_view()}, "source": bound.scope}
         try:
             source = manifest.templates.render(bound.spec.shader, Scope({}, bound.scope, extras))
         except ManifestError as fault:
@@ -182,17 +191,18 @@ def _render(call: Call, candidate: _Candidate) -> Plan:
         if "f16" in source and "enable f16" not in source and _uses_f16(source):
             _require(None if "shader-f16" in call.profile.features else "the device lacks shader-f16")
             source = "enable f16;\n" + source
-        contents = tuple(resource.content for resource in bound.resources)
-        passes.append(PassPlan(bound.spec.name, source, contents, bound.grid))
-    return Plan(
-        variant=candidate.variant.id,
-        inputs=call.layouts_of(manifest.inputs),
-        outputs=call.layouts_of(manifest.outputs),
-        intermediates=candidate.intermediates,
-        passes=tuple(passes),
-        packed=manifest.packed,
-        is_ours=manifest.is_ours,
-    )
+        resources = bound.bindings.resources
+        shader = Shader(bound.spec.name, source, tuple(item.access for item in resources), manifest.is_ours)
+        windows = tuple(item.content for item in resources if isinstance(item.content, Window))
+        uniforms = tuple(item.content for item in resources if not isinstance(item.content, Window))
+        launches.append(Launch(shader, windows, uniforms, bound.grid))
+    loads = {
+        tensor.name: count(tensor.loads, candidate.scope) if tensor.loads else layout.numel
+        for tensor in manifest.inputs
+        if tensor.port and launches and (layout := call.layouts[tensor.name])
+    }
+    input_count = len(call.layouts_of(manifest.inputs))
+    return Plan(candidate.variant.id, input_count, candidate.intermediates, tuple(launches), loads)
 
 
 def _uses_f16(source: str) -> bool:

@@ -9,8 +9,10 @@ from typing import Any
 from jinja2 import FunctionLoader, StrictUndefined, TemplateNotFound, TemplateSyntaxError, meta, nodes
 from jinja2.loaders import split_template_path
 
+from ..cache import Cache
 from ..errors import ManifestError
 from .expression import EVALUATION_FAULTS, ExpressionError, Scope
+from .late import holds_late
 from .limits import check_file
 from .sandbox import Sandbox, check_syntax
 
@@ -68,7 +70,7 @@ class Templates:
         self._sandbox = Sandbox(FunctionLoader(lambda name: (self._sources[name], name, None)))
         self._surveys: dict[str, list[_Survey]] = {}
         self._names: dict[str, tuple[str, ...]] = {}
-        self._rendered: dict[tuple[str, str], str] = {}
+        self._rendered = Cache[str](_MAX_RENDERED)
 
     def load(self, template: str) -> frozenset[str]:
         """Reads it and all that it pulls in. Returns the names that it needs and does not define."""
@@ -85,6 +87,11 @@ class Templates:
             self._names[template] = tuple(sorted({name for survey in surveys for name in survey.read}))
         surveys = self._surveys[template]
         return surveys[0].needed.difference(TEMPLATE_NAMES, *(survey.defined for survey in surveys))
+
+    @property
+    def fill_ports(self) -> bool:
+        """Whether any of those loaded prints the accessors of ports, as common/storage.wgsl.jinja does."""
+        return any("env.wgsl.ports" in source for source in self._sources.values())
 
     @property
     def sources(self) -> dict[str, str]:
@@ -110,23 +117,19 @@ class Templates:
     def render(self, template: str, scope: Scope) -> str:
         """Rendering is the dear part of planning, so it is skipped when all that it reads is unchanged."""
         values = {name: _value(scope, name) for name in self._names[template] if name in scope}
+        # Only rendering tells which of a scope's names, or of the late numbers, the text depends on.
+        if holds_late(values) or any(isinstance(value, Scope) for value in values.values()):
+            return self._render(template, values)
         key = (template, repr([value for value in values.values() if not callable(value)]))
-        source = self._rendered.get(key)
-        if source is None or any(isinstance(value, Scope) for value in values.values()):
-            try:
-                source = self._sandbox.get_template(template).render(values)
-            except EVALUATION_FAULTS as fault:
-                frames = [
-                    frame
-                    for frame in traceback.extract_tb(fault.__traceback__)
-                    if frame.filename in self._sources
-                ]
-                where = f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else template
-                raise ManifestError(f"{where}: {fault}") from None
-            if len(self._rendered) >= _MAX_RENDERED:
-                self._rendered.clear()
-            self._rendered[key] = source
-        return source
+        return self._rendered.get(key) or self._rendered.put(key, self._render(template, values))
+
+    def _render(self, template: str, values: dict[str, Any]) -> str:
+        try:
+            return self._sandbox.get_template(template).render(values)
+        except EVALUATION_FAULTS as fault:
+            frames = [f for f in traceback.extract_tb(fault.__traceback__) if f.filename in self._sources]
+            where = f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else template
+            raise ManifestError(f"{where}: {fault}") from None
 
 
 def _value(scope: Scope, name: str) -> Any:

@@ -1,1 +1,1 @@
-"""Tensors + plan -> GPU work; options, the trace, and the decision to fall back."""
+"""A graph -> a program -> GPU work; options, the trace, and the decision to fall back."""

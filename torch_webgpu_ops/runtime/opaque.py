@@ -1,19 +1,26 @@
-"""Hides kernels from torch.compile's tracer, through a private API of torch's."""
+"""Hides kernels from torch.compile, which would take them for more of the model after a graph break."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
+from ..torch_private import hide_from_dynamo
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def opaque(function: F) -> F:
-    """After a graph break the tracer would take a kernel written in Python for more of the model.
-
-    Unlike `torch.compiler.disable`, this imports nothing and adds nothing to a call.
-    """
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    hide_from_dynamo(function)
     return function
+
+
+class OpaqueWhenCalled:
+    """For kernels that are registered on import, which is to leave the compiler alone."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self._function, self._args = function, args
+
+    @functools.cached_property
+    def __call__(self) -> Callable[..., Any]:
+        """A property, so that it runs before the first call, and in a frame with no tensor to trace."""
+        return functools.partial(opaque(self._function), *self._args)

@@ -2,16 +2,18 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from torch.autograd import profiler
 
 from ..errors import InvalidArgumentError
+from ..ir.target import Target
 from ..planner.catalog import BUILTIN, Catalog, open_catalog
+from ..planner.profile import DeviceProfile
+from ..torch_private import is_profiling
 
 _POLICIES = ("warn", "allow", "error")
 _UNNAMED = contextlib.nullcontext()
@@ -38,13 +40,22 @@ class Settings:
             "TORCH_WEBGPU_FALLBACK", os.environ.get("TORCH_WEBGPU_FALLBACK") or "warn"
         )
 
+    def target(self, profile: DeviceProfile) -> Target:
+        return Target(profile, self.catalog, self.variant)
+
+    def announce(self, calls: Iterable[TracedCall]) -> None:
+        """For work that has only been queued."""
+        for call in calls if self.traces or is_profiling() else ():
+            with self.record(call):
+                pass
+
     def record(self, call: TracedCall) -> contextlib.AbstractContextManager[object]:
         """Adds the call to the traces. What it returns names the call's work in torch's profiler."""
         for calls in self.traces:
             calls.append(call)
-        if not profiler._is_profiler_enabled:
+        if not is_profiling():
             return _UNNAMED
-        return profiler.record_function(f"webgpu::{call.op}[{call.variant or 'fallback'}]")
+        return torch.profiler.record_function(f"webgpu::{call.op}[{call.variant or 'fallback'}]")
 
 
 _current = ContextVar("settings", default=Settings())  # noqa: B039 (it is frozen)

@@ -1,16 +1,15 @@
 """Passes that turn a list of steps into a shorter one with the same effect. One file each."""
 
-from collections.abc import Mapping, Sequence
-
-from ...planner.profile import DeviceProfile
+from ..graph import Graph
 from ..step import Step
 from .dead import drop_dead_work
-from .epilogue import attach_epilogues
 from .flow import Flow
 from .forward import forward_copies
 from .in_place import write_in_place
 from .inline import inline_into_elementwise, inline_producers
+from .input_ports import fill_input_ports
 from .merge import merge_small_steps
+from .output_ports import fill_output_ports
 
 _PASSES = (
     drop_dead_work,
@@ -19,18 +18,20 @@ _PASSES = (
     forward_copies,
     drop_dead_work,
     write_in_place,
-    attach_epilogues,
+    fill_output_ports,  # Before the inputs', because a kernel stores each element only once.
+    fill_input_ports,
     inline_producers,  # Last, because a reduction computes what it takes in once for each phase.
     drop_dead_work,
     merge_small_steps,
 )
 
 
-def fuse(
-    steps: Sequence[Step], kept: set[int], sizes: Mapping[int, int], profile: DeviceProfile
-) -> list[Step]:
-    """`kept` are the storages that others see afterwards, and `sizes` the bytes of those that steps make."""
-    flow = Flow(steps, kept, sizes, profile)
-    for rewrite in _PASSES:
+def fuse(graph: Graph, kept: set[int], doubted: frozenset[str] = frozenset()) -> list[Step]:
+    """`kept` are the storages that others see afterwards.
+
+    Planning every candidate would be slow, so only those for the `doubted` manifests are planned.
+    """
+    flow = Flow(graph, kept, doubted)
+    for rewrite in _PASSES if len(graph.steps) > 1 else [drop_dead_work]:
         rewrite(flow)
     return list(flow.steps.values())

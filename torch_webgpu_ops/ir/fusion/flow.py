@@ -1,22 +1,23 @@
 """The steps under rewriting, and who reads and writes each storage."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 
-from ...planner.profile import DeviceProfile
+from ..graph import Graph
 from ..step import Step
 
 
 class Flow:
-    def __init__(
-        self, steps: Sequence[Step], kept: set[int], sizes: Mapping[int, int], profile: DeviceProfile
-    ) -> None:
-        self.kept, self.sizes, self.profile = kept, sizes, profile
+    def __init__(self, graph: Graph, kept: set[int], doubted: frozenset[str]) -> None:
+        self.target, self.sizes, self.kept, self._doubted = graph.target, graph.sizes, kept, doubted
         self.steps: dict[int, Step] = {}  # By their places in the order, which they keep.
         self.readers: defaultdict[int, set[int]] = defaultdict(set)
         self.writers: defaultdict[int, set[int]] = defaultdict(set)
-        for place, step in enumerate(steps):
+        for place, step in enumerate(graph.steps):
             self.put(place, step)
+
+    def fits(self, step: Step) -> bool:
+        return step.fits(self.target.profile) and (step.op not in self._doubted or self.target.takes(step))
 
     def put(self, place: int, step: Step) -> None:
         self._unlink(place)

@@ -37,7 +37,7 @@ def _coalesce(flow: Flow, copy: int, source: int, target: int) -> None:
     if flow.are_written([source, target], copy, last + 1):
         return
     renamed = {place: flow.steps[place].renamed({source: target}) for place in users}
-    if all(step.fits(flow.profile) for step in renamed.values()):
+    if all(map(flow.fits, renamed.values())):
         for place, step in renamed.items():
             if _is_idle(step):
                 flow.remove(place)

@@ -29,11 +29,11 @@ def inline_producers(flow: Flow, into_reductions: bool = True) -> None:
             continue
         if len(consumers) > 1 and not _is_cheap(step.job):
             continue
-        if not into_reductions and any(flow.steps[at].op == "reduce" for at in consumers):
+        if not into_reductions and any(job.row_axes for at in consumers for job in flow.steps[at].jobs):
             continue
         producer = step.job.simplified()
         fused = {at: _absorb(flow.steps[at], producer, step.sources) for at in consumers}
-        if all(consumer and consumer.fits(flow.profile) for consumer in fused.values()):
+        if all(consumer and flow.fits(consumer) for consumer in fused.values()):
             flow.remove(place)
             for at, consumer in fused.items():
                 assert consumer is not None

@@ -22,7 +22,7 @@ def merge_small_steps(flow: Flow) -> None:
             earlier = flow.steps[host]
             merged = Step.generated(earlier.jobs + step.jobs, earlier.sources + step.sources)
             shares_data = step.reads & earlier.writes or step.writes & earlier.reads
-            if not shares_data and len(merged.jobs) <= _MAX_JOBS and merged.fits(flow.profile):
+            if not shares_data and len(merged.jobs) <= _MAX_JOBS and flow.fits(merged):
                 flow.remove(place)
                 flow.put(host, merged)
                 continue

@@ -1,0 +1,74 @@
+"""The ops that give a device tensor its storage."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..errors import InvalidArgumentError
+from ..lowering.recorder import require_first_device
+from ..lowering.table import aten
+from ..torch_private import untyped
+from .storage import NAME, allocate, as_bytes, empty_like, point, span
+
+
+def _empty(
+    size: Sequence[int], dtype: Any = None, device: Any = None, memory_format: Any = None, **_: Any
+) -> torch.Tensor:
+    require_first_device(device)
+    return empty_like(torch.empty(size, dtype=dtype, device="meta", memory_format=memory_format))
+
+
+def _empty_strided(
+    size: Sequence[int], stride: Sequence[int], dtype: Any = None, device: Any = None, **_: Any
+) -> torch.Tensor:
+    require_first_device(device)
+    return empty_like(torch.empty_strided(size, stride, dtype=dtype, device="meta"))
+
+
+def _resize(tensor: torch.Tensor, size: Sequence[int], memory_format: Any = None) -> torch.Tensor:
+    if list(tensor.shape) == list(size) and memory_format is None:
+        return tensor
+    model = torch.empty(size, device="meta", memory_format=memory_format)
+    return _set(tensor, tensor.untyped_storage(), int(tensor.storage_offset()), size, model.stride())
+
+
+def _set(
+    tensor: torch.Tensor, storage: Any, offset: int, size: Sequence[int], stride: Sequence[int] = ()
+) -> torch.Tensor:
+    storage = untyped(storage)
+    if storage.device.type != NAME:
+        raise InvalidArgumentError(
+            f"set_: the storage is on {storage.device}; expected one of a {NAME} tensor"
+        )
+    model = torch.empty_strided(size, stride, device="meta") if stride else torch.empty(size, device="meta")
+    if model.numel() and (offset + span(model)) * tensor.itemsize > storage.nbytes():
+        # Torch cannot grow such a storage in place, so older views stay on the old one.
+        old, storage = as_bytes(storage), allocate((offset + span(model)) * tensor.itemsize)
+        if len(old):
+            as_bytes(storage)[: len(old)] = old
+    point(tensor, storage, offset, size, model.stride())
+    return tensor
+
+
+def _set_whole(tensor: torch.Tensor, storage: Any) -> torch.Tensor:
+    return _set(tensor, storage, 0, [storage.nbytes() // tensor.itemsize])
+
+
+def _set_like(tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    return _set(tensor, source.untyped_storage(), int(source.storage_offset()), source.shape, source.stride())
+
+
+def _set_empty(tensor: torch.Tensor) -> torch.Tensor:
+    return _set_whole(tensor, allocate(0))
+
+
+KERNELS: dict[Any, Any] = {
+    aten.empty.memory_format: _empty,
+    aten.empty_strided.default: _empty_strided,
+    aten.resize_.default: _resize,
+    aten.set_.source_Storage_storage_offset: _set,
+    aten.set_.source_Storage: _set_whole,
+    aten.set_.source_Tensor: _set_like,
+    aten.set_.default: _set_empty,
+}

@@ -1,0 +1,82 @@
+"""The ops that copy a tensor: on the device, to it and from it."""
+
+from typing import Any
+
+import torch
+
+from ..lowering.recorder import require_first_device
+from ..lowering.table import aten
+from ..runtime.tensors import is_block
+from ..torch_private import is_zero_tensor
+from .cpu_fallback import run_on_cpu
+from .eager import Eager
+from .storage import NAME, is_on_device
+from .transfer import download, upload, upload_into
+
+_CLONE, _COPY, _CONVERT = map(Eager, (aten.clone.default, aten.copy_.default, aten._to_copy.default))
+
+
+def _is_flagged(tensor: torch.Tensor) -> bool:
+    """Torch resolves a conjugated or negated view before most ops, but leaves it to copies."""
+    return tensor.is_conj() or tensor.is_neg()
+
+
+def _clone(tensor: torch.Tensor, **options: Any) -> Any:
+    if _is_flagged(tensor):
+        return torch.empty_like(tensor, **options).copy_(tensor)
+    return _CLONE.run((tensor,), options)
+
+
+def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    if not is_on_device(target):
+        return target if target.is_meta else target.copy_(download(source))
+    if not isinstance(source, torch.Tensor):
+        return target.fill_(source)
+    if is_zero_tensor(source):  # It has no memory.
+        return target.zero_()
+    if not is_on_device(source):
+        source = source.cpu()
+        if upload_into(target, source):
+            return target
+        source = upload(source.to(target.dtype))
+    if _is_flagged(target) or _is_flagged(source):
+        run_on_cpu(aten.copy_.default, (target, source), {}, "a view is conjugated or negated")
+    else:
+        _COPY.run((target, source), {})
+    return target
+
+
+def _to_copy(tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
+    """A transfer is done when it returns, so `non_blocking` changes nothing."""
+    require_first_device(device)
+    is_arriving, is_leaving = not is_on_device(tensor), device is not None and device.type != NAME
+    if is_arriving:
+        return upload(_converted(tensor, torch.device("cpu"), options))
+    if is_leaving and device.type == "meta":
+        return torch.empty_like(tensor, device=device, **options)
+    if is_leaving:
+        return _converted(download(tensor), device, options)
+    return _CONVERT.run((tensor.resolve_conj().resolve_neg(),), options)
+
+
+def _converted(tensor: torch.Tensor, device: torch.device, options: dict[str, Any]) -> Any:
+    """The tensor itself if it is as asked, since the transfer makes the copy."""
+    as_asked = options.get("dtype") in (None, tensor.dtype) and options.get("memory_format") in (
+        None,
+        torch.preserve_format,
+    )
+    if as_asked and tensor.device == device and tensor.layout == torch.strided and is_block(tensor):
+        return tensor.resolve_conj().resolve_neg()
+    return aten._to_copy.default(tensor, device=device, **options)
+
+
+def pin_for_cuda(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
+    """Torch would ask the newest device for pinned memory, and ours has none."""
+    return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+
+
+KERNELS: dict[Any, Any] = {
+    aten.clone.default: _clone,
+    aten.copy_.default: _copy,
+    aten._to_copy.default: _to_copy,
+}

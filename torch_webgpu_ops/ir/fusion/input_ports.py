@@ -1,0 +1,75 @@
+"""Lets a kernel compute an input as it reads it, where that is cheaper than writing the input out.
+
+A kernel may read each element many times, and then does the work as often. Costs are in simple instructions.
+"""
+
+from dataclasses import replace
+
+from ...planner.layout import DTYPES
+from ...planner.ports import GROUP
+from ..job import Job, Store
+from ..step import Step
+from ..view import NO_SLOT, View
+from .flow import Flow
+
+_MEMORY_BYTE, _CACHED_BYTE = 10.0, 2.5  # GPUs of all sizes do about ten instructions for each byte of memory.
+_SECTOR = 32  # The bytes that a lone element brings with it.
+_CROWDING = 1.5  # A large kernel has fewer threads to hide latency with than an elementwise one.
+_AXIS = 12  # A division, to find a coordinate.
+_DEAR = {"divide": 8, "sqrt": 8, "exp": 4, "rsqrt": 4, "narrow": 4, "constant": 0}
+_DEAR |= dict.fromkeys(["expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "power", "scramble"], 30)
+
+
+def fill_input_ports(flow: Flow) -> None:
+    for place in reversed(list(flow.steps)):
+        step, consumers = flow.steps[place], flow.sole_consumers(place)
+        if not consumers or not step.job or not step.job.fits_a_port:
+            continue
+        job, loads, joined = step.job.simplified(), 0, {}
+        for at in consumers:
+            if (outcome := _joined(flow, flow.steps[at], job, step.sources)) is None:
+                break
+            joined[at], loads = outcome[0], loads + outcome[1]
+        else:
+            if _is_cheaper(job, loads) and all(map(flow.fits, joined.values())):
+                flow.remove(place)
+                for at, kernel in joined.items():
+                    flow.put(at, kernel)
+
+
+def _joined(flow: Flow, kernel: Step, job: Job, sources: tuple[str, ...]) -> tuple[Step, int] | None:
+    """The kernel with the job in the ports that read its result, and how many elements it reads there."""
+    written = job.stores[0].view
+    if not kernel.outputs or written.offset or not written.layout.is_dense:
+        return None
+    # The value is rounded as storing it would, so fusion changes no result.
+    filling = Job((Store(written._replace(slot=NO_SLOT), job.stores[0].value.held_as(written.dtype)),))
+    inputs, ports, names = list(kernel.inputs), dict(kernel.ports), []
+    for index, (view, declared) in enumerate(zip(inputs, flow.target.tensors(kernel), strict=False)):
+        if view and view.slot == written.slot:
+            if not (declared and declared.port) or view.dtype != written.dtype or view.extent[1] > job.numel:
+                return None
+            inputs[index], ports[index] = view._replace(slot=NO_SLOT), filling
+            names.append(declared.name)
+    joined = replace(kernel, inputs=tuple(inputs), ports=ports, sources=sources + kernel.sources)
+    if written.slot in joined.reads or not flow.target.takes(kernel):
+        return None
+    loads = flow.target.plan(kernel).plan.loads
+    return joined, sum(loads.get(name, 0) for name in names)
+
+
+def _bytes_moved(view: View) -> int:
+    if not all(view.steps):
+        return 0  # It is broadcast, so it is small.
+    return DTYPES[view.dtype].itemsize if abs(view.steps[-1]) == 1 else _SECTOR
+
+
+def _is_cheaper(job: Job, loads: int) -> bool:
+    group = GROUP if job.shape[-1] % GROUP == 0 else 1
+    work = sum(_DEAR.get(node.op, 1) for node in job.nodes) + _AXIS * (len(job.shape) - 1) / group
+    read = sum(_bytes_moved(node.detail) for node in job.loads)
+    own = DTYPES[job.stores[0].view.dtype].itemsize
+    repeats = loads - job.numel
+    in_port = loads * work * _CROWDING + repeats * read * _CACHED_BYTE
+    written_out = job.numel * (work + 2 * own * _MEMORY_BYTE) + repeats * own * _CACHED_BYTE
+    return in_port <= written_out

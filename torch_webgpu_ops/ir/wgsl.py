@@ -1,0 +1,219 @@
+"""Prints instructions as WGSL. The functions that it calls are in wgsl/jobs/ and wgsl/common/."""
+
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..planner.layout import DTYPES
+from .code import Access, Block, Instruction, Phase, Record, Write
+
+_SYMBOLS = {"add": "+", "subtract": "-", "multiply": "*"}
+_BITWISE = {"and": "&", "or": "|", "xor": "^"}
+_TESTS = {"equal": "==", "less": "<", "less_equal": "<="}
+
+
+def _lanes_type(buffer: Mapping[str, Any]) -> str:
+    value, lanes = buffer["value"], buffer["lanes"]
+    if lanes == 1:
+        return str(value)
+    return f"vec{lanes}<{value}>" if lanes <= 4 and buffer["bits"] < 64 else f"array<{value}, {lanes}>"
+
+
+def _converted(value: str, origin: str, target: str) -> str:
+    if "i64" not in (origin, target):
+        return f"{target}({value})"
+    if "f32" in (origin, target):
+        return f"{origin}_to_{target}({value})"
+    return {"i64": f"{target}({value}.x)", "i32": f"i64_from({value})", "u32": f"vec2u({value}, 0u)"}[origin]
+
+
+def _narrowed(value: str, dtype: str) -> str:
+    spare = 32 - 8 * DTYPES[dtype].itemsize
+    return {
+        "float16": f"rounded_to_float16({value})",
+        "bfloat16": f"bitcast<f32>(bfloat16_bits({value}) << 16u)",
+        "uint8": f"{value} & 0xffu",
+    }.get(dtype, f"({value} << {spare}u) >> {spare}u")
+
+
+def _lines(lines: Sequence[str], depth: int = 1) -> str:
+    return textwrap.indent("".join(f"{line}\n" for line in lines), "  " * depth)
+
+
+@dataclass(frozen=True)
+class Printer(Record):
+    """For one job, whose view n lies at `at<n>`. The sequences hold the names of its uniforms."""
+
+    buffers: Mapping[str, Mapping[str, Any]]
+    sizes: Sequence[str]
+    strides: Sequence[Sequence[str]]
+    offsets: Sequence[str]
+    constants: Sequence[str]
+
+    @staticmethod
+    def type_of(kind: str) -> str:
+        return "vec2u" if kind == "i64" else kind
+
+    @staticmethod
+    def operation(op: str, kind: str, args: Sequence[str]) -> str:
+        is_native_integer = kind in ("i32", "u32")
+        if symbol := _BITWISE.get(op) or (kind != "i64" and _SYMBOLS.get(op)):
+            return f"{args[0]} {symbol} {args[1]}"
+        if op in _TESTS and is_native_integer:
+            return f"u32(({args[0]}) {_TESTS[op]} ({args[1]}))"
+        if op in ("maximum", "minimum") and is_native_integer:
+            return f"{op[:3]}({', '.join(args)})"
+        if op in ("floor", "ceil", "trunc", "round"):
+            return f"{op}({args[0]})"
+        if op in ("shift_left", "shift_right"):
+            return f"i64_{op}({args[0]}, {args[1]}.x)"
+        return f"{kind}_{op}({', '.join(args)})"
+
+    def locate(self, name: str, base: str | None, index: str, first: int = 0, last: int | None = None) -> str:
+        """Declares `<name>n` for each view: `<base>n`, or its start, moved to `index` in some axes."""
+        sizes, lines = self.sizes[first:last], [f"var rest = {index};"]
+        for axis in range(len(sizes) - 1, 0, -1):
+            lines += [f"let coordinate{axis} = rest % {sizes[axis]};", f"rest /= {sizes[axis]};"]
+        coordinates = ["rest", *(f"coordinate{axis}" for axis in range(1, len(sizes)))]
+        for view, strides in enumerate(self.strides):
+            moves = map("{} * {}".format, coordinates, strides[first:last])
+            start = f"{base}{view}" if base else self.offsets[view]
+            lines.append(f"let {name}{view} = {' + '.join([start, *moves])};")
+        return _lines(lines)
+
+    def _place(self, access: Access, lane: int, *moves: str) -> str:
+        along_row = [f"{lane}u * {self.strides[access.view][-1]}"] if lane and access.moves else []
+        return " + ".join([f"at{access.view}", *along_row, *moves])
+
+    def _buffer(self, access: Access) -> Mapping[str, Any]:
+        assert access.buffer is not None
+        return self.buffers[access.buffer]
+
+    def _is_grouped(self, it: Instruction) -> bool:
+        return it.op == "load" and self._buffer(it)["lanes"] > 1
+
+    def expression(self, it: Instruction, lane: int = 0) -> str:
+        match it.op:
+            case "load" if self._is_grouped(it):
+                return f"group{it.id}[{lane}]"
+            case "load":
+                return f"load_{self._buffer(it)['name']}({self._place(it, lane, *it.args)})"
+            case "position":
+                return f"i32({self._place(it, lane)})"
+            case "constant" if it.kind == "i64":
+                return f"vec2u({self.constants[it.word]}, {self.constants[it.word + 1]})"
+            case "constant":
+                return f"bitcast<{it.kind}>({self.constants[it.word]})"
+            case "convert":
+                return _converted(it.args[0], it.of, it.kind)
+            case "narrow":
+                return _narrowed(it.args[0], it.detail)
+            case "select":
+                return f"select({it.args[2]}, {it.args[1]}, {it.args[0]} != 0u)"
+            case "checked":
+                return it.args[0]
+            case "given":
+                return f"given[{lane}]"
+        return self.operation(it.op, it.of, it.args)
+
+    def each_lane(self, code: Sequence[Instruction], lanes: int, then: Callable[[int], str]) -> str:
+        """Evaluates `code` for each lane, in a block that `then` completes."""
+        grouped = filter(self._is_grouped, code)
+        text = _lines(
+            [f"let group{i.id} = load_{self._buffer(i)['name']}(at{i.view} / 4u);" for i in grouped]
+        )
+        for lane in range(lanes):
+            lines = []
+            for it in code:
+                if it.op == "checked":
+                    report = f"store_{self._buffer(it)['name']}(0u, {it.detail}u);"
+                    lines.append(f"if ({it.args[1]} == 0u) {{ {report} }}")
+                lines.append(f"let v{it.id} = {self.expression(it, lane)};")
+            text += f"  {{\n{_lines(lines, 2)}{then(lane)}  }}\n"
+        return text
+
+    def accumulate(self, phase: Phase, lanes: int) -> str:
+        sums = [
+            f"v{i.id} = {self.operation(i.detail, i.kind, [f'v{i.id}', i.args[0]])};" for i in phase.results
+        ]
+        return self.each_lane(phase.code, lanes, lambda _: _lines(sums, 2))
+
+    def store(self, block: Block, lanes: int) -> str:
+        """All lanes are computed before any is stored, so a job may write what it reads."""
+        declarations, kept = [], []
+        for n, write in enumerate(block.stores):
+            declarations.append(f"var stored{n} = array<{self._buffer(write)['value']}, {lanes}>();")
+            kept.append(f"stored{n}[{{}}] = v{write.value};")
+            if write.scatter:
+                declarations.append(f"var scatter{n} = array<vec2u, {lanes}>();")
+                kept.append(f"scatter{n}[{{}}] = vec2u(v{write.scatter[0]}, v{write.scatter[1]});")
+        body = self.each_lane(block.code, lanes, lambda lane: _lines([line.format(lane) for line in kept], 2))
+        writes = [line for n, write in enumerate(block.stores) for line in self._writes(write, n, lanes)]
+        return _lines(declarations) + body + _lines(writes)
+
+    def _writes(self, write: Write, n: int, lanes: int) -> list[str]:
+        buffer, values = self._buffer(write), [f"stored{n}[{lane}]" for lane in range(lanes)]
+        if buffer["lanes"] > 1:
+            return [
+                f"store_{buffer['name']}(at{write.view} / 4u, {_lanes_type(buffer)}({', '.join(values)}));"
+            ]
+        lines = []
+        for lane, value in enumerate(values):
+            at = self._place(write, lane, *[f"scatter{n}[{lane}].x"] * bool(write.scatter))
+            line = f"store_{buffer['name']}({at}, {value});"
+            if buffer["atomic"]:
+                line = f"update_{buffer['name']}({at}, {value}, {str(write.adds).lower()});"
+            lines.append(f"if (scatter{n}[{lane}].y != 0u) {{ {line} }}" if write.scatter else line)
+        return lines
+
+    def port_load(self, block: Block, port: Mapping[str, Any], group: int, first: str, count: str) -> str:
+        name, lanes, held = port["name"], port["lanes"], _lanes_type(port)
+        values, starts = f"array<{port['value']}, {group}>", range(0, lanes, group)
+        kept = self.each_lane(block.code, group, lambda i: f"    values[{i}] = v{block.stores[0].value};\n")
+        body = f"{self.locate('at', None, 'element')}  var values = {values}();\n{kept}  return values;\n"
+        lines = [f"let first = {first} + index * {lanes}u;"]
+        for at in starts:  # A kernel's last vector may reach past the end of the tensor.
+            place = f"min(first + {at}u, {count} - {group}u)" if at else "first"
+            lines.append(f"let part{at} = {name}_port({place});")
+        lines.append(f"return {held}({', '.join(f'part{at}[{i}]' for at in starts for i in range(group))});")
+        return (
+            f"fn {name}_port(element: u32) -> {values} {{\n{body}}}\n\n"
+            f"fn load_{name}(index: u32) -> {held} {{\n{_lines(lines)}}}\n"
+        )
+
+    def port_store(self, block: Block, port: Mapping[str, Any], group: int, first: str, count: str) -> str:
+        name, lanes, values = port["name"], port["lanes"], f"array<{port['value']}, {group}>"
+        body = self.locate("at", None, "element") + self.store(block, group)
+        lines = [f"let first = {first} + index * {lanes}u;"]
+        for at in range(0, lanes, group):
+            given = ", ".join(f"value[{at + lane}]" if lanes > 1 else "value" for lane in range(group))
+            call = f"{name}_port(first + {at}u, {values}({given}));"
+            lines.append(f"if (first + {at}u < {count}) {{ {call} }}" if at else call)
+        return (
+            f"fn {name}_port(element: u32, given: {values}) {{\n{body}}}\n\n"
+            f"fn store_{name}(index: u32, value: {_lanes_type(port)}) {{\n{_lines(lines)}}}\n"
+        )
+
+
+@dataclass(frozen=True)
+class JobCode(Record):
+    number: int  # Among the jobs of its kernel.
+    outer_axes: int
+    phases: tuple[Phase, ...]
+    per_element: Block
+    per_row: Block
+
+    def printer(self, wgsl: Mapping[str, Any]) -> Printer:
+        """It takes a template's `env.wgsl`."""
+        uniforms = wgsl["uniforms"]
+        own = (uniforms[name][self.number] for name in ("sizes", "strides", "offsets"))
+        return Printer(wgsl["buffers"], next(own), next(own), next(own), uniforms["constants"])
+
+    def accessor(
+        self, port: Mapping[str, Any], group: int, buffers: Mapping[str, Any], uniforms: Mapping[str, Any]
+    ) -> str:
+        """As the filling of a port: position n of the job is element n of the storage that it stands for."""
+        printer = self.printer({"buffers": buffers, "uniforms": uniforms})
+        printed = printer.port_store if port["writable"] else printer.port_load
+        return printed(self.per_element, port, group, uniforms["first"], uniforms["count"])

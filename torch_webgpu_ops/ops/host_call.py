@@ -1,0 +1,62 @@
+"""An op on CPU tensors: a program that uploads, runs and downloads; or else torch computes it."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..errors import NoAdapterError
+from ..gpu.context import current_gpu
+from ..ir.graph import Graph
+from ..runtime import executor
+from ..runtime.custom_ops import Op, Request, as_returned
+from ..runtime.fallback import permit_fallback, refuse_if_forced, require_reference
+from ..runtime.program_cache import find, make
+from ..runtime.settings import current_settings
+from ..runtime.signature import Signature, describe, describe_tensor
+from ..runtime.transfers import empty_result
+
+
+def run(op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    request, settings = op.request(*args, **kwargs), current_settings()
+    if op.check_values:
+        op.check_values(request)
+    try:
+        gpu = current_gpu()
+    except NoAdapterError as absence:
+        call: Any = str(absence)
+    else:
+        results = [empty_result(shape, dtype) for shape, dtype in request.outputs()]
+        tensors = [*request.tensors, *results]
+        signature = (op.name, settings.catalog, settings.variant, gpu.profile, *_describe(request, tensors))
+        call = find(signature) or make(signature, functools.partial(_lower, request))
+    if isinstance(call, str):
+        refuse_if_forced(op.name, call, settings)
+        require_reference(op, call)
+        permit_fallback(op.name, call, settings)
+        return op.in_torch(*args, **kwargs)
+    with contextlib.ExitStack() as named, gpu.lock:
+        for kernel in call.program.kernels:
+            named.enter_context(settings.record(kernel))
+        executor.run(gpu, call, [None] * len(tensors), tensors)
+    return as_returned(results)
+
+
+def _describe(request: Request, tensors: Sequence[torch.Tensor | None]) -> Signature:
+    tokens = list[Any](request.attrs)
+    for index, tensor in enumerate(tensors):
+        tokens += (type(None), None) if tensor is None else describe_tensor(tensor, index, 0)
+    describe(request.attrs.values(), tokens, [])
+    return tuple(tokens)
+
+
+def _lower(request: Request, values: list[Any]) -> tuple[Graph, list[Any]]:
+    first_output = len(request.tensors)
+    count = first_output + len(request.output_shapes)
+    graph = Graph(current_settings().target(current_gpu().profile), count, on_host=range(count))
+    graph.target.require_variant(request.op)
+    attrs = dict(zip(request.attrs, values[count:], strict=True))
+    request.add_to(graph, values[:first_output], values[first_output:count], attrs)
+    return graph, []

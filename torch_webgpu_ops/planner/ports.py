@@ -1,0 +1,31 @@
+"""Ports: tensors that a kernel reads or writes through a function, so that an expression may stand in."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+from .layout import Layout
+
+GROUP = 4  # The neighbours that an expression takes at a time, where it can.
+
+
+class PortCode(Protocol):
+    def accessor(
+        self, port: Mapping[str, Any], group: int, buffers: Mapping[str, Any], uniforms: Mapping[str, Any]
+    ) -> str:
+        """The WGSL of `load_x` or `store_x`, for the binding that `port` describes."""
+
+
+class PortBuffer(NamedTuple):
+    name: str
+    layout: Layout
+    writable: bool
+    is_aligned: bool  # Whether the expression reads or writes it in whole groups.
+
+
+class Filling(NamedTuple):
+    """The expression in a port. Its buffers and numbers are bound in place of the tensor."""
+
+    code: PortCode
+    buffers: tuple[PortBuffer, ...]
+    numbers: dict[str, Any]  # Words, or nested lists of them.
+    has_whole_groups: bool

@@ -1,0 +1,100 @@
+"""The ops under `torch.ops.webgpu`, as all three ways in see them."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..errors import InvalidArgumentError
+from ..ir.graph import Graph
+from ..ir.job import Job
+from ..ir.splitting import Cut
+from ..ir.step import Step
+from ..ir.view import View
+
+Shapes = Sequence[Sequence[int] | None]
+# It takes the shapes of the inputs and of the outputs, and the attributes.
+Cuts = Callable[[Shapes, Shapes, Mapping[str, Any]], Iterable[Cut]]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A valid call, in the terms of the op's manifest."""
+
+    op: str
+    tensors: Sequence[torch.Tensor | None]
+    attrs: Mapping[str, Any]
+    output_shapes: Sequence[Sequence[int]]
+    cuts: Cuts = lambda *_: ()
+    output_dtypes: Sequence[torch.dtype] = ()  # If not that of the first tensor.
+
+    def outputs(self) -> list[tuple[Sequence[int], torch.dtype]]:
+        first = self.tensors[0]
+        assert first is not None
+        return list(
+            zip(
+                self.output_shapes, self.output_dtypes or [first.dtype] * len(self.output_shapes), strict=True
+            )
+        )
+
+    def add_to(
+        self,
+        graph: Graph,
+        inputs: Sequence[View | None],
+        outputs: Sequence[View],
+        attrs: Mapping[str, Any],
+        jobs: tuple[Job, ...] = (),
+    ) -> None:
+        """The views and attributes stand for the request's own, with numbers that may be late."""
+        cuts = self.cuts([view and view.shape for view in inputs], [view.shape for view in outputs], attrs)
+        graph.add_kernel(Step(self.op, jobs, tuple(inputs), tuple(outputs), attrs), cuts)
+
+
+@dataclass(frozen=True)
+class Op:
+    """`validate` and `reference` take the op's own arguments."""
+
+    name: str
+    validate: Callable[..., Request]  # Reads no tensor's data, so it serves fake tensors too.
+    reference: Callable[..., Any] | None  # A user's kernel has none, and so no fallback.
+    check_values: Callable[[Request], None] | None = None
+    # Under `vmap`: (batch size, which arguments have it as a first axis, *arguments) -> those of one call.
+    fold: Callable[..., Sequence[Any] | None] | None = None
+
+    def request(self, /, *args: Any, **kwargs: Any) -> Request:
+        try:
+            return self.validate(*args, **kwargs)
+        except InvalidArgumentError as fault:
+            raise InvalidArgumentError(f"{self.name}: {fault}") from None
+
+    def in_torch(self, *args: Any, **kwargs: Any) -> Any:
+        assert self.reference is not None
+        if self.check_values:
+            self.check_values(self.request(*args, **kwargs))
+        return as_returned([result.contiguous() for result in as_tuple(self.reference(*args, **kwargs))])
+
+
+OPS: dict[str, Op] = {}
+_listeners: list[Callable[[Op], None]] = []
+
+
+def as_tuple(results: Any) -> Any:
+    return results if isinstance(results, tuple) else (results,)
+
+
+def as_returned(results: Sequence[Any]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def announce(op: Op) -> None:
+    OPS[op.name] = op
+    for listener in _listeners:
+        listener(op)
+
+
+def for_each_op(listener: Callable[[Op], None]) -> None:
+    """Calls it for the ops that there are, and for those loaded later."""
+    _listeners.append(listener)
+    for op in OPS.values():
+        listener(op)

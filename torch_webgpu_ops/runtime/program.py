@@ -1,0 +1,128 @@
+"""A program: a graph that has been fused and planned, for all numbers that pass its guards."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from ..ir.fusion import fuse
+from ..ir.graph import Graph
+from ..ir.step import Step
+from ..ir.view import FAULT_SLOT, NO_SLOT, View, views_in
+from ..planner.late import Trace
+from ..planner.layout import DTYPES, dense_strides
+from ..planner.plan import Launch, Window
+from .scratch import Scratch
+from .settings import TracedCall
+from .tensors import torch_dtype
+from .transfers import Transfer
+
+_STAGE = 16  # Launches that are bound together, so that one new buffer does not bind a whole model again.
+
+
+class Placed(NamedTuple):
+    """A tensor among the results."""
+
+    storage: int  # Among those that the call makes; if negative, the input `~storage`.
+    dtype: Any
+    where: tuple[Any, ...]  # Its offset, its shape and, unless they are the usual ones, its strides.
+
+
+class Call:
+    """A program with its numbers. `made` and `scratch` are the bytes of the buffers that it needs."""
+
+    __slots__ = ("made", "nbytes", "program", "results", "scratch", "stages", "weight")
+
+    def __init__(self, program: "Program", values: tuple[Any, ...]) -> None:
+        self.program, self.weight = program, len(values[0]) + 1
+        self.stages, self.made, self.scratch, self.nbytes, self.results = values
+
+
+class Program:
+    """It runs on a table of buffers: the inputs, the results, the scratch buffers, and the fault word."""
+
+    def __init__(self, graph: Graph, results: Sequence[Any], trace: Trace) -> None:
+        """Raises NoVariantError if a step has no kernel."""
+        made = list(dict.fromkeys(view.slot for view in views_in(results) if view.slot >= graph.inputs))
+        kept, scratch = [*range(graph.inputs), *made], Scratch()
+        steps = _fused(graph, set(kept))
+        work = list(_placed_work(graph, steps, kept, scratch))
+        stages = list(_stages(work))
+        self.kernels = [
+            TracedCall(
+                step.op, graph.target.plan(step).plan.variant, sources=tuple(dict.fromkeys(step.sources))
+            )
+            for step in steps
+            if not step.is_transfer
+        ]
+        self.picks = [_buffers_of(stage) for stage in stages]
+        self.written_inputs = sorted({slot for step in steps for slot in step.writes if slot < graph.inputs})
+        windows = [window for item in work if isinstance(item, Launch) for window in item.windows]
+        self.may_fault = any(window.tensor == -1 for window in windows)
+        sizes, nbytes = tuple(graph.sizes[slot] for slot in made), sum(window.size for window in windows)
+        placed = [_placed(result, made) for result in results]
+        self._evaluate = trace.function((stages, sizes, tuple(scratch.sizes), nbytes, placed))
+
+    def call(self, numbers: Sequence[Any]) -> Call | None:
+        values = self._evaluate(numbers)
+        return values and Call(self, values)  # type: ignore[no-any-return]
+
+
+def _fused(graph: Graph, kept: set[int]) -> list[Step]:
+    """Where the planner refuses a fused kernel, fusion starts again and asks it before each join."""
+    doubted = frozenset[str]()
+    while True:
+        steps = fuse(graph, kept, doubted)
+        refused = {step.op for step in steps if not step.is_transfer and not graph.target.takes(step)}
+        if refused <= doubted:
+            return steps
+        doubted |= refused
+
+
+def _placed_work(
+    graph: Graph, steps: Sequence[Step], kept: Sequence[int], scratch: Scratch
+) -> Iterator[Launch | Transfer]:
+    """With places in the table for tensors."""
+    plans = [None if step.is_transfer else graph.target.plan(step) for step in steps]
+    slots = [p.slots if p else [*step.reads, *step.writes] for step, p in zip(steps, plans, strict=True)]
+    last_use = {slot: index for index, own in enumerate(slots) for slot in own}
+    places = {slot: place for place, slot in enumerate(kept)} | {FAULT_SLOT: -1, NO_SLOT: -1}
+    lasting = set(places)
+    for index, (step, planned, own) in enumerate(zip(steps, plans, slots, strict=True)):
+        for slot in own:
+            if slot not in places:
+                places[slot] = len(kept) + scratch.take(graph.sizes[slot])
+        if planned is None:
+            yield Transfer.of(step, places)
+        else:
+            parts = [
+                scratch.take(p.span * max(DTYPES[p.dtype].itemsize, 4)) for p in planned.plan.intermediates
+            ]
+            table = [*(places[slot] for slot in own), *(len(kept) + part for part in parts)]
+            for launch in planned.plan.launches:
+                yield launch._replace(windows=tuple(Window(table[w.tensor], *w[1:]) for w in launch.windows))
+            scratch.free += parts
+        scratch.free += [places[slot] - len(kept) for slot in set(own) - lasting if last_use[slot] == index]
+
+
+def _stages(work: Sequence[Launch | Transfer]) -> Iterator[tuple[Any, ...]]:
+    for _, group in itertools.groupby(work, lambda item: getattr(item, "is_upload", None)):
+        items = tuple(group)
+        yield from (items[start : start + _STAGE] for start in range(0, len(items), _STAGE))
+
+
+def _buffers_of(stage: tuple[Any, ...]) -> Callable[[Sequence[Any]], Any] | None:
+    """Takes from the table those that a stage of launches binds."""
+    if isinstance(stage[0], Transfer):
+        return None
+    return itemgetter(*{window.tensor for launch in stage for window in launch.windows})
+
+
+def _placed(result: Any, made: list[int]) -> Any:
+    if not isinstance(result, View):
+        return [_placed(item, made) for item in result] if type(result) in (list, tuple) else result
+    # Torch takes long to read a list, so the strides that it would choose are left out.
+    is_usual = 0 not in result.shape and result.strides == dense_strides(result.shape)
+    where = (result.offset, result.shape, result.strides)[: 2 if is_usual else 3]
+    storage = made.index(result.slot) if result.slot in made else ~result.slot
+    return Placed(storage, torch_dtype(result.dtype), where)

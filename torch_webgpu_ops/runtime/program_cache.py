@@ -1,0 +1,61 @@
+"""The one cache: for a signature its call, and for a structure the programs that serve it.
+
+Floats are always late. A size, an offset or another integer becomes late once it has been seen to change.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..cache import Cache
+from ..errors import NoVariantError
+from ..ir.graph import Graph
+from ..planner.late import Trace
+from .program import Call, Program
+from .signature import Signature, arguments, separate, with_numbers
+
+# It takes the values that were described, and gives the graph and its results.
+Lower = Callable[[list[Any]], tuple[Graph, Sequence[Any]]]
+MAX_PROGRAMS = 32  # Of one structure.
+CACHE = Cache[Any](4096)
+
+
+class _Family:
+    """Its programs, the last one used first, and the numbers that they were made for."""
+
+    programs: tuple[Program, ...] = ()
+    examples: tuple[list[Any], ...] = ()
+
+
+def find(signature: Signature) -> Call | str | None:
+    """The call, if a program that there is takes these numbers; or why it was refused before."""
+    if known := CACHE.get(signature):
+        return known  # type: ignore[no-any-return]
+    structure, numbers = separate(signature)
+    family = CACHE.get(structure)
+    for program in family.programs if family else ():
+        if call := program.call(numbers):
+            if family and program is not family.programs[0]:
+                family.programs = (program, *(other for other in family.programs if other is not program))
+            return CACHE.put(signature, call)  # type: ignore[no-any-return]
+    return None
+
+
+def make(signature: Signature, lower: Lower) -> Call | str:
+    """The call of a new program, or the reason why no kernel takes it."""
+    structure, numbers = separate(signature)
+    family, trace = CACHE.get(structure) or _Family(), Trace()
+    examples = (numbers, *family.examples)[:MAX_PROGRAMS]
+    # Integers that have always been equal count as one, so that the layers of a model share their arithmetic.
+    roles = [
+        index if type(seen[0]) is float else seen if len(set(seen)) > 1 else None
+        for index, seen in enumerate(zip(*examples, strict=True))
+    ]
+    try:
+        program = Program(*lower(list(arguments(with_numbers(signature, trace.bind(numbers, roles))))), trace)
+    except NoVariantError as refusal:
+        return CACHE.put(signature, str(refusal))  # type: ignore[no-any-return]
+    family.programs, family.examples = (program, *family.programs)[:MAX_PROGRAMS], examples
+    CACHE.put(structure, family)
+    call = program.call(numbers)
+    assert call is not None
+    return CACHE.put(signature, call)  # type: ignore[no-any-return]

@@ -1,0 +1,33 @@
+"""Torch's dtypes and layouts, in the words of the pure layers."""
+
+import functools
+
+import torch
+
+from ..ir.view import View
+from ..planner.late import as_number, as_numbers
+
+
+@functools.cache
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def view_in(tensor: torch.Tensor, slot: int) -> View:
+    shape, strides = as_numbers(tensor.shape), as_numbers(tensor.stride())
+    return View(slot, dtype_name(tensor.dtype), shape, strides, as_number(tensor.storage_offset()))
+
+
+def is_block(tensor: torch.Tensor) -> bool:
+    """Whether its elements fill one block of memory, as those of `weight.t()` do."""
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True

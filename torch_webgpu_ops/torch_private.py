@@ -1,0 +1,133 @@
+"""Every private name of torch's that the package uses, other than the names of ATen ops.
+
+Each is looked up when it is first used. The ops on CPU tensors need none of them, and a feature whose name is
+missing says which versions of torch it has been tested with.
+"""
+
+import contextlib
+import functools
+import operator
+import pkgutil
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .errors import WebGPUError
+
+DEVICE, COMPILER = 'the "webgpu" device', 'torch.compile(backend="webgpu")'
+_SUPPORTED = "2.11 to 2.13"
+_NAMES = {
+    DEVICE: {
+        "OpOverload": "torch._ops:OpOverload",
+        "OpOverloadPacket": "torch._ops:OpOverloadPacket",
+        "SchemaInfo": "torch:_C._SchemaInfo",
+        "StorageBase": "torch:_C.StorageBase",
+        "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+        "are_transforms_active": "torch:_C._are_functorch_transforms_active",
+        "below_autograd": "torch:_C._AutoDispatchBelowADInplaceOrView",
+        "decomposition_table": "torch._decomp:decomposition_table",
+        "dispatch_keys": "torch:_C._dispatch_keys",
+        "excluding_key": "torch:_C._SetExcludeDispatchKeyGuard",
+        "format_tensor": "torch._tensor_str:_tensor_str",
+        "forward_ad_level": "torch.autograd.forward_ad:_current_level",
+        "has_kernel": "torch:_C._dispatch_has_kernel",
+        "has_kernel_for_key": "torch:_C._dispatch_has_kernel_for_dispatch_key",
+        "is_zero_tensor": "torch:Tensor._is_zerotensor",
+        "name_for_fused_layers": "torch.utils.backend_registration:_privateuse1_backend_name",
+        "new_storage": "torch:_C._construct_storage_from_data_pointer",
+        "new_tensor": "torch:_C._acc.create_empty_tensor",
+        "outside_device_name": "torch:_C._get_privateuse1_backend_name",
+        "python_dispatcher": "torch:_C._EnablePythonDispatcher",
+        "read_storage": "torch:UntypedStorage._set_from_file",
+        "run_backward": "torch.autograd:_engine_run_backward",
+        "set_conj": "torch:_C._set_conj",
+        "set_neg": "torch:_C._set_neg",
+        "set_up_device": "torch.utils.backend_registration:_setup_privateuseone_for_python_backend",
+        "swap_storage_bytes": "torch:UntypedStorage._byteswap",
+        "tree_leaves": "torch.utils._pytree:tree_leaves",
+        "tree_map": "torch.utils._pytree:tree_map",
+        "tree_map_only": "torch.utils._pytree:tree_map_only",
+        "write_storage": "torch:UntypedStorage._write_file",
+    },
+    COMPILER: {
+        "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
+        "make_boxed_func": "torch._functorch.aot_autograd:make_boxed_func",
+    },
+    "a backward pass on another accelerator": {
+        "compiled_autograd": "torch._dynamo.compiled_autograd:_enable"
+    },
+    "load_kernel": {"parse_schema": "torch:_C.parse_schema"},
+}
+
+
+@contextlib.contextmanager
+def needed_by(feature: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, ImportError) as fault:
+        raise WebGPUError(
+            f"{feature} supports torch {_SUPPORTED}, and cannot run on this one, {torch.__version__}: {fault}"
+        ) from fault
+
+
+def __getattr__(name: str) -> Any:
+    for feature, names in _NAMES.items():
+        if name in names:
+            with needed_by(feature):
+                return pkgutil.resolve_name(names[name])
+    raise AttributeError(name)
+
+
+def require(feature: str) -> None:
+    """Fails before anything has been changed, rather than halfway."""
+    for name in _NAMES[feature]:
+        __getattr__(name)
+
+
+def replace(name: str, value: Any) -> None:
+    """Puts ours in the place of torch's."""
+    module, _, path = _NAMES[DEVICE][name].partition(":")
+    owner, _, attribute = path.rpartition(".")
+    setattr(pkgutil.resolve_name(f"{module}:{owner}"), attribute, value)
+
+
+schema_of: Callable[[Any], Any] = operator.attrgetter("_schema")
+python_kernels: Callable[[Any], Any] = operator.attrgetter("py_kernels")  # By dispatch key.
+gradients_into: Callable[[Any], Any] = operator.attrgetter("_input_metadata")  # Of a node of autograd's.
+
+
+def untyped(storage: Any) -> Any:
+    return getattr(storage, "_untyped_storage", storage)
+
+
+def cpu_kernel(op: Any) -> Callable[..., Any]:
+    """It may be given tensors of any device, if it touches no element."""
+    return functools.partial(op._handle.redispatch_boxed, torch.DispatchKeySet(torch.DispatchKey.CPU))
+
+
+def general_kernel(op: Any) -> Callable[..., Any]:
+    """Torch's definition for devices that bring none."""
+    return functools.partial(op._op_dk, torch.DispatchKey.CompositeExplicitAutograd)
+
+
+class SymbolicNode:
+    """What torch asks of the node inside a `SymInt` under a private name."""
+
+    def _graph_repr(self) -> str:
+        return str(self)
+
+
+_profiler = vars(torch.autograd.profiler)
+is_profiling = functools.partial(_profiler.get, "_is_profiler_enabled")
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Unlike `torch.compiler.disable`, this imports nothing and adds nothing to a call.
+
+    Without it a function is only traced in vain, so a torch that lacks the means is no error.
+    """
+    with contextlib.suppress(AttributeError):
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
