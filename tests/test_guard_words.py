@@ -21,7 +21,7 @@ POISON = 0xFF  # NaN in every float type, so it survives even a product with zer
 
 def run_between_guards(guarded, gpu, call, table, tensors):
     """Stands in for the executor, with poison up to each tensor's first and last byte."""
-    steps = [step for stage in call.stages for step in stage]
+    steps = [step for _, stage in call.stages for step in stage]
     transfers = {step.staged.slot: step for step in steps if isinstance(step, Transfer)}
     images, contents, buffers = {}, {}, {}
     for place, size in enumerate(call.scratch, len(table)):

@@ -27,7 +27,7 @@ class Cache(Generic[T]):
         """A value that has a `weight` takes that much room."""
         if self._used >= self._room:
             self._old, self.young, self._used = self.young, {}, 0
-        self._used += getattr(value, "weight", 1)
+        self._used += getattr(value, "weight", 0) or 1
         self.young[key] = value
         return value
 

@@ -122,6 +122,10 @@ _profiler = vars(torch.autograd.profiler)
 is_profiling = functools.partial(_profiler.get, "_is_profiler_enabled")
 
 
+def is_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
     """Unlike `torch.compiler.disable`, this imports nothing and adds nothing to a call.
 

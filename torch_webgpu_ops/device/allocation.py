@@ -1,5 +1,6 @@
 """The ops that give a device tensor its storage."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,11 +13,16 @@ from ..torch_private import untyped
 from .storage import NAME, allocate, as_bytes, empty_like, point, span
 
 
+@functools.lru_cache(maxsize=256)
+def _model(size: tuple[int, ...], dtype: torch.dtype, memory_format: Any) -> torch.Tensor:
+    return torch.empty(size, dtype=dtype, device="meta", memory_format=memory_format)
+
+
 def _empty(
     size: Sequence[int], dtype: Any = None, device: Any = None, memory_format: Any = None, **_: Any
 ) -> torch.Tensor:
     require_first_device(device)
-    return empty_like(torch.empty(size, dtype=dtype, device="meta", memory_format=memory_format))
+    return empty_like(_model(tuple(size), dtype or torch.get_default_dtype(), memory_format))
 
 
 def _empty_strided(

@@ -9,11 +9,13 @@ from ..lowering.table import aten
 from ..runtime.tensors import is_block
 from ..torch_private import is_zero_tensor
 from .cpu_fallback import run_on_cpu
-from .eager import Eager
+from .eager import eager_kernel
 from .storage import NAME, is_on_device
 from .transfer import download, upload, upload_into
 
-_CLONE, _COPY, _CONVERT = map(Eager, (aten.clone.default, aten.copy_.default, aten._to_copy.default))
+_clone_here, _copy_here, _convert_here = map(
+    eager_kernel, (aten.clone.default, aten.copy_.default, aten._to_copy.default)
+)
 
 
 def _is_flagged(tensor: torch.Tensor) -> bool:
@@ -24,7 +26,7 @@ def _is_flagged(tensor: torch.Tensor) -> bool:
 def _clone(tensor: torch.Tensor, **options: Any) -> Any:
     if _is_flagged(tensor):
         return torch.empty_like(tensor, **options).copy_(tensor)
-    return _CLONE.run((tensor,), options)
+    return _clone_here(tensor, **options)
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
@@ -42,12 +44,14 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
     if _is_flagged(target) or _is_flagged(source):
         run_on_cpu(aten.copy_.default, (target, source), {}, "a view is conjugated or negated")
     else:
-        _COPY.run((target, source), {})
+        _copy_here(target, source)
     return target
 
 
 def _to_copy(tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
     """A transfer is done when it returns, so `non_blocking` changes nothing."""
+    if device is None and not _is_flagged(tensor):
+        return _convert_here(tensor, **options)
     require_first_device(device)
     is_arriving, is_leaving = not is_on_device(tensor), device is not None and device.type != NAME
     if is_arriving:
@@ -56,7 +60,7 @@ def _to_copy(tensor: torch.Tensor, device: Any = None, non_blocking: bool = Fals
         return torch.empty_like(tensor, device=device, **options)
     if is_leaving:
         return _converted(download(tensor), device, options)
-    return _CONVERT.run((tensor.resolve_conj().resolve_neg(),), options)
+    return _convert_here(tensor.resolve_conj().resolve_neg(), **options)
 
 
 def _converted(tensor: torch.Tensor, device: torch.device, options: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """Makes the function that torch's dispatcher calls for each kind of op."""
 
-from collections.abc import Callable
+import functools
+import operator
 from typing import Any
 
 import torch
@@ -11,14 +12,17 @@ from ..lowering.table import aten, functional_twin, out_names
 from ..runtime.custom_ops import Op
 from ..runtime.opaque import opaque
 from ..runtime.tensors import view_in
-from ..torch_private import OpOverload, general_kernel, schema_of, tree_leaves, tree_map_only
+from ..torch_private import OpOverload, general_kernel, is_forward_mode, schema_of, tree_leaves, tree_map_only
 from .cpu_fallback import run_on_cpu
-from .eager import Eager
+from .eager import Kernel, eager_kernel
 from .overlap import check_overlap
 from .storage import buffer_of, is_on_device, names_another_device
 from .transfer import download, upload
 
-Kernel = Callable[..., Any]
+_PLAIN_KEYS = functools.reduce(
+    operator.or_,
+    map(torch.DispatchKeySet, (torch.DispatchKey.PrivateUse1, torch.DispatchKey.AutogradPrivateUse1)),
+).raw_repr()
 _TAKE_CPU_INDICES = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 
 
@@ -29,31 +33,25 @@ def _on_device(values: Any) -> Any:
 
 
 def lowered(op: OpOverload) -> Kernel:
-    run = Eager(op).run
+    run = eager_kernel(op)
 
-    @opaque
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        return run(args, kwargs)
-
-    @opaque
     def indexing(tensor: torch.Tensor, *args: Any) -> Any:
         if not is_on_device(tensor):
             raise InvalidArgumentError(
                 f"{op}: the tensor is on {tensor.device}, so its indices must be there too"
             )
-        return run((tensor, *_on_device(args)), {})
+        return run(tensor, *_on_device(args))
 
-    @opaque
     def factory(*args: Any, **kwargs: Any) -> Any:
         if names_another_device(kwargs):  # Of a device tensor it needs only the shape.
             return general_kernel(op)(*args, **kwargs)
-        return run(args, kwargs)
+        return run(*args, **kwargs)
 
     if out_names(op):
         return _with_out(op)
     if any(argument.name == "device" for argument in schema_of(op).arguments):
         return factory
-    return indexing if op.overloadpacket in _TAKE_CPU_INDICES else kernel
+    return indexing if op.overloadpacket in _TAKE_CPU_INDICES else run
 
 
 def _as_view(tensor: torch.Tensor) -> Any:
@@ -64,7 +62,6 @@ def _with_out(op: OpOverload) -> Kernel:
     names, twin = out_names(op), functional_twin(op)
     assert twin is not None
 
-    @opaque
     def kernel(*args: Any, **kwargs: Any) -> Any:
         outs = [kwargs[name] for name in names]
         results = tree_leaves(
@@ -83,30 +80,46 @@ def _with_out(op: OpOverload) -> Kernel:
 
 
 def random(op: OpOverload, keyed: OpOverload) -> Kernel:
-    run = Eager(keyed).run
+    run = eager_kernel(keyed, lambda *refused: refused[-1])
 
-    @opaque
     def kernel(out: torch.Tensor, *options: Any, generator: torch.Generator | None = None) -> Any:
-        def fall_back(*call: Any) -> Any:
-            return run_on_cpu(op, (out, *options), {"generator": generator}, reason=call[-1])
-
-        return run((out, draw_key(generator), *options), {}, fall_back)
+        outcome = run(out, draw_key(generator), *options)
+        if isinstance(outcome, str):
+            return run_on_cpu(op, (out, *options), {"generator": generator}, reason=outcome)
+        return outcome
 
     return kernel
 
 
+def in_one_piece(op: OpOverload, in_parts: Kernel) -> tuple[Kernel, Kernel]:
+    """For an op that is defined by others: its kernel, and its kernel for autograd.
+
+    Where nothing needs to see the parts, they make one program, with no views between them.
+    """
+    run = eager_kernel(op, lambda op, args, kwargs, reason: in_parts(*args, **kwargs))
+
+    def recorded(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if keys.raw_repr() != _PLAIN_KEYS or is_forward_mode():
+            return in_parts(*args, **kwargs)
+        for value in args if torch.is_grad_enabled() else ():
+            if getattr(value, "requires_grad", False):
+                return in_parts(*args, **kwargs)
+        return run(*args, **kwargs)
+
+    return run, recorded
+
+
 def custom(op: Op) -> Kernel:
     """Its tensors may be on either side. The result lives where the first one does."""
-    run = Eager(getattr(torch.ops.webgpu, op.name).default).run
+    run = eager_kernel(getattr(torch.ops.webgpu, op.name).default)
 
-    @opaque
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if all(is_on_device(value) for value in args if isinstance(value, torch.Tensor)):
-            return run(args, kwargs)
+            return run(*args, **kwargs)
         request = op.request(*args, **kwargs)
         if op.check_values:
             op.check_values(request)
-        results = run(_on_device(args), kwargs)
+        results = run(*_on_device(args), **kwargs)
         return results if is_on_device(args[0]) else tree_map_only(torch.Tensor, download, results)
 
     return kernel

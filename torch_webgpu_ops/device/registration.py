@@ -34,8 +34,8 @@ def _library(namespace: str) -> torch.library.Library:
     return _libraries[namespace]
 
 
-def _implement(op: Any, kernel: Any, key: str = _KEY) -> None:
-    _library(op.namespace).impl(op, opaque(kernel) if hasattr(kernel, "__code__") else kernel, key)
+def _implement(op: Any, kernel: Any, key: str = _KEY, **options: bool) -> None:
+    _library(op.namespace).impl(op, opaque(kernel) if hasattr(kernel, "__code__") else kernel, key, **options)
 
 
 def _implement_custom(op: Op) -> None:
@@ -63,15 +63,16 @@ def _register() -> None:
     }
     kernels |= {op: functools.partial(dispatch.without_kernel, op) for op in _ONLY_ON_THE_CPU}
     kernels |= {op: dispatch.random(op, keyed) for op, keyed in random.KEYED.items()}
-    for op, kernel in (
-        kernels | allocation.KERNELS | copying.KERNELS | queries.KERNELS | views.KERNELS
-    ).items():
+    kernels |= allocation.KERNELS | copying.KERNELS | queries.KERNELS | views.KERNELS
+    for op, kernel in kernels.items():
         _implement(op, kernel)
-    for op, kernel in (
-        STAND_INS | queries.OVERRIDES | rnn_cells.KERNELS | {aten.histc.default: histogram}
-    ).items():
+    for op, kernel in (queries.OVERRIDES | rnn_cells.KERNELS | {aten.histc.default: histogram}).items():
         _implement(op, kernel)
         _implement(op, kernel, _AUTOGRAD_KEY)
+    for op, in_parts in STAND_INS.items():
+        kernel, for_autograd = dispatch.in_one_piece(op, in_parts)
+        _implement(op, kernel)
+        _implement(op, for_autograd, _AUTOGRAD_KEY, with_keyset=True)
     for op, kernel in GRADIENTS.items():
         _implement(op, kernel, _AUTOGRAD_KEY)
     if torch.backends.cuda.is_built():

@@ -7,7 +7,8 @@ from ..gpu.context import Gpu
 from ..gpu.native import Handle
 from ..runtime import executor
 from ..runtime.program import Call, Placed
-from .storage import storage_of, tensor_on
+from ..torch_private import new_tensor
+from .storage import point, storage_of
 
 
 def run_on_device(
@@ -15,7 +16,7 @@ def run_on_device(
 ) -> list[Any]:
     """The results lie in new storages, or in those of `inputs`, so a later call never overwrites them."""
     with gpu.lock:
-        storages = list(map(storage_of, executor.run(gpu, call, handles, owner=owner), call.made))
+        storages = [*map(storage_of, executor.run(gpu, call, handles, (), owner), call.made)]
     return _tensors(call.results, storages, inputs)
 
 
@@ -24,8 +25,8 @@ def _tensors(results: list[Any], storages: list[Any], inputs: Sequence[Any]) -> 
     for result in results:
         if type(result) is Placed:
             index, dtype, where = result
-            storage = storages[index] if index >= 0 else inputs[~index].untyped_storage()
-            result = tensor_on(storage, dtype, *where)
+            result = new_tensor((), dtype)
+            point(result, storages[index] if index >= 0 else inputs[~index].untyped_storage(), *where)
         elif type(result) is list:
             result = _tensors(result, storages, inputs)
         tensors.append(result)

@@ -32,7 +32,7 @@ class Gpu:
             raise NoAdapterError(f"{adapter.info} did not start: {fault}") from None
         uniforms = Uniforms(self.native)
         self.stream = Stream(self.native, uniforms)
-        self.kernels = Kernels(self.native, uniforms)
+        self.kernels = Kernels(self.native, uniforms, self.info.limits)
         self.staging = Staging(self.native, self.stream)
         self.faults = Faults(self.native, self.staging)
         idle_limit = _SOFTWARE_IDLE_LIMIT if self.info.is_software else _IDLE_LIMIT

@@ -6,13 +6,14 @@ import torch
 
 from ..errors import FAULTS
 from .native import COPY_DST, COPY_SRC, STORAGE, Handle, Native
+from .pool import size_class
 from .staging import Staging
 
 
 class Faults:
     def __init__(self, native: Native, staging: Staging) -> None:
         self._native, self._staging = native, staging
-        self.handle = native.create_buffer(16, STORAGE | COPY_SRC | COPY_DST)
+        self.handle = native.create_buffer(size_class(4), STORAGE | COPY_SRC | COPY_DST)
         self.are_possible = False  # Whether a kernel that may report one was queued since the last read.
 
     def download(self, reads: Sequence[tuple[Handle, int, torch.Tensor]]) -> None:

@@ -1,7 +1,7 @@
 """Turns launches into dispatches, and keeps what that builds."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,6 +9,7 @@ from ..cache import Cache
 from ..errors import DeviceError, ShaderError
 from ..planner.plan import Launch, Shader
 from .native import DYNAMIC_UNIFORMS, Dispatch, Handle, Native, Pipeline
+from .pool import size_class
 from .uniforms import Uniforms
 
 _MAX_PIPELINES = 1024
@@ -16,8 +17,9 @@ _MAX_BOUND = 4096
 
 
 class Kernels:
-    def __init__(self, native: Native, uniforms: Uniforms) -> None:
+    def __init__(self, native: Native, uniforms: Uniforms, limits: Mapping[str, int]) -> None:
         self._native, self._uniforms = native, uniforms
+        self._longest = min(limits["maxBufferSize"], limits["maxStorageBufferBindingSize"]) // 16 * 16
         self._pipeline = functools.lru_cache(_MAX_PIPELINES)(self._compile)
         self._groups = Cache[tuple[Handle, Handle]](_MAX_BOUND)  # Each with its pipeline.
         self.bound = Cache[list[Dispatch]](_MAX_BOUND)  # By what runs, and on which buffers.
@@ -28,7 +30,13 @@ class Kernels:
         """The launch's windows count through `buffers`."""
         shader, windows, contents, grid = launch
         offsets = self._uniforms.place(contents)
-        spans = [(buffers[index], start, size) for index, start, size in windows]
+        spans = []
+        for index, start, size in windows:
+            if (
+                shader.is_ours and not start
+            ):  # It never asks for a length, so a growing one can keep its group.
+                size = min(size_class(size), self._longest)
+            spans.append((buffers[index], start, size))
         key = (shader, self._uniforms.page, *spans, *map(len, contents), *offsets[DYNAMIC_UNIFORMS:])
         known = self._groups.get(key)
         dispatch = Dispatch(

@@ -25,6 +25,11 @@ def _is_aligned(view: View) -> bool:
     return gcd(GROUP, view.offset, view.shape[-1], *view.strides[:-1]) == GROUP
 
 
+def _binding(views: list[View], limit: int) -> Layout:
+    span = window(views).from_zero(limit)
+    return Layout.dense(span.dtype, [span.offset + span.numel]) if span.is_bound_from_zero else span
+
+
 def _rows_lie_side_by_side(job: Job) -> bool:
     """Whether the next row is nearer in memory than the next element of a row."""
     read = [node.detail.steps for node in job.loads if job.row_axes]
@@ -34,12 +39,12 @@ def _rows_lie_side_by_side(job: Job) -> bool:
 class Encoding:
     """Of the jobs of one kernel, or of one port. Their buffers are `sources`, and `targets` if written."""
 
-    def __init__(self, jobs: Iterable[Job]) -> None:
+    def __init__(self, jobs: Iterable[Job], binding_limit: int) -> None:
         self._jobs = [job.simplified() for job in jobs]
         self._stores = [store for job in self._jobs for store in job.stores]
         written = {FAULT_SLOT, *(store.view.slot for store in self._stores)}
         self._buffers = bound_buffers(self._jobs)
-        self._windows = {key: window(views) for key, views in self._buffers.items()}
+        self._windows = {key: _binding(views, binding_limit) for key, views in self._buffers.items()}
         self._groups = {
             "sources": [key for key in self._buffers if key[0] not in written],
             "targets": [key for key in self._buffers if key[0] in written],

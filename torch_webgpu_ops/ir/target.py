@@ -77,14 +77,16 @@ class Target:
     def _encode(self, step: Step) -> tuple[tuple[object, ...], list[int], list[int]]:
         """The arguments of `Call.fit`, the storages of the inputs, and those of the other tensors."""
         if not step.outputs:
-            jobs = Encoding(step.jobs)
+            jobs = Encoding(step.jobs, self.binding_limit)
             arguments = jobs.layouts("sources"), jobs.attributes(), jobs.layouts("targets")
             return arguments, jobs.slots("sources"), jobs.slots("targets")
         slots, fillings = [view.slot if view else NO_SLOT for view in step.tensors], {}
-        for index, tensor in enumerate(self.tensors(step)):
+        layouts, count = [view and view.layout for view in step.tensors], len(step.inputs)
+        for index, (tensor, layout) in enumerate(zip(self.tensors(step), layouts, strict=True)):
+            if tensor and tensor.strided and layout and self.manifest(step.op).is_ours:
+                layouts[index] = layout.from_zero(self.binding_limit)
             if tensor and index in step.ports:
-                port = Encoding([step.ports[index]])
+                port = Encoding([step.ports[index]], self.binding_limit)
                 fillings[tensor.name] = port.filling()
                 slots += port.slots("sources", "targets")
-        layouts, count = [view and view.layout for view in step.tensors], len(step.inputs)
         return (layouts[:count], dict(step.attrs), layouts[count:], fillings), slots[:count], slots[count:]

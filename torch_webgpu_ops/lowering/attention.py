@@ -39,7 +39,7 @@ def _attention_in_parts(
 
 _ATTENTION = define(
     "attention",
-    "(Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, float scale) -> Tensor",
+    "(Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, Scalar scale) -> Tensor",
     _empty_attention,
     _attention_in_parts,
 )

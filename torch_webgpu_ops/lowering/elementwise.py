@@ -134,7 +134,7 @@ lowers(aten.rsub)(lambda out, a, b, alpha=1: _subtract(out, b, a, alpha))
 def _is_plain(value: Any, out: torch.Tensor) -> bool:
     if not isinstance(value, torch.Tensor) or not value.is_meta or value.dtype != out.dtype:
         return False
-    return value.is_contiguous() and not view_of(value).layout.lead
+    return value.is_contiguous() and not view_of(value).offset
 
 
 @lowers(aten.add)

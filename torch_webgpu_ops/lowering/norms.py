@@ -37,7 +37,7 @@ def _layer_norm(
 
 _RMS_NORM = define(
     "rms_norm",
-    "(Tensor input, SymInt[] shape, Tensor? weight, float? eps) -> Tensor",
+    "(Tensor input, SymInt[] shape, Tensor? weight, Scalar? eps) -> Tensor",
     lambda x, *_: x.new_empty(x.shape),
     aten.rms_norm.default.decompose,
 )

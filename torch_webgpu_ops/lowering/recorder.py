@@ -17,6 +17,7 @@ from ..planner.late import as_number, holds_late, pinned
 from ..runtime.signature import CpuNumber
 from ..runtime.tensors import torch_dtype
 from ..torch_private import OpOverload, TorchDispatchMode, schema_of, tree_leaves, tree_map, tree_map_only
+from .stand_ins import STAND_INS
 from .symbolic import for_torch
 from .table import LOWERINGS, SHAPE_RULES, aten, functional_twin, is_composite, out_names
 from .tape import ACTIVE, Tape, view_of
@@ -79,7 +80,6 @@ def _record(op: OpOverload, args: list[Any], kwargs: dict[str, Any], target: Tar
         )
     finally:
         ACTIVE.reset(token)
-    tape.graph.steps = [replace(step, sources=(op_name(op),)) for step in tape.graph.steps]
     return tape.graph, results
 
 
@@ -131,6 +131,14 @@ class _Recorder(TorchDispatchMode):
         return self.call(op, args, kwargs or {})
 
     def call(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """A step's source is the outermost op that is not merely a name for others."""
+        steps = ACTIVE.get().graph.steps
+        first, result = len(steps), self._lower(op, args, kwargs)
+        if not is_composite(op):
+            steps[first:] = [replace(step, sources=(op_name(op),)) for step in steps[first:]]
+        return result
+
+    def _lower(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if kwargs.get("device") is not None and kwargs["device"].type == "webgpu":
             require_first_device(kwargs["device"])
             kwargs = {**kwargs, "device": _META}
@@ -155,7 +163,7 @@ class _Recorder(TorchDispatchMode):
                 return op.impl_aten(*args, **kwargs)
         if is_composite(op):
             with self:
-                return op.decompose(*args, **kwargs)
+                return STAND_INS.get(op, op.decompose)(*args, **kwargs)
         if op.is_view or op.overloadpacket in _FREE:
             return self._infer(op, args, kwargs)
         if (twin := functional_twin(op)) and not out_names(op):

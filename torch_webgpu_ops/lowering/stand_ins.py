@@ -6,15 +6,16 @@ from typing import Any
 import torch
 
 from .. import torch_private
-from .table import PRIVATE, SHAPE_RULES
+from .table import PRIVATE, SHAPE_RULES, aten
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-STAND_INS: dict[Any, Callable[..., Any]] = {}  # What the device runs in place of torch's definitions.
+# How the device takes an op apart, in place of torch's definition. That of `linear` will do as it is.
+STAND_INS: dict[Any, Callable[..., Any]] = {aten.linear.default: aten.linear.default.decompose}
 
 
 def is_transformed() -> bool:
     """Function transforms and forward-mode gradients know torch's ops, and not ours."""
-    return bool(torch_private.are_transforms_active() or torch_private.forward_ad_level >= 0)
+    return bool(torch_private.are_transforms_active() or torch_private.is_forward_mode())
 
 
 def define(name: str, signature: str, fake: Callable[..., torch.Tensor], in_parts: Callable[..., Any]) -> Any:

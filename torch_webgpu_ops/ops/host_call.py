@@ -1,7 +1,6 @@
 """An op on CPU tensors: a program that uploads, runs and downloads; or else torch computes it."""
 
 import contextlib
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,7 +30,7 @@ def run(op: Op, /, *args: Any, **kwargs: Any) -> Any:
         results = [empty_result(shape, dtype) for shape, dtype in request.outputs()]
         tensors = [*request.tensors, *results]
         signature = (op.name, settings.catalog, settings.variant, gpu.profile, *_describe(request, tensors))
-        call = find(signature) or make(signature, functools.partial(_lower, request))
+        call = find(signature) or make(signature, _lower, request)
     if isinstance(call, str):
         refuse_if_forced(op.name, call, settings)
         require_reference(op, call)
@@ -52,7 +51,7 @@ def _describe(request: Request, tensors: Sequence[torch.Tensor | None]) -> Signa
     return tuple(tokens)
 
 
-def _lower(request: Request, values: list[Any]) -> tuple[Graph, list[Any]]:
+def _lower(values: list[Any], request: Request) -> tuple[Graph, list[Any]]:
     first_output = len(request.tensors)
     count = first_output + len(request.output_shapes)
     graph = Graph(current_settings().target(current_gpu().profile), count, on_host=range(count))

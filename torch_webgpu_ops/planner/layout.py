@@ -50,6 +50,7 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int = 0
+    is_bound_from_zero: bool = False
 
     @classmethod
     def dense(cls, dtype: str, shape: Sequence[int]) -> "Layout":
@@ -74,4 +75,11 @@ class Layout(NamedTuple):
     @property
     def lead(self) -> int:
         """The number of elements between the start of the binding and the first of the tensor."""
+        if self.is_bound_from_zero:
+            return self.offset
         return self.offset % (BINDING_ALIGNMENT // DTYPES[self.dtype].itemsize)
+
+    def from_zero(self, limit: int) -> "Layout":
+        """Bound from the start of its buffer if that fits, so that a new offset needs no new bind group."""
+        fits = (self.offset + self.span) * DTYPES[self.dtype].itemsize <= limit
+        return self._replace(is_bound_from_zero=True) if fits else self

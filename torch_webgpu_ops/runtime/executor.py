@@ -20,38 +20,42 @@ _MEMORY = 8  # For how many calls a dispatch that has changed is expected to cha
 def run(
     gpu: Gpu, call: Call, table: list[Handle], host: Sequence[torch.Tensor | None] = (), owner: object = None
 ) -> list[Buffer]:
-    """Returns the buffers that it made. The caller holds the GPU's lock.
+    """Returns the buffers that it took, those of the results first. The caller holds the GPU's lock.
 
     `table` has the inputs' buffers, and `host` those that are CPU tensors. Work with an `owner` is expected
     again: it keeps its scratch buffers, and goes to the GPU at once.
     """
-    acquire, kernels = gpu.pool.acquire, gpu.kernels
-    made = list(map(acquire, call.made))
-    # It is taken out meanwhile, so that an interruption keeps no half-updated state.
-    replay = None if owner is None else kernels.retained.pop(owner, None) or _Replay()
-    scratch = replay.scratch_for(gpu, call.scratch) if replay else list(map(acquire, call.scratch))
-    for buffer in made + scratch:
+    acquire, kernels, program = gpu.pool.acquire, gpu.kernels, call.program
+    buffers, replay = [*map(acquire, call.made)], None
+    if owner is not None:
+        # It is taken out meanwhile, so that an interruption keeps no half-updated state.
+        replay = kernels.retained.pop(owner, None) or _Replay()
+        buffers += replay.scratch_for(gpu, call.scratch)
+    elif call.scratch:
+        buffers += map(acquire, call.scratch)
+    for buffer in buffers:
         table.append(buffer.handle)
-    table.append(gpu.faults.handle)
-    if call.program.may_fault:
+    if program.may_fault:
+        table.append(gpu.faults.handle)
         gpu.faults.are_possible = True
     dispatches: list[Dispatch] = []
-    for pick, stage in zip(call.program.picks, call.stages, strict=True):
+    for pick, stage in call.stages:
         if pick is None:
             gpu.stream.enqueue(dispatches)
             dispatches = []
             transfer(gpu, stage, table, host)
-            continue
-        key = (call, pick, pick(table))
-        dispatches += kernels.bound.get(key) or kernels.bound.put(
-            key, [kernels.bind(x, table) for x in stage]
-        )
+        elif bound := kernels.bound.get(key := (call, pick, pick(table))):
+            dispatches += bound
+        else:
+            bound = list(map(kernels.bind, stage, itertools.repeat(table)))
+            dispatches += kernels.bound.put(key, bound) if call.has_run else bound
+    call.has_run = True
     if replay:
         replay.submit(gpu, dispatches)
         kernels.retained[owner] = replay
     else:
         gpu.stream.enqueue(dispatches, call.nbytes)
-    return made
+    return buffers
 
 
 class _Replay:

@@ -31,10 +31,10 @@ class Placed(NamedTuple):
 class Call:
     """A program with its numbers. `made` and `scratch` are the bytes of the buffers that it needs."""
 
-    __slots__ = ("made", "nbytes", "program", "results", "scratch", "stages", "weight")
+    __slots__ = ("has_run", "made", "nbytes", "program", "results", "scratch", "stages", "weight")
 
     def __init__(self, program: "Program", values: tuple[Any, ...]) -> None:
-        self.program, self.weight = program, len(values[0]) + 1
+        self.program, self.weight, self.has_run = program, len(values[0]), False
         self.stages, self.made, self.scratch, self.nbytes, self.results = values
 
 
@@ -47,7 +47,7 @@ class Program:
         kept, scratch = [*range(graph.inputs), *made], Scratch()
         steps = _fused(graph, set(kept))
         work = list(_placed_work(graph, steps, kept, scratch))
-        stages = list(_stages(work))
+        stages = [(_buffers_of(stage), stage) for stage in _stages(work)]
         self.kernels = [
             TracedCall(
                 step.op, graph.target.plan(step).plan.variant, sources=tuple(dict.fromkeys(step.sources))
@@ -55,7 +55,6 @@ class Program:
             for step in steps
             if not step.is_transfer
         ]
-        self.picks = [_buffers_of(stage) for stage in stages]
         self.written_inputs = sorted({slot for step in steps for slot in step.writes if slot < graph.inputs})
         windows = [window for item in work if isinstance(item, Launch) for window in item.windows]
         self.may_fault = any(window.tensor == -1 for window in windows)

@@ -13,8 +13,8 @@ from ..planner.late import Trace
 from .program import Call, Program
 from .signature import Signature, arguments, separate, with_numbers
 
-# It takes the values that were described, and gives the graph and its results.
-Lower = Callable[[list[Any]], tuple[Graph, Sequence[Any]]]
+# It takes the values that were described and any context, and gives the graph and its results.
+Lower = Callable[..., tuple[Graph, Sequence[Any]]]
 MAX_PROGRAMS = 32  # Of one structure.
 CACHE = Cache[Any](4096)
 
@@ -28,7 +28,7 @@ class _Family:
 
 def find(signature: Signature) -> Call | str | None:
     """The call, if a program that there is takes these numbers; or why it was refused before."""
-    if known := CACHE.get(signature):
+    if known := CACHE.young.get(signature) or CACHE.get(signature):
         return known  # type: ignore[no-any-return]
     structure, numbers = separate(signature)
     family = CACHE.get(structure)
@@ -36,11 +36,16 @@ def find(signature: Signature) -> Call | str | None:
         if call := program.call(numbers):
             if family and program is not family.programs[0]:
                 family.programs = (program, *(other for other in family.programs if other is not program))
-            return CACHE.put(signature, call)  # type: ignore[no-any-return]
+            # Most new numbers never return, and keeping their calls would keep Python's collector busy.
+            if CACHE.get(mark := hash(signature)):
+                CACHE.put(signature, call)
+            else:
+                CACHE.put(mark, True)
+            return call
     return None
 
 
-def make(signature: Signature, lower: Lower) -> Call | str:
+def make(signature: Signature, lower: Lower, *context: Any) -> Call | str:
     """The call of a new program, or the reason why no kernel takes it."""
     structure, numbers = separate(signature)
     family, trace = CACHE.get(structure) or _Family(), Trace()
@@ -51,7 +56,8 @@ def make(signature: Signature, lower: Lower) -> Call | str:
         for index, seen in enumerate(zip(*examples, strict=True))
     ]
     try:
-        program = Program(*lower(list(arguments(with_numbers(signature, trace.bind(numbers, roles))))), trace)
+        values = list(arguments(with_numbers(signature, trace.bind(numbers, roles))))
+        program = Program(*lower(values, *context), trace)
     except NoVariantError as refusal:
         return CACHE.put(signature, str(refusal))  # type: ignore[no-any-return]
     family.programs, family.examples = (program, *family.programs)[:MAX_PROGRAMS], examples

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Size, Tensor, dtype
+from torch.nn import Parameter
 
 from ..errors import InvalidArgumentError
 from ..ir.view import View
@@ -37,27 +38,28 @@ class CpuNumber(NamedTuple):
 
 slot = functools.cache(Slot)
 _END = object()
+_PLAIN = frozenset({int, float, bool, list, type(None), dtype})  # Asking whether one is a tensor is slow.
 
 
-def describe(values: Iterable[Any], tokens: list[Any], buffers: list[Any]) -> None:
-    """Adds to `tokens`. A device tensor's slot is its buffer's place in `buffers`, which it is added to."""
+def describe(values: Iterable[Any], tokens: list[Any], handles: list[Any]) -> None:
+    """Adds to `tokens`. A device tensor's slot is its buffer's place in `handles`, which it is added to."""
     for value in values:
         kind = type(value)
-        if kind is Tensor or isinstance(value, Tensor):
+        if kind is Tensor or kind is Parameter or (kind not in _PLAIN and isinstance(value, Tensor)):
             try:
-                buffer = value.untyped_storage().buffer
+                handle = value.untyped_storage().buffer.handle
             except AttributeError:
                 _describe_cpu_number(value, tokens)
                 continue
-            if buffer in buffers:
-                place = slot(buffers.index(buffer))
+            if handle in handles:
+                place = slot(handles.index(handle))
             else:
-                place = slot(len(buffers))
-                buffers.append(buffer)
+                place = slot(len(handles))
+                handles.append(handle)
             tokens += place, value.dtype, value.shape, value.stride(), value.storage_offset()
         elif kind is list:
             tokens.append(list)
-            describe(value, tokens, buffers)
+            describe(value, tokens, handles)
             tokens.append(_END)
         elif kind is float and (not value or value != value):
             tokens += _Text, repr(value)
