@@ -9,16 +9,16 @@ T = TypeVar("T")
 class Cache(Generic[T]):
     """Entries are young until `room` is used up, and then old. What is not asked for while old is dropped.
 
-    A hit is one lookup in `young`, and a stream of entries that are used once evicts none that is used often.
+    A hit is one lookup, and a stream of entries that are used once evicts none that is used often.
     """
 
     def __init__(self, room: int) -> None:
         self._room, self._used = room, 0
-        self.young: dict[Hashable, T] = {}
+        self._young: dict[Hashable, T] = {}
         self._old: dict[Hashable, T] = {}
 
     def get(self, key: Hashable) -> T | None:
-        value = self.young.get(key)
+        value = self._young.get(key)
         if value is None and (value := self._old.get(key)) is not None:
             self.put(key, value)
         return value
@@ -26,13 +26,13 @@ class Cache(Generic[T]):
     def put(self, key: Hashable, value: T) -> T:
         """A value that has a `weight` takes that much room."""
         if self._used >= self._room:
-            self._old, self.young, self._used = self.young, {}, 0
+            self._old, self._young, self._used = self._young, {}, 0
         self._used += getattr(value, "weight", 0) or 1
-        self.young[key] = value
+        self._young[key] = value
         return value
 
     def clear(self) -> None:
-        self._old, self.young, self._used = {}, {}, 0
+        self._old, self._young, self._used = {}, {}, 0
 
     def __len__(self) -> int:
-        return len(self.young.keys() | self._old.keys())
+        return len(self._young.keys() | self._old.keys())

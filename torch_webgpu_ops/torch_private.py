@@ -40,10 +40,12 @@ _NAMES = {
         "outside_device_name": "torch:_C._get_privateuse1_backend_name",
         "python_dispatcher": "torch:_C._EnablePythonDispatcher",
         "read_storage": "torch:UntypedStorage._set_from_file",
+        "reinterpreted": "torch:_C._dynamo.guards._reinterpret_tensor",
         "run_backward": "torch.autograd:_engine_run_backward",
         "set_conj": "torch:_C._set_conj",
         "set_neg": "torch:_C._set_neg",
         "set_up_device": "torch.utils.backend_registration:_setup_privateuseone_for_python_backend",
+        "storage_use_count": "torch:_C._storage_Use_Count",
         "swap_storage_bytes": "torch:UntypedStorage._byteswap",
         "tree_leaves": "torch.utils._pytree:tree_leaves",
         "tree_map": "torch.utils._pytree:tree_map",
@@ -94,6 +96,7 @@ def replace(name: str, value: Any) -> None:
 
 schema_of: Callable[[Any], Any] = operator.attrgetter("_schema")
 python_kernels: Callable[[Any], Any] = operator.attrgetter("py_kernels")  # By dispatch key.
+storage_address: Callable[[Any], int] = operator.attrgetter("_cdata")
 gradients_into: Callable[[Any], Any] = operator.attrgetter("_input_metadata")  # Of a node of autograd's.
 
 

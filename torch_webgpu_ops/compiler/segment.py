@@ -10,10 +10,11 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from ..device.results import run_on_device
+from ..device.results import new_results
 from ..device.storage import buffer_of, is_on_device
 from ..gpu.context import current_gpu
 from ..ir.graph import Graph
+from ..runtime import executor
 from ..runtime.program import Call
 from ..runtime.program_cache import find, make
 from ..runtime.settings import current_settings
@@ -70,7 +71,8 @@ class Segment:
                 raise
             if call is None or self._writes_to_an_alias(call.program.written_inputs):
                 return None
-            results = run_on_device(gpu, call, self._handles.copy(), values, owner=self)
+            results = new_results(gpu, call, table := self._handles.copy(), values)
+            executor.run(gpu, call, table, owner=self)
         settings.announce(call.program.kernels)
         return results
 

@@ -12,13 +12,14 @@ from ..gpu.context import current_gpu
 from ..ir.graph import Graph
 from ..ir.view import View
 from ..lowering.recorder import record
+from ..runtime import executor
 from ..runtime.program_cache import find, make
 from ..runtime.settings import current_settings
 from ..runtime.signature import describe
 from ..torch_private import OpOverload, is_profiling, schema_of
 from .cpu_fallback import run_on_cpu
 from .overlap import check_overlap
-from .results import run_on_device
+from .results import new_results, single_result
 
 Kernel = Callable[..., Any]
 
@@ -45,13 +46,18 @@ def eager_kernel(op: OpOverload, fall_back: Kernel = run_on_cpu) -> Kernel:
             tokens += kwargs
             describe(kwargs.values(), tokens, handles)
         call = find(signature := tuple(tokens)) or make(signature, lower, list(kwargs))
-        if isinstance(call, str):
+        if type(call) is str:
             return fall_back(op, args, kwargs, call)
-        results = run_on_device(gpu, call, handles)
+        with gpu.lock:
+            if is_mutable:
+                result = args[0]
+            elif len(call.results) == 1:
+                result = single_result(gpu, call, handles)
+            else:
+                result = tuple(new_results(gpu, call, handles))
+            executor.run(gpu, call, handles)
         if settings.traces or is_profiling():
             settings.announce(call.program.kernels)
-        if is_mutable:
-            return args[0]
-        return results[0] if len(results) == 1 else tuple(results)
+        return result
 
     return kernel

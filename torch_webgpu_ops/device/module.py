@@ -26,6 +26,7 @@ def _pool_bytes(counter: str) -> int:
     if gpu is None:
         return 0
     with gpu.lock:
+        gpu.spares.clear()
         gpu.pool.collect()
         return int(getattr(gpu.pool, counter))
 

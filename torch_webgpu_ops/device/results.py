@@ -1,22 +1,26 @@
-"""Runs a call on device tensors, and makes tensors of its results."""
+"""Makes the tensors that a call returns. They lie in storages of their own, or in those of its inputs."""
 
+import sys
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor, is_inference_mode_enabled
+
 from ..gpu.context import Gpu
 from ..gpu.native import Handle
-from ..runtime import executor
 from ..runtime.program import Call, Placed
-from ..torch_private import new_tensor
-from .storage import point, storage_of
+from ..torch_private import storage_address, storage_use_count
+from .storage import storage_of, tensor_on
+
+_SMALL = 64 << 10  # Bytes. A larger result is not kept from the pool.
+_MAX_SPARES = 6  # Of one layout.
 
 
-def run_on_device(
-    gpu: Gpu, call: Call, handles: list[Handle], inputs: Sequence[Any] = (), owner: object = None
-) -> list[Any]:
-    """The results lie in new storages, or in those of `inputs`, so a later call never overwrites them."""
-    with gpu.lock:
-        storages = [*map(storage_of, executor.run(gpu, call, handles, (), owner), call.made)]
+def new_results(gpu: Gpu, call: Call, table: list[Handle], inputs: Sequence[Any] = ()) -> list[Any]:
+    """Their buffers are added to the table. The caller holds the GPU's lock."""
+    storages = [storage_of(gpu.pool.acquire(nbytes), nbytes) for nbytes in call.made]
+    table += [storage.buffer.handle for storage in storages]
     return _tensors(call.results, storages, inputs)
 
 
@@ -25,9 +29,41 @@ def _tensors(results: list[Any], storages: list[Any], inputs: Sequence[Any]) -> 
     for result in results:
         if type(result) is Placed:
             index, dtype, where = result
-            result = new_tensor((), dtype)
-            point(result, storages[index] if index >= 0 else inputs[~index].untyped_storage(), *where)
+            storage = storages[index] if index >= 0 else inputs[~index].untyped_storage()
+            result = tensor_on(storage, dtype, *where)
         elif type(result) is list:
             result = _tensors(result, storages, inputs)
         tensors.append(result)
     return tensors
+
+
+class _Spare:
+    """An earlier result, whose storage is free again once nothing else refers to it in C++ or in Python."""
+
+    __slots__ = ("address", "handle", "is_inference", "model", "references", "storage", "uses")
+
+    def __init__(self, model: Tensor) -> None:
+        self.model, self.is_inference = model, model.is_inference()
+        self.storage: Any = model.untyped_storage()
+        self.address, self.handle = storage_address(self.storage), self.storage.buffer.handle
+        self.uses, self.references = storage_use_count(self.address), sys.getrefcount(self.storage)
+
+
+def single_result(gpu: Gpu, call: Call, table: list[Handle]) -> Tensor:
+    """As `new_results`. A new storage and its tensor cost a third of an op's time, and an alias little."""
+    is_inference, spares = is_inference_mode_enabled(), gpu.spares.get(call.results[0])
+    for spare in spares or ():
+        if (
+            storage_use_count(spare.address) == spare.uses
+            and sys.getrefcount(spare.storage) == spare.references
+            and spare.is_inference is is_inference
+        ):
+            table.append(spare.handle)
+            return spare.model.data  # type: ignore[no-any-return]
+    result: Tensor = new_results(gpu, call, table)[0]
+    if spares is not None:
+        spares.append(_Spare(result))
+        return result.data
+    if call.made[0] <= _SMALL:  # Only a layout that returns gets spares.
+        gpu.spares.put(call.results[0], deque(maxlen=_MAX_SPARES))
+    return result

@@ -39,14 +39,12 @@ class Kernels:
             spans.append((buffers[index], start, size))
         key = (shader, self._uniforms.page, *spans, *map(len, contents), *offsets[DYNAMIC_UNIFORMS:])
         known = self._groups.get(key)
-        dispatch = Dispatch(
-            *known or self._create_group(launch, spans, offsets), offsets[:DYNAMIC_UNIFORMS], *grid
-        )
         if known is None:
+            known = self._create_group(launch, spans, offsets)
             if not shader.is_ours:
-                self._try_out(dispatch)
-            self._groups.put(key, dispatch[:2])
-        return dispatch
+                self._try_out(Dispatch(*known, offsets[:DYNAMIC_UNIFORMS], *grid))
+            self._groups.put(key, known)
+        return tuple.__new__(Dispatch, (*known, offsets[:DYNAMIC_UNIFORMS], *grid))
 
     def forget_buffers(self) -> None:
         """A bind group keeps its buffers alive."""

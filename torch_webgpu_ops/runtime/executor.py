@@ -19,23 +19,22 @@ _MEMORY = 8  # For how many calls a dispatch that has changed is expected to cha
 
 def run(
     gpu: Gpu, call: Call, table: list[Handle], host: Sequence[torch.Tensor | None] = (), owner: object = None
-) -> list[Buffer]:
-    """Returns the buffers that it took, those of the results first. The caller holds the GPU's lock.
+) -> None:
+    """`table` has the buffers of the inputs and the results. The caller holds the GPU's lock.
 
-    `table` has the inputs' buffers, and `host` those that are CPU tensors. Work with an `owner` is expected
-    again: it keeps its scratch buffers, and goes to the GPU at once.
+    `host` has those that are CPU tensors. Work with an `owner` is expected again: it keeps its scratch
+    buffers, and goes to the GPU at once.
     """
-    acquire, kernels, program = gpu.pool.acquire, gpu.kernels, call.program
-    buffers, replay = [*map(acquire, call.made)], None
+    kernels, replay = gpu.kernels, None
     if owner is not None:
         # It is taken out meanwhile, so that an interruption keeps no half-updated state.
         replay = kernels.retained.pop(owner, None) or _Replay()
-        buffers += replay.scratch_for(gpu, call.scratch)
-    elif call.scratch:
-        buffers += map(acquire, call.scratch)
-    for buffer in buffers:
-        table.append(buffer.handle)
-    if program.may_fault:
+    if call.scratch:
+        scratch = (
+            replay.scratch_for(gpu, call.scratch) if replay else list(map(gpu.pool.acquire, call.scratch))
+        )
+        table += [buffer.handle for buffer in scratch]
+    if call.program.may_fault:
         table.append(gpu.faults.handle)
         gpu.faults.are_possible = True
     dispatches: list[Dispatch] = []
@@ -44,18 +43,20 @@ def run(
             gpu.stream.enqueue(dispatches)
             dispatches = []
             transfer(gpu, stage, table, host)
-        elif bound := kernels.bound.get(key := (call, pick, pick(table))):
-            dispatches += bound
+        elif not call.has_run:  # Most new numbers never return, so nothing is kept for them.
+            for launch in stage:
+                dispatches.append(kernels.bind(launch, table))
         else:
-            bound = list(map(kernels.bind, stage, itertools.repeat(table)))
-            dispatches += kernels.bound.put(key, bound) if call.has_run else bound
+            key = (call, pick, pick(table))
+            dispatches += kernels.bound.get(key) or kernels.bound.put(
+                key, [kernels.bind(x, table) for x in stage]
+            )
     call.has_run = True
     if replay:
         replay.submit(gpu, dispatches)
         kernels.retained[owner] = replay
     else:
         gpu.stream.enqueue(dispatches, call.nbytes)
-    return buffers
 
 
 class _Replay:

@@ -28,7 +28,7 @@ class _Family:
 
 def find(signature: Signature) -> Call | str | None:
     """The call, if a program that there is takes these numbers; or why it was refused before."""
-    if known := CACHE.young.get(signature) or CACHE.get(signature):
+    if known := CACHE.get(signature):
         return known  # type: ignore[no-any-return]
     structure, numbers = separate(signature)
     family = CACHE.get(structure)
