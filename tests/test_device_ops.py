@@ -8,7 +8,15 @@ import pytest
 import samples
 import torch
 import torch.nn.functional as F
-from support import OPS, REFERENCE_MANIFESTS, check_on_device, needs_reference_manifests, ops, to_device
+from support import (
+    OPS,
+    REFERENCE_MANIFESTS,
+    check_compiled,
+    check_on_device,
+    needs_reference_manifests,
+    ops,
+    to_device,
+)
 from torch.utils._pytree import tree_leaves, tree_map
 
 import torch_webgpu_ops as wg
@@ -63,10 +71,20 @@ def test_vocab_sizes_on_the_device_are_checked_too():
         (lambda *parts: torch.cat(parts, 1), [(2, 3), (2, 4), (2, 1)], "elementwise"),
         (lambda x: x.mul_(2), [(5,)], "elementwise"),
         (F.hardswish, [(5,)], "elementwise"),
+        (lambda x: F.interpolate(x, scale_factor=2), [(1, 2, 3, 4)], "elementwise"),
     ],
 )
 def test_an_op_is_one_kernel(function, shapes, op):
     check_on_device(function, *map(torch.randn, shapes), kernels=[op])
+
+
+@pytest.mark.parametrize(
+    ("mode", "rank"),
+    [("nearest", 3), ("nearest-exact", 4), ("linear", 3), ("bilinear", 4), ("bicubic", 4), ("trilinear", 5)],
+)
+@pytest.mark.parametrize("check", [check_on_device, check_compiled])
+def test_eager_mode_upsamples_on_the_gpu_as_the_compiler_does(check, mode, rank):
+    check(lambda x: F.interpolate(x, scale_factor=1.7, mode=mode), torch.randn([2, 2, 3, 4, 3][:rank]))
 
 
 def test_shifts_go_to_their_op():

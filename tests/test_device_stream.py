@@ -95,3 +95,36 @@ def test_integer_division_by_zero_raises_at_the_next_read():
     torch.ones(3, dtype=torch.int64, device="webgpu") // torch.arange(3, device="webgpu")
     with pytest.raises(wg.WebGPUError, match="division by zero"):
         wg.synchronize()
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda y: y,
+        lambda y: y[1:].view(1, -1),
+        torch.Tensor.detach,
+        torch.Tensor.untyped_storage,
+        lambda y: (y * torch.ones(4, device="webgpu", requires_grad=True)).grad_fn,
+    ],
+)
+def test_a_result_is_not_reused_while_anything_holds_its_storage(hold):
+    x, held, addresses = torch.ones(4, device="webgpu"), [], []
+    for _ in range(12):
+        x + x  # Its storage is free at once.
+        result = x + x
+        addresses.append(result.data_ptr())
+        held.append(hold(result))
+        del result
+    assert len(set(addresses)) == 12
+
+
+def test_a_reused_result_is_a_fresh_tensor():
+    x = torch.ones(4, device="webgpu")
+    for call in range(12):
+        with torch.inference_mode(call % 3 == 2):
+            result = x + x
+            assert (result.shape, result.requires_grad, result._base) == ((4,), False, None)
+            assert result.is_inference() if call % 3 == 2 else result._version == 0
+            assert result.tolist() == [2] * 4
+            result.mul_(3).unsqueeze_(0).requires_grad_()
+            del result

@@ -31,20 +31,20 @@ def _copy(out: torch.Tensor, source: torch.Tensor, **options: Any) -> None:
 
 
 @traced
-def _held(dtype: torch.dtype, value: Any) -> Any:
-    return torch.full((), value, dtype=dtype, device="cpu").item()
+def _held(dtype: torch.dtype, value: Any, count: int) -> Any:
+    return torch.full((count,), value, dtype=dtype, device="cpu").tolist()[0]
 
 
-def held_by(dtype: torch.dtype, value: Any) -> Any:
-    """Raises as torch does if the number overflows the dtype."""
+def held_by(dtype: torch.dtype, value: Any, is_alone: bool = False) -> Any:
+    """Raises as torch does if the number overflows the dtype. One alone may become a half's infinity."""
     if isinstance(value, torch.Tensor):
         return value
-    return ACTIVE.get().cpu_number(_held(dtype, as_number(value)), dtype)
+    return ACTIVE.get().cpu_number(_held(dtype, as_number(value), 1 if is_alone else 2), dtype)
 
 
 @lowers(aten.fill_, aten.fill, aten.full.default, aten.full_like)
 def _fill(out: torch.Tensor, _: Any, value: Any, **options: Any) -> None:
-    _copy(out, held_by(out.dtype, value))
+    _copy(out, held_by(out.dtype, value, is_alone=out.numel() == 1))
 
 
 @lowers(aten.new_full)
