@@ -241,7 +241,7 @@ def test_the_cache_is_bounded_and_keeps_what_is_in_use(monkeypatch, programs_mad
     for number in range(200):
         result = (x + x) * (number + 0.5) * (number + 0.5)
     assert result[0] == 2 * 199.5**2
-    assert len(cache) <= 32 and len(programs_made) <= 6
+    assert len(cache) + len(cache.old) <= 32 and len(programs_made) <= 6
 
 
 def test_uniforms_stay_right_across_their_pages(monkeypatch):

@@ -46,7 +46,7 @@ def eager_kernel(op: OpOverload, fall_back: Kernel = run_on_cpu) -> Kernel:
             tokens += kwargs
             describe(kwargs.values(), tokens, handles)
         call = find(signature := tuple(tokens)) or make(signature, lower, list(kwargs))
-        if type(call) is str:
+        if isinstance(call, str):
             return fall_back(op, args, kwargs, call)
         with gpu.lock:
             if is_mutable:

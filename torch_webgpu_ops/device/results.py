@@ -11,10 +11,10 @@ from ..gpu.context import Gpu
 from ..gpu.native import Handle
 from ..runtime.program import Call, Placed
 from ..torch_private import storage_address, storage_use_count
-from .storage import storage_of, tensor_on
+from .storage import buffer_of, storage_of, tensor_on
 
 _SMALL = 64 << 10  # Bytes. A larger result is not kept from the pool.
-_MAX_SPARES = 6  # Of one layout.
+_MAX_SPARES = 4  # Under one key.
 
 
 def new_results(gpu: Gpu, call: Call, table: list[Handle], inputs: Sequence[Any] = ()) -> list[Any]:
@@ -44,14 +44,15 @@ class _Spare:
 
     def __init__(self, model: Tensor) -> None:
         self.model, self.is_inference = model, model.is_inference()
-        self.storage: Any = model.untyped_storage()
-        self.address, self.handle = storage_address(self.storage), self.storage.buffer.handle
+        self.storage = model.untyped_storage()
+        self.address, self.handle = storage_address(self.storage), buffer_of(model).handle
         self.uses, self.references = storage_use_count(self.address), sys.getrefcount(self.storage)
 
 
 def single_result(gpu: Gpu, call: Call, table: list[Handle]) -> Tensor:
     """As `new_results`. A new storage and its tensor cost a third of an op's time, and an alias little."""
-    is_inference, spares = is_inference_mode_enabled(), gpu.spares.get(call.results[0])
+    key = call if call.has_run else call.results[0]  # Calls with new numbers share by layout.
+    is_inference, spares = is_inference_mode_enabled(), gpu.spares[key]
     for spare in spares or ():
         if (
             storage_use_count(spare.address) == spare.uses
@@ -64,6 +65,6 @@ def single_result(gpu: Gpu, call: Call, table: list[Handle]) -> Tensor:
     if spares is not None:
         spares.append(_Spare(result))
         return result.data
-    if call.made[0] <= _SMALL:  # Only a layout that returns gets spares.
-        gpu.spares.put(call.results[0], deque(maxlen=_MAX_SPARES))
+    if call.made[0] <= _SMALL:  # Only what returns gets spares.
+        gpu.spares.put(key, deque(maxlen=_MAX_SPARES))
     return result

@@ -4,7 +4,6 @@ import ctypes
 import os
 import threading
 import warnings
-from typing import Any
 
 from ..cache import Cache
 from ..errors import NoAdapterError
@@ -17,7 +16,7 @@ from .staging import Staging
 from .stream import Stream
 from .uniforms import Uniforms
 
-_SPARES = 128
+_SPARES = 256
 _IDLE_LIMIT = 1 << 30
 _SOFTWARE_IDLE_LIMIT = 64 << 20  # A software adapter's buffers are host memory.
 
@@ -38,7 +37,7 @@ class Gpu:
         self.kernels = Kernels(self.native, uniforms, self.info.limits)
         self.staging = Staging(self.native, self.stream)
         self.faults = Faults(self.native, self.staging)
-        self.spares = Cache[Any](_SPARES)  # Tensors kept for reuse, which hold buffers on loan.
+        self.spares = Cache(_SPARES)  # Tensors kept for reuse, which hold buffers on loan.
         idle_limit = _SOFTWARE_IDLE_LIMIT if self.info.is_software else _IDLE_LIMIT
         self.pool = Pool(self.native, self.info.limits["maxBufferSize"], idle_limit, self._free_dropped)
 

@@ -21,8 +21,8 @@ class Kernels:
         self._native, self._uniforms = native, uniforms
         self._longest = min(limits["maxBufferSize"], limits["maxStorageBufferBindingSize"]) // 16 * 16
         self._pipeline = functools.lru_cache(_MAX_PIPELINES)(self._compile)
-        self._groups = Cache[tuple[Handle, Handle]](_MAX_BOUND)  # Each with its pipeline.
-        self.bound = Cache[list[Dispatch]](_MAX_BOUND)  # By what runs, and on which buffers.
+        self._groups = Cache(_MAX_BOUND)  # Each with its pipeline.
+        self.bound = Cache(_MAX_BOUND)  # By what runs, and on which buffers.
         self.retained: WeakKeyDictionary[object, Any] = WeakKeyDictionary()  # What replays keep bound.
         self.compiled = 0
 
@@ -38,7 +38,7 @@ class Kernels:
                 size = min(size_class(size), self._longest)
             spans.append((buffers[index], start, size))
         key = (shader, self._uniforms.page, *spans, *map(len, contents), *offsets[DYNAMIC_UNIFORMS:])
-        known = self._groups.get(key)
+        known = self._groups[key]
         if known is None:
             known = self._create_group(launch, spans, offsets)
             if not shader.is_ours:

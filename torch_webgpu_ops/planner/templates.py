@@ -70,7 +70,7 @@ class Templates:
         self._sandbox = Sandbox(FunctionLoader(lambda name: (self._sources[name], name, None)))
         self._surveys: dict[str, list[_Survey]] = {}
         self._names: dict[str, tuple[str, ...]] = {}
-        self._rendered = Cache[str](_MAX_RENDERED)
+        self._rendered = Cache(_MAX_RENDERED)
 
     def load(self, template: str) -> frozenset[str]:
         """Reads it and all that it pulls in. Returns the names that it needs and does not define."""
@@ -121,7 +121,7 @@ class Templates:
         if holds_late(values) or any(isinstance(value, Scope) for value in values.values()):
             return self._render(template, values)
         key = (template, repr([value for value in values.values() if not callable(value)]))
-        return self._rendered.get(key) or self._rendered.put(key, self._render(template, values))
+        return self._rendered[key] or self._rendered.put(key, self._render(template, values))
 
     def _render(self, template: str, values: dict[str, Any]) -> str:
         try:

@@ -48,7 +48,7 @@ def run(
                 dispatches.append(kernels.bind(launch, table))
         else:
             key = (call, pick, pick(table))
-            dispatches += kernels.bound.get(key) or kernels.bound.put(
+            dispatches += kernels.bound[key] or kernels.bound.put(
                 key, [kernels.bind(x, table) for x in stage]
             )
     call.has_run = True

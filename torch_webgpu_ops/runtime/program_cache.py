@@ -16,7 +16,7 @@ from .signature import Signature, arguments, separate, with_numbers
 # It takes the values that were described and any context, and gives the graph and its results.
 Lower = Callable[..., tuple[Graph, Sequence[Any]]]
 MAX_PROGRAMS = 32  # Of one structure.
-CACHE = Cache[Any](4096)
+CACHE = Cache(4096)
 
 
 class _Family:
@@ -28,16 +28,16 @@ class _Family:
 
 def find(signature: Signature) -> Call | str | None:
     """The call, if a program that there is takes these numbers; or why it was refused before."""
-    if known := CACHE.get(signature):
+    if known := CACHE[signature]:
         return known  # type: ignore[no-any-return]
     structure, numbers = separate(signature)
-    family = CACHE.get(structure)
+    family = CACHE[structure]
     for program in family.programs if family else ():
         if call := program.call(numbers):
             if family and program is not family.programs[0]:
                 family.programs = (program, *(other for other in family.programs if other is not program))
             # Most new numbers never return, and keeping their calls would keep Python's collector busy.
-            if CACHE.get(mark := hash(signature)):
+            if CACHE[mark := hash(signature)]:
                 CACHE.put(signature, call)
             else:
                 CACHE.put(mark, True)
@@ -48,7 +48,7 @@ def find(signature: Signature) -> Call | str | None:
 def make(signature: Signature, lower: Lower, *context: Any) -> Call | str:
     """The call of a new program, or the reason why no kernel takes it."""
     structure, numbers = separate(signature)
-    family, trace = CACHE.get(structure) or _Family(), Trace()
+    family, trace = CACHE[structure] or _Family(), Trace()
     examples = (numbers, *family.examples)[:MAX_PROGRAMS]
     # Integers that have always been equal count as one, so that the layers of a model share their arithmetic.
     roles = [
