@@ -32,8 +32,8 @@ def _serve(connection: Connection) -> None:
         except EOFError:
             os._exit(0)  # Tearing a GPU down can hang.
         try:
-            function, args, is_alone = pickle.loads(request)
-            torch.set_num_threads(all_threads if is_alone else min(_FEW_THREADS, all_threads))
+            function, args, every_core = pickle.loads(request)
+            torch.set_num_threads(all_threads if every_core else min(_FEW_THREADS, all_threads))
             if server is None:
                 server = function(*args)
                 reply = server.machine, None
@@ -70,10 +70,10 @@ class Worker:
             self.stop()
             raise
 
-    def call(self, method: str, *args: Any, is_alone: bool = False) -> Any:
-        """`is_alone` says that no other worker is busy, so this one may take every core."""
+    def call(self, method: str, *args: Any, every_core: bool = False) -> Any:
+        """Workers that are busy at once keep to a few cores each."""
         self.start()
-        return self._ask((method, args, is_alone))
+        return self._ask((method, args, every_core))
 
     def stop(self) -> None:
         if process := self._process:

@@ -47,7 +47,9 @@ class _Team:
         for row in self.rows:
             for mode in _modes(worker.contender, row, self._runners):
                 try:
-                    figures = worker.call("prepare", row.name, mode)
+                    worker.call("load", row.name)
+                    # Torch compiles again when the number of threads changes.
+                    figures = worker.call("prepare", row.name, mode, every_core=mode == "compiled")
                 except Failure as fault:
                     figures = Figures(row.table, row.name, worker.contender.name, mode, fault=str(fault))
                 self._prepared[worker, row.name, mode] = figures
@@ -61,12 +63,12 @@ class _Team:
                 try:
                     if figures.fault:
                         raise Failure(figures.fault)
-                    seconds, result = worker.call("time", row.name, mode, is_alone=True)
+                    seconds, result = worker.call("time", row.name, mode, every_core=True)
                     if worker is peer:
                         expected[mode] = result
                     if (own := expected.get("eager" if mode == "compiled" else mode)) is None:
                         raise Failure("the peer has no result to check it against")
-                    error = peer.call("error", row.name, result, own, is_alone=True)
+                    error = peer.call("error", row.name, result, own, every_core=True)
                     wrong = None if error < row.tolerance else f"error {error:.2g}, over {row.tolerance:g}"
                     measured.append(replace(figures, seconds=seconds, error=error, fault=wrong))
                 except Failure as fault:

@@ -3,6 +3,7 @@
 import gc
 from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -34,6 +35,9 @@ class ModelServer:
             work = self._rows[name].load(self._contender.device)
             self._loaded[name] = work, self._allocated() - before
         return self._loaded[name][0]
+
+    def load(self, name: str) -> None:
+        self._work(name)
 
     def prepare(self, name: str, mode: str) -> Figures:
         """Warms the row up, and takes every figure but its time and its error."""
@@ -76,7 +80,8 @@ class ModelServer:
         if (name, mode) not in self._calls:
             raise RuntimeError("it was prepared in a worker that another row then ended")
         work = self._work(name)
-        seconds = work.time(self._calls[name, mode]) / work.count
+        with torch.compiler.set_stance("fail_on_recompile") if mode == "compiled" else nullcontext():
+            seconds = work.time(self._calls[name, mode]) / work.count
         return seconds, work.read(self._outputs[name, mode])
 
     def error(self, name: str, result: torch.Tensor, own: torch.Tensor) -> float:

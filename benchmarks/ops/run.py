@@ -45,7 +45,7 @@ def _measure_facts(workers: list[Worker], with_scaling: bool) -> dict[str, float
     ]
     for worker, question in questions:
         try:
-            for name, value in worker.call(question, is_alone=True).items():
+            for name, value in worker.call(question, every_core=True).items():
                 facts[name] = max(value, facts.get(name, 0))
         except Failure as fault:
             print(f"{worker.contender.name} gave no {question}: {fault}", file=sys.stderr)
@@ -98,7 +98,7 @@ def _measure_row(
             cells[worker, way] = replace(cells[worker, way], is_inexact=True)
 
     def time_alone(worker: Worker, way: str) -> None:
-        seconds = worker.call("time", way, is_alone=True)
+        seconds = worker.call("time", way, every_core=True)
         cells[worker, way] = replace(cells[worker, way], seconds=seconds, floor_seconds=floor)
 
     side_by_side(prepare_all, ways, jobs)

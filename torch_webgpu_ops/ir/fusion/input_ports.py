@@ -16,6 +16,7 @@ _MEMORY_BYTE, _CACHED_BYTE = 10.0, 2.5  # GPUs of all sizes do about ten instruc
 _SECTOR = 32  # The bytes that a lone element brings with it.
 _CROWDING = 1.5  # A large kernel has fewer threads to hide latency with than an elementwise one.
 _AXIS = 12  # A division, to find a coordinate.
+_MAX_AXES = 3  # With the windows of a convolution in its ports, ConvNeXt took a third longer.
 _DEAR = {"divide": 8, "sqrt": 8, "exp": 4, "rsqrt": 4, "narrow": 4, "constant": 0}
 _DEAR |= dict.fromkeys(["expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "power", "scramble"], 30)
 
@@ -31,7 +32,7 @@ def fill_input_ports(flow: Flow) -> None:
                 break
             joined[at], loads = outcome[0], loads + outcome[1]
         else:
-            if _is_cheaper(job, loads) and all(map(flow.fits, joined.values())):
+            if len(job.shape) <= _MAX_AXES and _is_cheaper(job, loads) and all(map(flow.fits, joined.values())):
                 flow.remove(place)
                 for at, kernel in joined.items():
                     flow.put(at, kernel)
