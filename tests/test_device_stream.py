@@ -109,6 +109,7 @@ def test_integer_division_by_zero_raises_at_the_next_read():
 )
 def test_a_result_is_not_reused_while_anything_holds_its_storage(hold):
     x, held, addresses = torch.ones(4, device="webgpu"), [], []
+    assert len({(x + x).data_ptr() for _ in range(300)}) < 200  # Reuse has set in.
     for _ in range(12):
         x + x  # Its storage is free at once.
         result = x + x
@@ -120,7 +121,7 @@ def test_a_result_is_not_reused_while_anything_holds_its_storage(hold):
 
 def test_a_reused_result_is_a_fresh_tensor():
     x = torch.ones(4, device="webgpu")
-    for call in range(12):
+    for call in range(150):
         with torch.inference_mode(call % 3 == 2):
             result = x + x
             assert (result.shape, result.requires_grad, result._base) == ((4,), False, None)

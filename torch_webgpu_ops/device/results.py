@@ -1,7 +1,6 @@
 """Makes the tensors that a call returns. They lie in storages of their own, or in those of its inputs."""
 
 import sys
-from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,6 @@ from ..torch_private import storage_address, storage_use_count
 from .storage import buffer_of, storage_of, tensor_on
 
 _SMALL = 64 << 10  # Bytes. A larger result is not kept from the pool.
-_MAX_SPARES = 4  # Under one key.
 
 
 def new_results(gpu: Gpu, call: Call, table: list[Handle], inputs: Sequence[Any] = ()) -> list[Any]:
@@ -51,9 +49,9 @@ class _Spare:
 
 def single_result(gpu: Gpu, call: Call, table: list[Handle]) -> Tensor:
     """As `new_results`. A new storage and its tensor cost a third of an op's time, and an alias little."""
-    key = call if call.has_run else call.results[0]  # Calls with new numbers share by layout.
-    is_inference, spares = is_inference_mode_enabled(), gpu.spares[key]
-    for spare in spares or ():
+    spares = call.spares = call.spares or gpu.spares.by_layout.get(call.results[0], ())
+    is_inference = is_inference_mode_enabled()
+    for spare in spares:
         if (
             storage_use_count(spare.address) == spare.uses
             and sys.getrefcount(spare.storage) == spare.references
@@ -62,9 +60,7 @@ def single_result(gpu: Gpu, call: Call, table: list[Handle]) -> Tensor:
             table.append(spare.handle)
             return spare.model.data  # type: ignore[no-any-return]
     result: Tensor = new_results(gpu, call, table)[0]
-    if spares is not None:
-        spares.append(_Spare(result))
-        return result.data
-    if call.made[0] <= _SMALL:  # Only what returns gets spares.
-        gpu.spares.put(key, deque(maxlen=_MAX_SPARES))
-    return result
+    if call.made[0] > _SMALL or (spares := gpu.spares.note_miss(call.results[0])) is None:
+        return result
+    spares.append(_Spare(result))
+    return result.data

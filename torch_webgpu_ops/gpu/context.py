@@ -5,18 +5,17 @@ import os
 import threading
 import warnings
 
-from ..cache import Cache
 from ..errors import NoAdapterError
 from .adapter import Adapter, choose_adapter, list_adapters
 from .faults import Faults
 from .kernels import Kernels
 from .native import Native
 from .pool import Pool
+from .spares import Spares
 from .staging import Staging
 from .stream import Stream
 from .uniforms import Uniforms
 
-_SPARES = 256
 _IDLE_LIMIT = 1 << 30
 _SOFTWARE_IDLE_LIMIT = 64 << 20  # A software adapter's buffers are host memory.
 
@@ -37,7 +36,7 @@ class Gpu:
         self.kernels = Kernels(self.native, uniforms, self.info.limits)
         self.staging = Staging(self.native, self.stream)
         self.faults = Faults(self.native, self.staging)
-        self.spares = Cache(_SPARES)  # Tensors kept for reuse, which hold buffers on loan.
+        self.spares = Spares()
         idle_limit = _SOFTWARE_IDLE_LIMIT if self.info.is_software else _IDLE_LIMIT
         self.pool = Pool(self.native, self.info.limits["maxBufferSize"], idle_limit, self._free_dropped)
 

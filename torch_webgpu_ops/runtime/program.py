@@ -31,10 +31,11 @@ class Placed(NamedTuple):
 class Call:
     """A program with its numbers. `made` and `scratch` are the bytes of the buffers that it needs."""
 
-    __slots__ = ("has_run", "made", "nbytes", "program", "results", "scratch", "stages", "weight")
+    __slots__ = ("has_run", "made", "nbytes", "program", "results", "scratch", "spares", "stages", "weight")
 
     def __init__(self, program: "Program", values: tuple[Any, ...]) -> None:
         self.program, self.weight, self.has_run = program, len(values[0]), False
+        self.spares: Any = ()  # Earlier results of its layout, for whoever makes its tensors.
         self.stages, self.made, self.scratch, self.nbytes, self.results = values
 
 

@@ -32,7 +32,11 @@ def fill_input_ports(flow: Flow) -> None:
                 break
             joined[at], loads = outcome[0], loads + outcome[1]
         else:
-            if len(job.shape) <= _MAX_AXES and _is_cheaper(job, loads) and all(map(flow.fits, joined.values())):
+            if (
+                len(job.shape) <= _MAX_AXES
+                and _is_cheaper(job, loads)
+                and all(map(flow.fits, joined.values()))
+            ):
                 flow.remove(place)
                 for at, kernel in joined.items():
                     flow.put(at, kernel)
