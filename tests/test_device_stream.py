@@ -45,7 +45,7 @@ def test_memory_is_flat_over_1000_forward_passes(compiled):
     model, x = torch.nn.Sequential(*layers).to("webgpu"), torch.ones(3, 8, device="webgpu")
     model = torch.compile(model, backend="webgpu") if compiled else model
     reserved = []
-    for passes in (5, 1000):
+    for passes in (200, 1000):  # A result gets its spares once it has come up 100 times.
         for _ in range(passes):
             model(x)
         gc.collect()
