@@ -1,4 +1,4 @@
-"""Times the five ops beside ONNX Runtime WebGPU and torch, and checks every result."""
+"""Times single ops beside ONNX Runtime WebGPU and torch, and checks every result."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Runs all five ops on CPU tensors, and compares each with torch. Needs no download."""
+"""Runs every op on CPU tensors, and compares each with torch. Needs no download."""
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,8 @@ ids, multipliers, sizes = (
     torch.tensor([1_000_003, 998_244_353]),
     torch.tensor([101]),
 )
+codes = torch.randint(-127, 128, (16, 32), dtype=torch.int8)  # A q8_0 block is a float16 scale and 32 codes.
+blocks = torch.cat([torch.full((16, 1), 1 / 128).half().view(torch.uint8), codes.view(torch.uint8)], 1)
 previous = F.pad(ids, (1, -1), value=2)
 
 with wg.trace() as calls:
@@ -28,6 +30,7 @@ with wg.trace() as calls:
         (ops.add(x, weight[0]), x + weight[0]),
         (ops.bitshift(flags, places, "LEFT"), flags << places),
         (hashes[..., 0], ((ids * multipliers[0]) ^ (previous * multipliers[1])) % sizes),
+        (ops.quantized_matmul(x[:, :32], blocks, "q8_0"), F.linear(x[:, :32], codes / 128)),
     ]
 
 report(calls, max((ours - theirs).abs().max().item() for ours, theirs in pairs))

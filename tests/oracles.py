@@ -1,5 +1,6 @@
 """What each op should give, computed without any of the package's code."""
 
+import gguf
 import numpy as np
 import onnxruntime
 import torch
@@ -64,6 +65,20 @@ def matmul(
 def check_fused_matmul(result, a, b, alpha=1.0, bias=None, **transposes):
     magnitude = matmul(a.abs(), b.abs(), abs(alpha), bias=None if bias is None else bias.abs(), **transposes)
     assert_rounded(result, matmul(a, b, alpha, bias=bias, **transposes), a.dtype, 4 * FLOAT32_EPS * magnitude)
+
+
+def expanded(weight, format):
+    return torch.from_numpy(gguf.dequantize(weight.numpy(), gguf.GGMLQuantizationType[format.upper()]))
+
+
+def check_quantized_matmul(result, a, weight, format, bias=None, transpose=True):
+    floats = expanded(weight, format)
+    if a.dtype != torch.float16:
+        return check_fused_matmul(result, a, floats, bias=bias, trans_b=transpose)
+    # Matrix units take the weights in float16.
+    step = (floats.abs() * 2**-10).clamp(min=2**-24)
+    noise = matmul(a.abs(), step, trans_b=transpose)
+    return assert_rounded(result, matmul(a, floats, bias=bias, trans_b=transpose), a.dtype, noise)
 
 
 def grid_sample(input, grid, mode="bilinear", padding_mode="zeros", align_corners=False):

@@ -1,5 +1,6 @@
 """For each op, calls that between them fit every variant."""
 
+import gguf
 import torch
 from support import random_tensor
 
@@ -72,3 +73,31 @@ def fused_matmul():
     ]
     for dtype, a, b, kwargs in products:
         yield [random_tensor(a, dtype), random_tensor(b, dtype)], kwargs
+
+
+# Where a block keeps its float16 factors. Any other byte may hold anything.
+BLOCK_FACTORS = {"q4_0": [0], "q5_0": [0], "q8_0": [0], "q4_k": [0, 2], "q5_k": [0, 2], "q6_k": [208]}
+
+
+def packed_weight(format, rows, width):
+    """Its factors have both signs, and some are subnormal."""
+    weights, nbytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format.upper()]]
+    blocks = random_tensor((rows * width // weights, nbytes), torch.uint8)
+    for at in BLOCK_FACTORS[format]:
+        factors = torch.empty(len(blocks), dtype=torch.float16).normal_(0, 2e-4)
+        blocks[:, at : at + 2] = factors.view(torch.uint8).view(-1, 2)
+    return blocks.reshape(rows, width // weights * nbytes)
+
+
+def quantized_matmul():
+    products = [
+        (torch.float32, (96,), "q4_0", 7, 96, True),
+        (torch.bfloat16, (3, 512), "q6_k", 9, 512, True),
+        (torch.float16, (2, 35, 256), "q4_k", 68, 256, True),
+        (torch.bfloat16, (5, 37), "q8_0", 37, 96, False),
+        (torch.float16, (9, 40), "q5_0", 40, 32, False),
+        (torch.float32, (6, 256), "q5_k", 5, 256, True),
+    ]
+    for dtype, shape, format, rows, width, transpose in products:
+        bias = random_tensor((rows,), dtype) if transpose else None
+        yield [random_tensor(shape, dtype), packed_weight(format, rows, width), format, bias, transpose], {}

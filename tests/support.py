@@ -18,7 +18,14 @@ ROOT = Path(__file__).parents[1]
 REFERENCE_MANIFESTS = ROOT.parent / "shared" / "manifests"
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 DEVICE_DTYPES = [*FLOATS, torch.int64, torch.int32, torch.int8, torch.uint8, torch.uint32, torch.bool]
-OPS = ["add", "bitshift", "fused_matmul", "grid_sample", "ngram_hash_mapping"]
+FIRST_OPS = [
+    "add",
+    "bitshift",
+    "fused_matmul",
+    "grid_sample",
+    "ngram_hash_mapping",
+]  # With reference manifests.
+OPS = [*FIRST_OPS, "quantized_matmul"]
 NO_DRIVER = {"VK_DRIVER_FILES": "/nonexistent", "VK_ICD_FILENAMES": "/nonexistent"}
 ops = torch.ops.webgpu
 
@@ -27,8 +34,8 @@ needs_reference_manifests = pytest.mark.skipif(
 )
 
 
-def variants_of(manifest_of):
-    return [pytest.param(op, v, id=f"{op}-{v.id}") for op in OPS for v in manifest_of(op).variants]
+def variants_of(manifest_of, names):
+    return [pytest.param(op, v, id=f"{op}-{v.id}") for op in names for v in manifest_of(op).variants]
 
 
 def require_variant(variant):

@@ -26,7 +26,7 @@ from torch_webgpu_ops.runtime import fallback
 
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("specs", [None, pytest.param(REFERENCE_MANIFESTS, marks=needs_reference_manifests)])
-def test_the_five_ops_take_device_tensors(op, specs):
+def test_the_ops_take_device_tensors(op, specs):
     checked = 0
     with wg.options(specs=specs):
         for args, kwargs in list(getattr(samples, op)())[::5]:

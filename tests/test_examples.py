@@ -15,7 +15,7 @@ def run_example(name, *args, tolerance):
     return output
 
 
-def test_the_quickstart_runs_all_five_ops():
+def test_the_quickstart_runs_every_op():
     output = run_example("quickstart", tolerance=1e-4)
     assert re.findall(r"^  (\w+): \w+ x1$", output, re.MULTILINE) == OPS
 

@@ -4,7 +4,7 @@ import oracles
 import pytest
 import torch
 import torch.nn.functional as F
-from samples import ngram_arguments
+from samples import ngram_arguments, packed_weight
 from support import check_compiled, check_on_device, ops, to_device
 from torch.utils._pytree import tree_map
 
@@ -36,9 +36,13 @@ def long_sequence():
         ("fused_matmul", lambda: ([torch.randn(90, 3, 50), torch.randn(3, 50, 4)], {"trans_batch_a": True})),
         ("grid_sample", lambda: ([torch.randn(2, 5, 30, 40), torch.randn(2, 70, 60, 2)], {})),
         ("ngram_hash_mapping", long_sequence),
+        (
+            "quantized_matmul",
+            lambda: ([torch.randn(2, 96), packed_weight("q5_0", 601, 96), "q5_0", torch.randn(601)], {}),
+        ),
     ],
 )
-def test_the_five_ops_run_in_pieces(op, make, device):
+def test_the_ops_run_in_pieces(op, make, device):
     args, kwargs = make()
     given = to_device((args, kwargs)) if device == "webgpu" else (args, kwargs)
     with wg.trace() as calls:

@@ -34,14 +34,14 @@ def install_and_run(requirement, folder):
     assert all(f"  {op}: " in output for op in OPS)
 
 
-def test_a_wheel_built_from_the_sdist_runs_all_five_ops(tmp_path):
+def test_a_wheel_built_from_the_sdist_runs_every_op(tmp_path):
     run_command("-m", "build", "--no-isolation", "--outdir", tmp_path)
     (wheel,) = tmp_path.glob("*.whl")
     assert "torch_webgpu_ops/py.typed" in zipfile.ZipFile(wheel).namelist()
     install_and_run(wheel, tmp_path)
 
 
-def test_an_install_from_a_git_url_runs_all_five_ops(tmp_path):
+def test_an_install_from_a_git_url_runs_every_op(tmp_path):
     repository = tmp_path / "repository"
     shutil.copytree(ROOT, repository, ignore=shutil.ignore_patterns(".*", "__pycache__"))
     for command in ("init", "add .", "-c user.name=test -c user.email=test@example.invalid commit -m test"):

@@ -14,7 +14,7 @@ import safetensors.torch
 import samples
 import torch
 import torch.nn.functional as F
-from support import OPS, ROOT, check_compiled, check_on_device, on_gpu, ops
+from support import FIRST_OPS, ROOT, check_compiled, check_on_device, on_gpu, ops
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.cli import main
@@ -54,7 +54,9 @@ def copies(request, released, tmp_path):
 
 
 def test_the_ops_keep_their_schemas():
-    assert [str(getattr(ops, op).default._schema) for op in OPS] == [f"webgpu::{text}" for text in SCHEMAS]
+    assert [str(getattr(ops, op).default._schema) for op in FIRST_OPS] == [
+        f"webgpu::{text}" for text in SCHEMAS
+    ]
 
 
 def test_the_functions_keep_their_arguments():
@@ -127,7 +129,7 @@ def test_the_example_kernel_runs_as_it_was(released):
 
 
 @pytest.mark.usefixtures("copies")
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", FIRST_OPS)
 def test_copies_of_the_manifests_run_the_five_ops(op):
     for args, kwargs in list(getattr(samples, op)())[::7]:
         getattr(oracles, f"check_{op}")(on_gpu(getattr(ops, op), *args, **kwargs), *args, **kwargs)

@@ -39,7 +39,7 @@ def test_one_module_has_them_all():
         ("del torch._C._dynamo.eval_frame.set_code_exec_strategy", None),
     ],
 )
-def test_without_one_the_five_ops_work_and_the_feature_names_the_versions(removal, feature):
+def test_without_one_the_ops_work_and_the_feature_names_the_versions(removal, feature):
     output = run_command(
         "-c",
         f"""

@@ -5,7 +5,16 @@ import dataclasses
 import oracles
 import pytest
 import samples
-from support import REFERENCE_MANIFESTS, needs_reference_manifests, on_gpu, ops, require_variant, variants_of
+from support import (
+    FIRST_OPS,
+    OPS,
+    REFERENCE_MANIFESTS,
+    needs_reference_manifests,
+    on_gpu,
+    ops,
+    require_variant,
+    variants_of,
+)
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.gpu.context import current_gpu
@@ -26,12 +35,14 @@ def run_variant(op_name, variant):
     assert executed, f"no sample fits {variant.id}, so it never ran"
 
 
-@pytest.mark.parametrize(("op", "variant"), variants_of(builtin_manifest))
+@pytest.mark.parametrize(("op", "variant"), variants_of(builtin_manifest, OPS))
 def test_each_of_our_variants_matches_the_oracle(op, variant):
     run_variant(op, variant)
 
 
-REFERENCE = variants_of(open_catalog(REFERENCE_MANIFESTS).manifest) if REFERENCE_MANIFESTS.is_dir() else []
+REFERENCE = (
+    variants_of(open_catalog(REFERENCE_MANIFESTS).manifest, FIRST_OPS) if REFERENCE_MANIFESTS.is_dir() else []
+)
 
 
 @needs_reference_manifests

@@ -1,1 +1,1 @@
-"""The benchmark of the five ops."""
+"""The benchmark of single ops."""

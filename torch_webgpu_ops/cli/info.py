@@ -34,6 +34,10 @@ def _self_test() -> dict[str, str]:
             (ids, torch.tensor([2**45 + 1, 3]), torch.tensor([768])),
             {"max_ngram_size": 2, "n_head_per_ngram": 1, "pad_id": 0},
         ),
+        "quantized_matmul": (
+            (image[0, 0, :, :32], torch.randint(32, (9, 18), dtype=torch.uint8), "q4_0"),
+            {},
+        ),
     }
     outcomes = {}
     for name, (args, kwargs) in calls.items():

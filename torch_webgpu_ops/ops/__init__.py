@@ -1,8 +1,16 @@
 """One file per op: its schema, what it accepts, what it means in torch, and its gradient."""
 
-from . import add, bitshift, fused_matmul, grid_sample, ngram_hash_mapping
+from . import add, bitshift, fused_matmul, grid_sample, ngram_hash_mapping, quantized_matmul
 
 # isort: split
 from . import autocast
 
-__all__ = ["add", "autocast", "bitshift", "fused_matmul", "grid_sample", "ngram_hash_mapping"]
+__all__ = [
+    "add",
+    "autocast",
+    "bitshift",
+    "fused_matmul",
+    "grid_sample",
+    "ngram_hash_mapping",
+    "quantized_matmul",
+]

@@ -42,6 +42,7 @@ def autocast_kernel(op: Any, rule: Rule, device_type: str, /, *args: Any, **kwar
 
 RULES: dict[Any, Rule] = {
     torch.ops.webgpu.fused_matmul.default: in_half,
+    torch.ops.webgpu.quantized_matmul.default: in_half,
     torch.ops.webgpu.grid_sample.default: in_float32,
     torch.ops.webgpu.add.default: _in_widest,
 }
