@@ -6,7 +6,7 @@ import oracles
 import pytest
 import samples
 import torch
-from support import ops, require_variant, variants_of
+from support import OPS, ops, require_variant, variants_of
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.planner.catalog import builtin_manifest
@@ -47,7 +47,7 @@ def run_between_guards(guarded, gpu, call, table, tensors):
     guarded.append(call)
 
 
-@pytest.mark.parametrize(("op", "variant"), variants_of(builtin_manifest))
+@pytest.mark.parametrize(("op", "variant"), variants_of(builtin_manifest, OPS))
 def test_no_kernel_writes_outside_its_output_or_uses_what_is_outside_its_inputs(op, variant, monkeypatch):
     require_variant(variant)
     guarded = []
