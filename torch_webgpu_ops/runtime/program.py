@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ..ir.fusion import fuse
 from ..ir.graph import Graph
 from ..ir.step import Step
+from ..ir.target import Planned
 from ..ir.view import FAULT_SLOT, NO_SLOT, View, views_in
 from ..planner.late import Trace
 from ..planner.layout import DTYPES, dense_strides
@@ -47,14 +48,13 @@ class Program:
         made = list(dict.fromkeys(view.slot for view in views_in(results) if view.slot >= graph.inputs))
         kept, scratch = [*range(graph.inputs), *made], Scratch()
         steps = _fused(graph, set(kept))
-        work = list(_placed_work(graph, steps, kept, scratch))
+        plans = [None if step.is_transfer else graph.target.plan(step) for step in steps]
+        work = list(_placed_work(graph, steps, plans, kept, scratch))
         stages = [(_buffers_of(stage), stage) for stage in _stages(work)]
         self.kernels = [
-            TracedCall(
-                step.op, graph.target.plan(step).plan.variant, sources=tuple(dict.fromkeys(step.sources))
-            )
-            for step in steps
-            if not step.is_transfer
+            TracedCall(step.op, planned.plan.variant, sources=tuple(dict.fromkeys(step.sources)))
+            for step, planned in zip(steps, plans, strict=True)
+            if planned
         ]
         self.written_inputs = sorted({slot for step in steps for slot in step.writes if slot < graph.inputs})
         windows = [window for item in work if isinstance(item, Launch) for window in item.windows]
@@ -80,10 +80,13 @@ def _fused(graph: Graph, kept: set[int]) -> list[Step]:
 
 
 def _placed_work(
-    graph: Graph, steps: Sequence[Step], kept: Sequence[int], scratch: Scratch
+    graph: Graph,
+    steps: Sequence[Step],
+    plans: Sequence[Planned | None],
+    kept: Sequence[int],
+    scratch: Scratch,
 ) -> Iterator[Launch | Transfer]:
-    """With places in the table for tensors."""
-    plans = [None if step.is_transfer else graph.target.plan(step) for step in steps]
+    """With places in the table for tensors. A transfer has no plan."""
     slots = [p.slots if p else [*step.reads, *step.writes] for step, p in zip(steps, plans, strict=True)]
     last_use = {slot: index for index, own in enumerate(slots) for slot in own}
     places = {slot: place for place, slot in enumerate(kept)} | {FAULT_SLOT: -1, NO_SLOT: -1}
