@@ -48,13 +48,12 @@ for _name in _NAMES.split():
 
 def _taken_apart_when_compiled() -> Iterator[Any]:
     """Torch does that before a back end sees the graph, by kernels in its Python dispatcher."""
-    yield from (
-        aten.upsample_linear1d.default,
-        aten.upsample_trilinear3d.default,
-    )  # By those of their callers.
-    for op in filter(OpOverload.__instancecheck__, decomposition_table):
+    # These two, by those of their callers.
+    yield from (aten.upsample_linear1d.default, aten.upsample_trilinear3d.default)
+    for op in decomposition_table:
         if (
-            torch.DispatchKey.Autograd in python_kernels(op)
+            isinstance(op, OpOverload)
+            and torch.DispatchKey.Autograd in python_kernels(op)
             and has_kernel(op.name())
             and not is_composite(op)
         ):

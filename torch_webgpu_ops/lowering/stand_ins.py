@@ -31,9 +31,11 @@ def define(name: str, signature: str, fake: Callable[..., torch.Tensor], in_part
             for tensor, option in zip(ctx.saved_tensors, ctx.options, strict=True)
         ]
         wanted = {index: args[index] for index, needed in enumerate(ctx.needs_input_grad) if needed}
-        pull_back = torch.func.vjp(lambda given: in_parts(*(dict(enumerate(args)) | given).values()), wanted)[
-            1
-        ]
+
+        def forward(given: dict[int, torch.Tensor]) -> Any:
+            return in_parts(*(given.get(index, value) for index, value in enumerate(args)))
+
+        pull_back = torch.func.vjp(forward, wanted)[1]
         return tuple(map(pull_back(grad)[0].get, range(len(args))))
 
     PRIVATE.define(name + signature)
