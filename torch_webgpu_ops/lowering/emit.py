@@ -8,6 +8,7 @@ import torch
 from ..errors import NoVariantError
 from ..ir.job import Job, Store
 from ..ir.node import Node, constant, kind_of, load
+from ..ir.splitting import Cut
 from ..ir.step import Step
 from ..ir.view import NO_SLOT, View
 from ..planner.late import as_number, as_numbers
@@ -56,7 +57,11 @@ def kernel_arguments(
 
 
 def launch(
-    op: str, inputs: Sequence[torch.Tensor | None], outputs: Sequence[torch.Tensor], attrs: Mapping[str, Any]
+    op: str,
+    inputs: Sequence[torch.Tensor | None],
+    outputs: Sequence[torch.Tensor],
+    attrs: Mapping[str, Any],
+    cuts: Sequence[Cut] = (),
 ) -> None:
     """A call of a hand-written kernel."""
-    ACTIVE.get().graph.add_kernel(Step(op, (), *kernel_arguments(inputs, outputs, attrs)))
+    ACTIVE.get().graph.add_kernel(Step(op, (), *kernel_arguments(inputs, outputs, attrs)), cuts)

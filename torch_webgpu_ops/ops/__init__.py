@@ -1,6 +1,6 @@
 """One file per op: its schema, what it accepts, what it means in torch, and its gradient."""
 
-from . import add, bitshift, fused_matmul, grid_sample, ngram_hash_mapping, quantized_matmul
+from . import add, bitshift, expand_blocks, fused_matmul, grid_sample, ngram_hash_mapping, quantized_matmul
 
 # isort: split
 from . import autocast
@@ -9,6 +9,7 @@ __all__ = [
     "add",
     "autocast",
     "bitshift",
+    "expand_blocks",
     "fused_matmul",
     "grid_sample",
     "ngram_hash_mapping",
