@@ -14,6 +14,7 @@ FAMILIES = {
     "elementwise": "Elementwise",
     "indexing": "Gather and scatter",
     "reductions": "Reductions",
+    "sorting": "Sorting",
     "norms": "Norms",
     "products": "Products and sampling",
     "stand_ins": "Kept whole",

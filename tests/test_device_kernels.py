@@ -5,10 +5,12 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from samples import packed_weight
 from support import FLOATS, OPS, check_compiled, check_on_device, random_tensor, to_device
 from torch.utils._pytree import tree_map
 
 import torch_webgpu_ops as wg
+from torch_webgpu_ops.ops.expand_blocks import expand_blocks
 from torch_webgpu_ops.planner.catalog import builtin_manifest, builtin_ops
 
 pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("between_guards")]
@@ -38,7 +40,13 @@ def samples_of(op, dtype):
         yield lambda x, w: F.layer_norm(x, (12,), w), *tensors((70, 12), (12,))
     elif op == "cumsum":
         yield lambda x: x.cumsum(1), *tensors((2, 700, 3))
+    elif op == "sort":
+        yield lambda x: tuple(x.sort(dim=1, descending=True, stable=True)), *tensors((3, 300))
+    elif op == "expand_blocks":
+        weight = packed_weight("q6_k", 3, 256)
+        yield lambda w, x: expand_blocks(w, "q6_k", x.dtype), weight, *tensors((1,))
     else:
+        yield attend(enable_gqa=True), *tensors((2, 6, 1, 64), (2, 2, 700, 64), (2, 2, 700, 64))
         mask = torch.rand(2, 1, 5, 300) < 0.7
         mask[0, 0, 1] = False
         yield attend(enable_gqa=True), *tensors((2, 4, 5, 16), (2, 2, 300, 16), (2, 2, 300, 40)), mask
@@ -59,7 +67,8 @@ def test_each_variant_matches_float64(op, variant, dtype):
         exact = function(*(arg.double() if arg.is_floating_point() else arg for arg in args))
         with wg.options(variant=variant), wg.trace() as calls:
             actual = function(*to_device(args))
-        assert [(call.op, call.variant) for call in calls] == [(op, variant)]
+        assert (calls[0].op, calls[0].variant) == (op, variant)
+        assert len(calls) == (2 if op == "sort" else 1)  # A gather fetches the sorted values.
         actual = tree_map(lambda t: t.cpu().double() if t.is_floating_point() else t.cpu(), actual)
         torch.testing.assert_close(actual, exact, rtol=torch.finfo(dtype).eps, atol=2e-5)
 

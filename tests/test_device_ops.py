@@ -96,14 +96,14 @@ def test_shifts_go_to_their_op():
 def test_an_op_without_a_kernel_falls_back_openly(monkeypatch):
     monkeypatch.setattr(fallback, "_warned", set())
     x = torch.randn(3, 9)
-    with pytest.raises(wg.NoVariantError, match=r"aten\.sort"):
-        x.to("webgpu").sort()
+    with pytest.raises(wg.NoVariantError, match=r"aten\.cummax"):
+        x.to("webgpu").cummax(1)
     with wg.options(fallback="warn"), wg.trace() as calls, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        results = [tuple(x.to("webgpu").sort()) for _ in range(2)]
-    torch.testing.assert_close(results[1], to_device(tuple(x.sort())))
-    assert [(call.op, call.variant) for call in calls] == [("aten.sort", None)] * 2
-    assert sum("aten.sort falls back" in str(warning.message) for warning in caught) == 1
+        results = [tuple(x.to("webgpu").cummax(1)) for _ in range(2)]
+    torch.testing.assert_close(results[1], to_device(tuple(x.cummax(1))))
+    assert [(call.op, call.variant) for call in calls] == [("aten.cummax", None)] * 2
+    assert sum("aten.cummax falls back" in str(warning.message) for warning in caught) == 1
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_an_op_without_a_kernel_falls_back_openly(monkeypatch):
         lambda x: x.double().pow(2).sum(),
         lambda x: torch.fft.ifft(x).conj().clone(),
         lambda x: torch.complex(x, x).conj().imag.clone(),
-        lambda x: torch.topk(x, 2, out=(x.new_empty(0), x.new_empty(0, dtype=torch.int64)))[:],
+        lambda x: torch.kthvalue(x, 2, out=(x.new_empty(0), x.new_empty(0, dtype=torch.int64)))[:],
         lambda x: (torch.manual_seed(1), torch.bernoulli(x))[1],
     ],
 )

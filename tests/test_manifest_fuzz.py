@@ -48,6 +48,7 @@ CALLS = {
         {"max_ngram_size": 2, "n_head_per_ngram": 1, "pad_id": 0},
     ),
     "attention": ("float32", [(1, 2, 3, 8)] * 3, {}),
+    "sort": ("float32", [(1, 9000)], {"count": 5}),
     "cumsum": ("float32", [(1, 9, 1)], {}),
 }
 SHARES = 4

@@ -21,7 +21,7 @@ COMPOSED = set(
     """
     conv1d conv2d conv3d contiguous cross_entropy einsum getitem grid_sample group_norm layer_norm
     linear matmul nll_loss normalize batch_norm scaled_dot_product_attention to vector_norm
-    interpolate upsample_nearest upsample_bilinear
+    argsort msort interpolate upsample_nearest upsample_bilinear
     """.split()
 )
 # The calls of lowered ops that docs/device.md lists as having no kernel.
@@ -86,6 +86,12 @@ def check_sample(info, sample, op):
         actual, expected = actual[0], expected[0]
     elif info.name in ("native_layer_norm", "native_group_norm"):  # As on CUDA, statistics may be float32.
         actual = actual[0], *(statistic.to(expected[1].dtype) for statistic in actual[1:])
+    elif info.name in ("sort", "argsort") and not sample.kwargs.get("stable"):  # Ours always is.
+        names = dict(zip(("dim", "descending"), sample.args, strict=False))
+        expected = op(sample.input, **names | sample.kwargs | {"stable": True})
+    elif info.name == "topk":  # Among equal values, any may be chosen.
+        dim = sample.args[1] if len(sample.args) > 1 else sample.kwargs.get("dim", -1)
+        actual, expected = (actual[0], on_device[0][0].gather(dim, actual[1])), (expected[0],) * 2
     is_pointwise = isinstance(info, UnaryUfuncInfo | BinaryUfuncInfo)
     for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         assert_matches(ours, theirs, is_pointwise)

@@ -34,9 +34,13 @@ class BadIndexError(WebGPUError, IndexError):
 
 
 # What a kernel reports, by number.
-BAD_INDEX, ZERO_DIVISOR, BAD_VOCAB_SIZE = 1, 2, 3
+BAD_INDEX, ZERO_DIVISOR, BAD_VOCAB_SIZE, BAD_PROBABILITY = 1, 2, 3, 4
 FAULTS: dict[int, tuple[type[WebGPUError], str]] = {
     BAD_INDEX: (BadIndexError, "index out of range"),
     ZERO_DIVISOR: (InvalidArgumentError, "ZeroDivisionError: integer division by zero"),
     BAD_VOCAB_SIZE: (InvalidArgumentError, "ngram_hash_mapping: vocab_sizes is not positive"),
+    BAD_PROBABILITY: (
+        InvalidArgumentError,
+        "multinomial: a row has inf, nan, a negative value or only zeros",
+    ),
 }

@@ -28,13 +28,19 @@ _DRAWS: dict[Any, tuple[Any, dict[str, Any]]] = {
 
 def key_random_ops(graph: Graph) -> None:
     for node in list(graph.nodes):
-        if node.target in _DRAWS and is_on_device(node.meta.get("val")) and not node.kwargs.get("generator"):
+        is_draw = node.target in _DRAWS or node.target is aten.multinomial.default
+        if is_draw and is_on_device(node.meta.get("val")) and not node.kwargs.get("generator"):
             with graph.inserting_before(node):
                 node.replace_all_uses_with(_keyed(graph, node))
             graph.erase_node(node)
 
 
 def _keyed(graph: Graph, node: Node) -> Node:
+    if node.target is aten.multinomial.default:
+        weights, *rest = node.args
+        chosen = graph.call_function(KEYED[node.target], (weights, graph.call_function(draw_key), *rest))
+        chosen.meta["val"] = node.meta["val"]
+        return chosen
     (op, options), traced = _DRAWS[node.target], node.meta["val"]
     names = (argument.name for argument in schema_of(node.target).arguments)
     given = dict(zip(names, node.args, strict=False)) | node.kwargs

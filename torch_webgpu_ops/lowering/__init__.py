@@ -11,6 +11,7 @@ from . import (
     products,
     random,
     reductions,
+    sorting,
 )
 
 __all__ = [
@@ -24,4 +25,5 @@ __all__ = [
     "products",
     "random",
     "reductions",
+    "sorting",
 ]

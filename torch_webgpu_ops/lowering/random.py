@@ -7,14 +7,21 @@ from typing import Any
 
 import torch
 
-from ..errors import NoVariantError
+from ..errors import BAD_PROBABILITY, NoVariantError
 from ..ir.node import Node, apply, position
+from ..planner.late import as_numbers
 from ..planner.layout import dense_strides
 from ..runtime.tensors import dtype_name
 from .emit import assign, operand
-from .table import PRIVATE, aten, lowers
+from .table import PRIVATE, SHAPE_RULES, aten, lowers
 
 _FLOAT32_DIGITS = 24
+
+
+def _bits(out: torch.Tensor, key: int) -> Node:
+    shape = as_numbers(out.shape)
+    counter = position(shape, dense_strides(shape)).as_kind("i64")
+    return apply("scramble", counter, operand(key, shape, torch.int64))
 
 
 def _fraction(bits: Node, first: int, digits: int = _FLOAT32_DIGITS) -> Node:
@@ -64,11 +71,42 @@ def _define(name: str, draw: Callable[..., Node]) -> Any:
 
     @lowers(op)
     def lowering(out: torch.Tensor, _: torch.Tensor, key: int, *options: Any) -> None:
-        shape = tuple(out.shape)
-        counter = position(shape, dense_strides(shape)).as_kind("i64")
-        assign(out, draw(out, apply("scramble", counter, operand(key, shape, torch.int64)), *options))
+        assign(out, draw(out, _bits(out, key), *options))
 
     return op
+
+
+def _empty_choices(weights: torch.Tensor, key: int, count: int, replacement: bool = False) -> torch.Tensor:
+    if weights.dim() not in (1, 2) or not weights.is_floating_point() or count < 1 or not weights.numel():
+        raise NoVariantError("the weights or the number of samples are unusual")
+    if weights.numel() * count >= 2**31 if replacement else count > weights.shape[-1]:
+        raise NoVariantError("there are too many samples")
+    return weights.new_empty((*weights.shape[:-1], count), dtype=torch.int64)
+
+
+PRIVATE.define("multinomial(Tensor weights, Scalar key, SymInt count, bool replacement=False) -> Tensor")
+PRIVATE.impl("multinomial", functools.partial(_draw_on_cpu, "multinomial"), "CPU")
+_MULTINOMIAL = torch.ops.webgpu_private.multinomial.default
+SHAPE_RULES[_MULTINOMIAL] = _empty_choices
+
+
+@lowers(_MULTINOMIAL)
+def _multinomial(
+    out: torch.Tensor, weights: torch.Tensor, key: int, count: int, replacement: bool = False
+) -> None:
+    """Each category waits an exponential time, at the rate of its weight. The first to arrive are chosen."""
+    races = count if replacement else 1
+    weights = weights.unsqueeze(-2).expand(*weights.shape[:-1], races, -1)
+    speeds = weights.new_empty(weights.shape, dtype=torch.float32)
+    bits, weight = _bits(speeds, key), operand(weights, speeds.shape, torch.float32)
+    # Among many categories the shortest wait is far below the step of a 24-bit fraction.
+    share = (_fraction(bits, 0) + (_fraction(bits, 32) + 0.5**25) * 0.5**24).at_most(1 - 0.5**24)
+    speed = apply("log", weight) - apply("log", -apply("log1p", -share))
+    is_valid = (weight >= 0) & (weight < math.inf)
+    assign(speeds, speed.checked(is_valid, BAD_PROBABILITY))
+    best, chosen = speeds.max(-1) if races == count else speeds.squeeze(-2).topk(count)
+    fastest = operand(best if races == count else best[..., :1], out.shape, torch.float32)
+    assign(out, operand(chosen, out.shape, torch.int64).checked(fastest > -math.inf, BAD_PROBABILITY))
 
 
 # For each of ATen's ops, ours that takes a key.
@@ -76,4 +114,5 @@ KEYED = {
     aten.uniform_.default: _define("uniform_", _uniform),
     aten.normal_.default: _define("normal_", _normal),
     getattr(aten.random_, "from"): _define("random_", _whole),
+    aten.multinomial.default: _MULTINOMIAL,
 }

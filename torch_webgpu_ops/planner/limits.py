@@ -11,6 +11,7 @@ from .late import Late
 MAX_FILE_BYTES = 1 << 20
 MAX_NESTING = 64  # Of JSON, and of an expression or a template.
 MAX_EXPRESSION_LENGTH = 8192
+MAX_ROUNDS = 256  # Of a pass that repeats.
 MAX_INTEGER_BITS = 256
 _TOO_LARGE = 2**MAX_INTEGER_BITS
 MAX_COST = 1_000_000  # Of planning one call: about one for each operation, list entry or eight characters.

@@ -1,5 +1,6 @@
 """Reads a manifest of either dialect. Nothing after this module knows which it was."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -198,7 +199,10 @@ class _Loader:
         )
 
     def _pass(self, node: Node, outer: Names, tensors: list[str]) -> Pass:
-        node.only("id name shader source derive bindings dispatch")
+        node.only("id name shader source derive bindings dispatch repeat")
+        repeat = outer.optional(node, "repeat")
+        if repeat:
+            outer = replace(outer, visible=outer.visible | {"round"})
         source = node.get("source", {}).only("shader inputs")
         names, derive = outer.inner(node.get("derive", {}), source.get("inputs", {}))
         shader = source["shader"] if "shader" in source else node["shader"]
@@ -226,6 +230,7 @@ class _Loader:
             derive=derive,
             bindings=bindings,
             dispatch=_dispatch(node["dispatch"], names),
+            repeat=repeat,
         )
 
     def _binding(self, node: Node, names: Names, tensors: list[str]) -> StorageBinding | UniformBinding:

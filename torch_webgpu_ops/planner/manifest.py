@@ -73,6 +73,7 @@ class Pass:
     derive: Derive
     bindings: tuple[UniformBinding | StorageBinding, ...]
     dispatch: Dispatch
+    repeat: Expression | None = None  # How often it runs. Its expressions then see `round`, from 0.
 
 
 @dataclass(frozen=True)

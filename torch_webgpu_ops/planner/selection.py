@@ -11,6 +11,7 @@ from .document import unknown
 from .expression import Expression, ExpressionError, Scope
 from .late import hint
 from .layout import Layout
+from .limits import MAX_ROUNDS
 from .manifest import Pass, Requirements, StorageBinding, UniformBinding, Variant
 from .plan import Launch, Plan, Shader, Verdict, Window
 from .profile import DeviceProfile
@@ -121,10 +122,23 @@ def _admit(call: Call, variant: Variant) -> _Candidate:
         scope = Scope(variant.derive, call.scope)
         scratch = {tensor.name: call.infer(tensor, scope) for tensor in variant.intermediates}
         has_work = any(layout and layout.numel for layout in call.layouts_of(call.manifest.outputs))
-        passes = [_bind(call, spec, scope, scratch) for spec in variant.passes if has_work]
+        passes = [
+            _bind(call, spec, own, scratch)
+            for spec in variant.passes
+            if has_work
+            for own in _rounds(spec, scope)
+        ]
     except ExpressionError as fault:
         raise _Rejection(fault.__str__) from None
     return _Candidate(variant, scope, tuple(scratch.values()), [p for p in passes if 0 not in p.grid])
+
+
+def _rounds(spec: Pass, scope: Scope) -> list[Scope]:
+    if spec.repeat is None:
+        return [scope]
+    if (rounds := count(spec.repeat, scope)) > MAX_ROUNDS:
+        _require(f"{spec.name} would repeat {hint(rounds)} times, past the limit of {MAX_ROUNDS}")
+    return [Scope({}, scope, {"round": index}) for index in range(rounds)]
 
 
 def _require(complaint: str | None) -> None:
