@@ -1,5 +1,7 @@
 """Moves bytes between CPU tensors and device tensors."""
 
+from collections.abc import Callable
+
 import torch
 
 from ..gpu.context import current_gpu
@@ -17,6 +19,21 @@ def read_bytes(tensor: torch.Tensor, first: int, count: int) -> torch.Tensor:
     with gpu.lock:
         gpu.faults.download([(buffer_of(tensor).handle, first, data)])
     return data
+
+
+def start_download(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Of a contiguous tensor. What it returns waits only for the work that has been queued by now."""
+    gpu, host = current_gpu(), torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    first = int(tensor.storage_offset()) * tensor.itemsize
+    with gpu.lock:
+        land = gpu.faults.start_download([(buffer_of(tensor).handle, first, host)])
+
+    def finish() -> torch.Tensor:
+        with gpu.lock:
+            land()
+        return host
+
+    return finish
 
 
 def write_bytes(tensor: torch.Tensor, first: int, data: torch.Tensor) -> None:

@@ -5,8 +5,9 @@ buffer leaves its list while in use, so an interruption discards it: reusing it 
 """
 
 import ctypes
+import functools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from ..errors import InvalidArgumentError
 from .native import COPY_DST, COPY_SRC, MAP_READ, MAP_WRITE, STORAGE, Copy, Handle, Mapping, Native
 from .stream import Stream
 
+Reads = Sequence[tuple[Handle, int, torch.Tensor]]
 CHUNK = 8 << 20
 RING = 4
 _DIRECT_LIMIT = 128 << 10  # Below this, a plain write and a plain copy beat staging and threads.
@@ -79,8 +81,12 @@ class Staging:
         self._stream.submit(Copy(staging, 0, buffer, start, _words(size)))
         self._outgoing.append((staging, native.request_map(staging, MAP_WRITE, CHUNK)))
 
-    def download(self, reads: Sequence[tuple[Handle, int, torch.Tensor]]) -> None:
+    def download(self, reads: Reads) -> None:
         """Fill each tensor from a buffer and a first byte. Submits queued work, and waits for it."""
+        self.start_download(reads)()
+
+    def start_download(self, reads: Reads) -> Callable[[], None]:
+        """What it returns finishes the download, and does not wait for work that was queued in between."""
         in_flight: deque[tuple[Handle, Mapping, int, list[_Piece]]] = deque()
         for copies, pieces in _chunks(reads):
             if len(in_flight) == RING:
@@ -94,7 +100,10 @@ class Staging:
             )
             used = sum(copy[-1] for copy in copies)
             in_flight.append((staging, native.request_map(staging, MAP_READ, used), used, pieces))
-        for chunk in in_flight:
+        return functools.partial(self._land_all, in_flight)
+
+    def _land_all(self, chunks: Iterable[tuple[Handle, Mapping, int, list[_Piece]]]) -> None:
+        for chunk in chunks:
             self._land(*chunk)
         self._stream.note_idle()
 
@@ -126,7 +135,7 @@ class Staging:
 _Chunk = tuple[list[tuple[Handle, int, int, int]], list[_Piece]]
 
 
-def _chunks(reads: Sequence[tuple[Handle, int, torch.Tensor]]) -> list[_Chunk]:
+def _chunks(reads: Reads) -> list[_Chunk]:
     """Pack the reads into staging-sized groups of word-aligned copies."""
     chunks: list[_Chunk] = []
     used = CHUNK

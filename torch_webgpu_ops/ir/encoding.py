@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from ..planner.functions import float_bits, gcd
+from ..planner.late import sure_factor
 from ..planner.layout import Layout
 from ..planner.ports import GROUP, Filling, PortBuffer
 from .code import Access, Block, Instruction, Phase, Write
@@ -22,7 +23,7 @@ def _is_aligned(view: View) -> bool:
     """Whether it runs through its last axis in whole groups."""
     if not view.shape or view.strides[-1] != 1 or view.reach:
         return False
-    return gcd(GROUP, view.offset, view.shape[-1], *view.strides[:-1]) == GROUP
+    return gcd(GROUP, *map(sure_factor, (view.offset, view.shape[-1], *view.strides[:-1]))) == GROUP
 
 
 def _binding(views: list[View], limit: int) -> Layout:
@@ -97,7 +98,7 @@ class Encoding:
         }
 
     def _row_lanes(self) -> int:
-        return gcd(GROUP, *(job.shape[-1] for job in self._jobs))
+        return gcd(GROUP, *(sure_factor(job.shape[-1]) for job in self._jobs))
 
     def _is_aligned(self, key: tuple[int, str]) -> bool:
         return all(map(_is_aligned, self._buffers[key]))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any
 
-from .late import Late, traced
+from .late import Late, sure_factor, traced, usual
 from .layout import DTYPES, dense_strides
 
 Shape = list[int]
@@ -123,6 +123,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "broadcastStrides": _broadcast_strides,
     "collapse": collapse,
     "gcd": lambda values: gcd(*values),
+    "alignment": lambda values: gcd(*map(sure_factor, values)),
+    "usual": usual,
     "ceilDiv": lambda a, b: whole(-(-a // b)),
     "pow2ceil": traced(lambda value: 1 << _log2ceil(value)),
     "log2ceil": traced(_log2ceil),

@@ -3,6 +3,9 @@
 A `Late` has this call's value, and writes down what is computed from it. Whatever looks at the value, such as
 a comparison, leaves a guard. So the trace becomes a function that does the same arithmetic for other numbers,
 and refuses those for which the code that was traced would have gone another way.
+
+A restless number, such as the length of a text that grows, is new at nearly every call. So nothing is gained
+by asking whether it happens to be aligned or small, and a trace that needs its very value is refused.
 """
 
 import functools
@@ -10,9 +13,19 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+from ..errors import NoVariantError
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_FAR = 2**61 - 1
+
+
+class Restless(NamedTuple):
+    """The role of a restless number."""
+
+    name: Hashable
 
 
 class Trace:
@@ -32,6 +45,8 @@ class Trace:
         for index, role in enumerate(roles):
             if role is not None:
                 number = self.compute(f"numbers[{index}]", values[index])
+                if isinstance(role, Restless):
+                    number.factor, number.probe = 1, (index + 1) * _FAR + number.value
                 bound[index] = by_role.setdefault(role, number)
                 if bound[index] is not number:
                     self.guard(f"{number.name} == {bound[index].name}")
@@ -88,9 +103,11 @@ def _arithmetic(symbol: str, function: Callable[..., Any], neutral: int | None =
             if other == 0 and symbol == "*":
                 return 0
         trace = number.trace
-        return trace.compute(
+        result: Late = trace.compute(
             f"{trace.name(left)} {symbol} {trace.name(right)}", _attempt(function, left, right)
         )
+        is_restless = number.factor or getattr(other, "factor", 0)
+        return _restless(result, symbol, function, left, right) if is_restless else result
 
     def forward(self: "Late", other: Any) -> Any:
         return apply(self, as_number(other))
@@ -99,6 +116,26 @@ def _arithmetic(symbol: str, function: Callable[..., Any], neutral: int | None =
         return apply(as_number(other), self)
 
     return forward, reflected
+
+
+def _restless(result: "Late", symbol: str, function: Callable[..., Any], left: Any, right: Any) -> Any:
+    """Where the length cancels out, as in the size that `view` infers, the result is a plain number again."""
+    result.factor = 1
+    if type(result.value) is not int or symbol == "**":
+        return result
+    factors = [(x.factor or 1) if isinstance(x, Late) else abs(x) for x in (left, right)]
+    if symbol in ("+", "-", "*"):
+        result.factor = math.prod(factors) if symbol == "*" else math.gcd(*factors)
+    elif type(right) is int and factors[0] % right == 0:
+        result.factor = factors[0] // abs(right)
+    elif symbol == "%" and not getattr(right, "factor", 0):
+        return result  # It would cancel by chance.
+    probes = [(x.probe if x.factor else x.value) if isinstance(x, Late) else x for x in (left, right)]
+    if None not in probes and (probes[1] or symbol in ("+", "-", "*")):
+        if (probe := function(*probes)) == result.value:
+            return _pin(result)
+        result.probe = probe
+    return result
 
 
 def _comparison(symbol: str, function: Callable[..., bool]) -> Any:
@@ -124,10 +161,12 @@ def _following(function: Any) -> Any:
 class Late:
     """It is no subclass of int, whose value C code would take without leaving a guard."""
 
-    __slots__ = ("name", "trace", "value")
+    __slots__ = ("factor", "name", "probe", "trace", "value")
 
     def __init__(self, trace: Trace, name: str, value: Any) -> None:
         self.trace, self.name, self.value = trace, name, value
+        self.factor = 0  # If it comes from a restless number: what is sure to divide it.
+        self.probe: int | None = None  # And what it would be for a far greater length, if that is known.
 
     __add__, __radd__ = _arithmetic("+", operator.add, 0)
     __sub__, __rsub__ = _arithmetic("-", operator.sub, 0)
@@ -193,6 +232,18 @@ def hint(value: Any) -> Any:
     return _map_late(operator.attrgetter("value"), value)
 
 
+def usual(value: Any, instead: Any = None) -> Any:
+    """For a choice that is right either way: a restless number counts as `instead`, or as this call's."""
+    if isinstance(value, Late) and value.factor:
+        return value.value if instead is None else instead
+    return value
+
+
+def sure_factor(value: Any) -> Any:
+    """To ask about alignment with."""
+    return usual(value, getattr(value, "factor", None))
+
+
 def pinned(value: Any) -> Any:
     """With this call's numbers, which every later call must then have too."""
     return _map_late(_pin, value)
@@ -200,6 +251,8 @@ def pinned(value: Any) -> Any:
 
 def _pin(number: Late) -> Any:
     trace, value = number.trace, number.value
+    if number.probe is not None:
+        raise NoVariantError("it would need a new program for each length")
     if isinstance(value, float):  # Text tells 0.0 from -0.0, and lets NaN equal itself.
         trace.guard(f"repr({number.name}) == {trace.name(repr(value))}")
     else:
@@ -230,7 +283,9 @@ def _call(function: Callable[..., Any], *args: Any) -> Any:
     found: list[Late] = []
     _map_late(found.append, args)
     trace, value = found[0].trace, _attempt(function, *args)
-    return trace.compute(f"{trace.name(function)}({', '.join(map(trace.name, args))})", value)
+    result = trace.compute(f"{trace.name(function)}({', '.join(map(trace.name, args))})", value)
+    result.factor = int(any(number.factor for number in found))
+    return result
 
 
 def traced(function: F) -> F:

@@ -3,11 +3,12 @@
 import itertools
 import operator
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
 from ..gpu.context import Gpu
+from ..gpu.kernels import Kernels
 from ..gpu.native import Dispatch, Encoded, Handle
 from ..gpu.pool import Buffer, size_class
 from .program import Call
@@ -35,10 +36,9 @@ def run(
         )
         table += [buffer.handle for buffer in scratch]
     if call.program.may_fault:
-        table.append(gpu.faults.handle)
-        gpu.faults.are_possible = True
-    dispatches: list[Dispatch] = []
-    for pick, stage in call.stages:
+        table.append(gpu.faults.watch())
+    dispatches = replay.rebound(kernels, call, table) if replay else []
+    for pick, stage in () if dispatches else call.stages:
         if pick is None:
             gpu.stream.enqueue(dispatches)
             dispatches = []
@@ -54,9 +54,14 @@ def run(
     call.has_run = True
     if replay:
         replay.submit(gpu, dispatches)
+        replay.call, replay.table = call, table
         kernels.retained[owner] = replay
     else:
         gpu.stream.enqueue(dispatches, call.nbytes)
+
+
+def _where(flags: Iterable[bool]) -> Iterator[int]:
+    return itertools.compress(itertools.count(), flags)
 
 
 class _Replay:
@@ -64,10 +69,10 @@ class _Replay:
 
     def __init__(self) -> None:
         self.scratch: list[Buffer] = []
+        self.call: Call | None = None  # The last one, with its table and its dispatches.
+        self.table: list[Handle] = []
         self._last: list[Dispatch] = []
-        self._changes: deque[list[int]] = deque(
-            maxlen=_MEMORY
-        )  # Which dispatches differed from the call before.
+        self._changes = deque[list[int]](maxlen=_MEMORY)  # Which dispatches differed from the call before.
         self._steady = slice(0)  # The longest run of the others.
         self._ahead: Encoded | None = None  # That run, for the next call.
 
@@ -77,6 +82,20 @@ class _Replay:
             self.scratch += map(gpu.pool.acquire, sizes)
         return self.scratch
 
+    def rebound(self, kernels: Kernels, call: Call, table: list[Handle]) -> list[Dispatch]:
+        """For new numbers of the last call's program, which leave most launches as they were. Else empty."""
+        if call.has_run or self.call is None or self.call.program is not call.program:
+            return []
+        launches, before = (
+            list(itertools.chain(*(stage for _, stage in c.stages))) for c in (call, self.call)
+        )
+        stale, dispatches = set(_where(map(operator.is_not, launches, before))), self._last.copy()
+        for buffer in _where(map(operator.is_not, table, self.table)):
+            stale.update(call.program.users.get(buffer, ()))
+        for index in stale:
+            dispatches[index] = kernels.bind(launches[index], table)
+        return dispatches
+
     def submit(self, gpu: Gpu, dispatches: list[Dispatch]) -> None:
         steady, last, self._last = self._steady, self._last, dispatches
         if self._ahead and dispatches[steady] == last[steady]:
@@ -85,9 +104,7 @@ class _Replay:
             gpu.stream.submit(*dispatches)
         self._ahead = None
         if len(dispatches) == len(last):
-            self._changes.append(
-                list(itertools.compress(itertools.count(), map(operator.ne, dispatches, last)))
-            )
+            self._changes.append(list(_where(map(operator.ne, dispatches, last))))
             edges = [
                 -1,
                 *sorted({i for changed in self._changes for i in changed if i < len(last)}),

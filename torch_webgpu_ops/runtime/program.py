@@ -57,7 +57,12 @@ class Program:
             if planned
         ]
         self.written_inputs = sorted({slot for step in steps for slot in step.writes if slot < graph.inputs})
-        windows = [window for item in work if isinstance(item, Launch) for window in item.windows]
+        launches = [item for item in work if isinstance(item, Launch)]
+        windows = [window for launch in launches for window in launch.windows]
+        self.users: dict[int, list[int]] = {}  # For each buffer of the table, the launches that bind it.
+        for index, launch in enumerate(launches):
+            for window in launch.windows:
+                self.users.setdefault(window.tensor, []).append(index)
         self.may_fault = any(window.tensor == -1 for window in windows)
         sizes, nbytes = tuple(graph.sizes[slot] for slot in made), sum(window.size for window in windows)
         placed = [_placed(result, made) for result in results]

@@ -3,13 +3,13 @@
 Floats are always late. A size, an offset or another integer becomes late once it has been seen to change.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from ..cache import Cache
 from ..errors import NoVariantError
 from ..ir.graph import Graph
-from ..planner.late import Trace
+from ..planner.late import Restless, Trace
 from .program import Call, Program
 from .signature import Signature, arguments, separate, with_numbers
 
@@ -45,16 +45,24 @@ def find(signature: Signature) -> Call | str | None:
     return None
 
 
-def make(signature: Signature, lower: Lower, *context: Any) -> Call | str:
-    """The call of a new program, or the reason why no kernel takes it."""
+def make(
+    signature: Signature, lower: Lower, *context: Any, restless: Mapping[int, Hashable] | None = None
+) -> Call | str:
+    """The call of a new program, or the reason why no kernel takes it.
+
+    `restless` names those of the numbers that are known to change. They are late from the start.
+    """
     structure, numbers = separate(signature)
     family, trace = CACHE[structure] or _Family(), Trace()
     examples = (numbers, *family.examples)[:MAX_PROGRAMS]
     # Integers that have always been equal count as one, so that the layers of a model share their arithmetic.
-    roles = [
+    histories = list(zip(*examples, strict=True))
+    roles: list[Hashable] = [
         index if type(seen[0]) is float else seen if len(set(seen)) > 1 else None
-        for index, seen in enumerate(zip(*examples, strict=True))
+        for index, seen in enumerate(histories)
     ]
+    for index, name in (restless or {}).items():
+        roles[index] = Restless((name, histories[index]))
     try:
         values = list(arguments(with_numbers(signature, trace.bind(numbers, roles))))
         program = Program(*lower(values, *context), trace)

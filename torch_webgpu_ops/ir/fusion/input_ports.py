@@ -5,6 +5,7 @@ A kernel may read each element many times, and then does the work as often. Cost
 
 from dataclasses import replace
 
+from ...planner.late import sure_factor, usual
 from ...planner.layout import DTYPES
 from ...planner.ports import GROUP
 from ..job import Job, Store
@@ -70,11 +71,11 @@ def _bytes_moved(view: View) -> int:
 
 
 def _is_cheaper(job: Job, loads: int) -> bool:
-    group = GROUP if job.shape[-1] % GROUP == 0 else 1
+    group = GROUP if sure_factor(job.shape[-1]) % GROUP == 0 else 1
     work = sum(_DEAR.get(node.op, 1) for node in job.nodes) + _AXIS * (len(job.shape) - 1) / group
     read = sum(_bytes_moved(node.detail) for node in job.loads)
     own = DTYPES[job.stores[0].view.dtype].itemsize
     repeats = loads - job.numel
     in_port = loads * work * _CROWDING + repeats * read * _CACHED_BYTE
     written_out = job.numel * (work + 2 * own * _MEMORY_BYTE) + repeats * own * _CACHED_BYTE
-    return in_port <= written_out
+    return bool(usual(in_port) <= usual(written_out))

@@ -1,5 +1,6 @@
 """Lets small, independent elementwise steps share a dispatch, which costs more than their work."""
 
+from ...planner.late import usual
 from ..step import Step
 from .flow import Flow
 
@@ -8,7 +9,7 @@ _MAX_JOBS = 8
 
 
 def _is_small(step: Step) -> bool:
-    return bool(step.jobs) and all(not job.row_axes and job.numel <= _SMALL for job in step.jobs)
+    return bool(step.jobs) and all(not job.row_axes and usual(job.numel) <= _SMALL for job in step.jobs)
 
 
 def merge_small_steps(flow: Flow) -> None:
