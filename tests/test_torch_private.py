@@ -20,11 +20,11 @@ def private_names(tree):
             yield from [node.attr] * (ast.unparse(node.value) not in OURS and node.attr not in NOT_TORCHS)
 
 
-def test_one_module_has_them_all():
+def test_one_module_for_each_library_has_them_all():
     # gpu/ has wgpu's, and the pure layers may not import torch.
     files = [path for path in PACKAGE.rglob("*.py") if {"gpu", "ir", "planner"}.isdisjoint(path.parts[-3:])]
     found = {path.name for path in files if any(private_names(ast.parse(path.read_text())))}
-    assert found == {"torch_private.py"}
+    assert found == {"torch_private.py", "transformers_private.py", "gguf_file.py"}
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from .errors import NoVariantError, WebGPUError
 from .gpu import context as _context
 from .gpu.adapter import AdapterInfo as _AdapterInfo
 from .gpu.context import synchronize
+from .models import load_gguf, optimize
 from .ops.explanation import explain
 from .ops.user_kernel import load_kernel
 from .runtime.settings import options, trace
@@ -14,7 +15,9 @@ __all__ = [
     "WebGPUError",
     "adapter_info",
     "explain",
+    "load_gguf",
     "load_kernel",
+    "optimize",
     "options",
     "register_device",
     "synchronize",

@@ -15,7 +15,7 @@ import torch
 
 from .errors import WebGPUError
 
-DEVICE, COMPILER = 'the "webgpu" device', 'torch.compile(backend="webgpu")'
+DEVICE, COMPILER, MODELS = 'the "webgpu" device', 'torch.compile(backend="webgpu")', "wg.optimize"
 _SUPPORTED = "2.11 to 2.13"
 _NAMES = {
     DEVICE: {
@@ -56,6 +56,12 @@ _NAMES = {
         "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
         "make_boxed_func": "torch._functorch.aot_autograd:make_boxed_func",
     },
+    MODELS: {
+        "compiling_flag": "torch.compiler:_is_compiling_flag",
+        "make_wrapper": "torch:Tensor._make_wrapper_subclass",
+        "no_torch_function": "torch:_C._disabled_torch_function_impl",
+        "tree_flatten": "torch.utils._pytree:tree_flatten",
+    },
     "a backward pass on another accelerator": {
         "compiled_autograd": "torch._dynamo.compiled_autograd:_enable"
     },
@@ -89,7 +95,7 @@ def require(feature: str) -> None:
 
 def replace(name: str, value: Any) -> None:
     """Puts ours in the place of torch's."""
-    module, _, path = _NAMES[DEVICE][name].partition(":")
+    module, _, path = (_NAMES[DEVICE] | _NAMES[MODELS])[name].partition(":")
     owner, _, attribute = path.rpartition(".")
     setattr(pkgutil.resolve_name(f"{module}:{owner}"), attribute, value)
 
@@ -123,6 +129,16 @@ class SymbolicNode:
 
 _profiler = vars(torch.autograd.profiler)
 is_profiling = functools.partial(_profiler.get, "_is_profiler_enabled")
+
+
+# What `torch.nn.Module` keeps for itself in every instance.
+MODULE_CONTENTS = ("training", "_parameters", "_buffers", "_modules")
+MODULE_FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+
+
+def global_forward_hooks() -> list[Any]:
+    module = torch.nn.modules.module
+    return [*module._global_forward_pre_hooks.values(), *module._global_forward_hooks.values()]
 
 
 def is_forward_mode() -> bool:

@@ -1,7 +1,7 @@
 """Lowers a run of graph nodes to one graph of steps, by joining what eager mode would record for each."""
 
 import operator
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,12 +13,12 @@ from ..errors import NoVariantError
 from ..ir.graph import Graph
 from ..ir.view import View, views_in
 from ..lowering.random import draw_key
-from ..lowering.recorder import record
 from ..lowering.symbolic import for_torch
 from ..lowering.table import aten
-from ..planner.late import as_number, fingerprint
+from ..planner.late import as_number
 from ..runtime.signature import CpuNumber
 from ..torch_private import OpOverload, schema_of, tree_leaves
+from .splice import Splicer, renamed
 
 # Our strides may differ from those that were traced, and in a functional graph a copy is as good as a view.
 RESHAPES: dict[Any, Any] = dict.fromkeys([aten.view.default, aten._unsafe_view.default], aten.reshape.default)
@@ -38,15 +38,14 @@ class Unrecordable(Exception):
 class Capture:
     def __init__(self, graph: Graph, given: Mapping[Node, Any]) -> None:
         """`given` has a view for each device tensor."""
-        self.graph, self.values = graph, dict(given)
-        self._recordings: dict[Hashable, tuple[Graph, Any]] = {}  # The layers of a model repeat each other.
+        self._splicer, self.values = Splicer(graph), dict(given)
 
     def add(self, node: Node) -> None:
         if node.target is draw_key or any(self.values[source] is Foreign for source in node.all_input_nodes):
             raise Unrecordable(node)
         args, kwargs = map_arg((node.args, node.kwargs), self.values.__getitem__)
         try:
-            self.values[node] = self._evaluate(node, _renamed(args), _renamed(kwargs))
+            self.values[node] = self._evaluate(node, renamed(args), renamed(kwargs))
         except NoVariantError:
             raise Unrecordable(node) from None
 
@@ -66,31 +65,4 @@ class Capture:
             return as_number(op(*numbers, **kwargs))  # Arithmetic on sizes.
         if not isinstance(op, OpOverload) or (schema_of(op).is_mutable and not isinstance(args[0], View)):
             raise NoVariantError("it is no op on device tensors")
-        return self._splice(RESHAPES.get(op, op), args, kwargs)
-
-    def _splice(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        slots = dict(enumerate(dict.fromkeys(view.slot for view in views_in((args, kwargs)))))
-        own, results = self._record(op, *_renamed((args, kwargs), {slot: at for at, slot in slots.items()}))
-        slots |= {slot: self.graph.add_storage(size) for slot, size in own.sizes.items()}
-        self.graph.steps += [step.renamed(slots) for step in own.steps]
-        return _renamed(results, slots)
-
-    def _record(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> tuple[Graph, Any]:
-        key, target = (op, fingerprint((args, kwargs))), self.graph.target
-        if key not in self._recordings:
-            graph, results = record(op, args, kwargs, target)
-            for step in graph.steps:
-                target.plan(step)  # Raises if no variant takes it.
-            self._recordings[key] = graph, results
-        return self._recordings[key]
-
-
-def _renamed(value: Any, slots: Mapping[int, int] | None = None) -> Any:
-    """With plain lists and dicts in place of FX's own."""
-    if isinstance(value, View):
-        return value._replace(slot=slots[value.slot]) if slots else value
-    if isinstance(value, Mapping):
-        return {key: _renamed(item, slots) for key, item in value.items()}
-    if isinstance(value, Sequence) and not isinstance(value, str | CpuNumber):
-        return [_renamed(item, slots) for item in value]
-    return value
+        return self._splicer.add(RESHAPES.get(op, op), args, kwargs)

@@ -1,0 +1,166 @@
+"""Runs a Python function as one program. The Python itself runs only when no program fits.
+
+The function takes a model and a state, which may be any objects that hold tensors and numbers, and returns a
+list of tensors. What it assigns to either is assigned again by every replay.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from ..device.results import new_results
+from ..device.storage import NAME, buffer_of
+from ..errors import BadIndexError, DeviceError, InvalidArgumentError, NoVariantError, ShaderError
+from ..gpu.context import current_gpu
+from ..ir.graph import Graph
+from ..runtime import executor
+from ..runtime.program import Call, Program
+from ..runtime.program_cache import find, make
+from ..runtime.settings import current_settings
+from ..torch_private import global_forward_hooks
+from .effects import ModelChanged, Undo, trace_effects
+from .snapshot import Held, Snapshot
+from .state import Cell, write
+
+_FREE_TRACES, _CALLS_A_TRACE = 6, 64  # A function that needs more is faster without.
+_ASSIGNED: WeakKeyDictionary[torch.nn.Module, dict[Hashable, Cell]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """What the caller knows about the keys and attributes in its models and states."""
+
+    growing: Mapping[Hashable, int]  # Integers that keep changing, and tensors that do along that axis.
+    appended: Collection[Hashable] = ()  # Tensors that are written only where nothing valid was.
+    skipped: Collection[Hashable] = ()  # Of the model: what the function does not look at.
+    pure_hooks: tuple[str, ...] = ()  # Packages whose forward hooks may be traced like any other code.
+
+
+class Replay:
+    """It serves one loop. Meanwhile others may change the state, but not the model without `forget`."""
+
+    def __init__(
+        self, function: Callable[[Any, Any], Sequence[Any]], model: torch.nn.Module, conventions: Conventions
+    ) -> None:
+        self._function, self._model, self._conventions = function, model, conventions
+        self._assigned = _ASSIGNED.setdefault(model, {})  # Cells of the model that a function assigns to.
+        self._root: list[Any] = [None]
+        self._calls = self._traces = 0
+        self._undo: Undo = []
+        self.forget()
+
+    def forget(self) -> None:
+        self._held: Held | None = None
+        self._last: tuple[Snapshot, Program] | None = None
+
+    def run(self, state: Any) -> list[Any]:
+        """Raises NoVariantError, with nothing done, if the function must run as plain Python."""
+        self._root[0] = state
+        if repeat := self._repeat():
+            return self._run(*repeat, owner=self)
+        try:
+            snapshot, call = self._look_up()
+        except BaseException:
+            self.forget()
+            raise
+        return self._run(snapshot, call)
+
+    def run_ahead(self, state: Any, is_state_kept: bool) -> list[Any] | None:
+        """As `run`, but only if that needs no new program and `undo` could take it back."""
+        self._root[0] = state
+        try:
+            repeat = self._repeat() or self._find()
+        except NoVariantError:
+            return None
+        if repeat[1] is None or not self._can_undo(repeat[0], repeat[1].program, is_state_kept):
+            return None
+        return self._run(repeat[0], repeat[1], owner=self)
+
+    def undo(self) -> None:
+        """Takes the last call back, and with it any complaint about its data."""
+        for owner, key, value in reversed(self._undo):
+            write(owner, key, value)
+        with contextlib.suppress(BadIndexError, InvalidArgumentError):
+            current_gpu().synchronize()
+
+    def _can_undo(self, snapshot: Snapshot, program: Program, is_state_kept: bool) -> bool:
+        written = program.written_inputs
+        if not is_state_kept and not self._assigned:
+            return not written or written[0] >= len(snapshot.held.tensors.handles)
+        return snapshot.slots_under(self._conventions.appended).issuperset(written)
+
+    def _repeat(self) -> tuple[Snapshot, Call] | None:
+        """The last program again."""
+        last, self._last = self._last, None  # An interruption must leave no half-refreshed snapshot.
+        if last and last[0].refresh() and (call := last[1].call(last[0].numbers)):
+            return last[0], call
+        return None
+
+    def _find(self) -> tuple[Snapshot, Call | None]:
+        if self._held is None:
+            self._held = Held(self._model, {*self._conventions.skipped, *self._assigned})
+        for hook in (*self._held.state.hooks, *global_forward_hooks()):
+            if not str(getattr(hook, "__module__", "")).startswith(self._conventions.pure_hooks):
+                raise NoVariantError("it has a forward hook, which is to run at every step")
+        settings, autocast = (
+            current_settings(),
+            torch.is_autocast_enabled(NAME) and torch.get_autocast_dtype(NAME),
+        )
+        context = (
+            self._function,
+            settings.catalog,
+            settings.variant,
+            current_gpu().profile,
+            torch.get_default_dtype(),
+            autocast,
+        )
+        snapshot = Snapshot(self._held, [(self._root, 0), *self._assigned.values()], context)
+        if isinstance(call := find(snapshot.signature), str):
+            raise NoVariantError(call)
+        return snapshot, call
+
+    def _look_up(self) -> tuple[Snapshot, Call]:
+        while True:
+            snapshot, known = self._find()
+            if known:
+                return snapshot, known
+            self._traces += 1
+            if self._traces > _FREE_TRACES + self._calls // _CALLS_A_TRACE:
+                raise NoVariantError("it would need a new program for nearly every step")
+            try:
+                restless = snapshot.restless(self._conventions.growing)
+                call = make(snapshot.signature, self._lower, snapshot, restless=restless)
+            except ModelChanged as change:
+                self._assigned.update(((id(owner), key), (owner, key)) for owner, key in change.cells)
+                self.forget()
+                continue
+            if isinstance(call, str):
+                raise NoVariantError(call)
+            return snapshot, call
+
+    def _lower(self, arguments: list[Any], snapshot: Snapshot) -> tuple[Graph, list[Any]]:
+        graph = Graph(current_settings().target(current_gpu().profile), len(snapshot.tensors.handles) + 1)
+        call = functools.partial(self._function, self._model, self._root[0])
+        try:
+            return graph, trace_effects(call, snapshot, arguments, graph)
+        except (NoVariantError, ModelChanged, DeviceError, ShaderError):
+            raise
+        except Exception as fault:  # If the call itself is wrong, plain Python will say so.
+            raise NoVariantError(f"tracing it raised {type(fault).__name__}: {fault}") from None
+
+    def _run(self, snapshot: Snapshot, call: Call, owner: object = None) -> list[Any]:
+        gpu, effects = current_gpu(), call.results[0]
+        constants = None if effects.constants is None else buffer_of(effects.constants).handle
+        table = [*snapshot.tensors.handles, constants]
+        with gpu.lock:
+            results = iter(new_results(gpu, call, table, snapshot.tensors.by_slot)[1:])
+            executor.run(gpu, call, table, owner=owner)
+        self._undo = effects.apply(snapshot, results)
+        self._last, self._calls = (snapshot, call.program), self._calls + 1
+        current_settings().announce(call.program.kernels)
+        return list(results)

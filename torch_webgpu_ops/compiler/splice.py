@@ -1,0 +1,45 @@
+"""Grows one graph of steps, by joining what eager mode would record for each op."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from ..ir.graph import Graph
+from ..ir.view import View, views_in
+from ..lowering.recorder import record
+from ..planner.late import fingerprint
+from ..runtime.signature import CpuNumber
+from ..torch_private import OpOverload
+
+
+class Splicer:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._recordings: dict[Hashable, tuple[Graph, Any]] = {}  # The layers of a model repeat each other.
+
+    def add(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Device tensors come and go as views. Raises NoVariantError if no kernel takes the op."""
+        slots = dict(enumerate(dict.fromkeys(view.slot for view in views_in((args, kwargs)))))
+        own, results = self._record(op, *renamed((args, kwargs), {slot: at for at, slot in slots.items()}))
+        slots |= {slot: self.graph.add_storage(size) for slot, size in own.sizes.items()}
+        self.graph.steps += [step.renamed(slots) for step in own.steps]
+        return renamed(results, slots)
+
+    def _record(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> tuple[Graph, Any]:
+        key, target = (op, fingerprint((args, kwargs))), self.graph.target
+        if key not in self._recordings:
+            graph, results = record(op, args, kwargs, target)
+            for step in graph.steps:
+                target.plan(step)  # Raises if no variant takes it.
+            self._recordings[key] = graph, results
+        return self._recordings[key]
+
+
+def renamed(value: Any, slots: Mapping[int, int] | None = None) -> Any:
+    """With plain lists and dicts in place of all others."""
+    if isinstance(value, View):
+        return value._replace(slot=slots[value.slot]) if slots else value
+    if isinstance(value, Mapping):
+        return {key: renamed(item, slots) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | CpuNumber):
+        return [renamed(item, slots) for item in value]
+    return value

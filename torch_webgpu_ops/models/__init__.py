@@ -1,0 +1,44 @@
+"""Language models. Only this layer knows transformers and gguf, and it imports them when first called."""
+
+import importlib.util
+import os
+from typing import Any, TypeVar
+
+import torch
+
+from .. import torch_private
+from ..errors import WebGPUError
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def _prepare(function: str) -> None:
+    for package in ("transformers", "gguf", "tqdm"):
+        if importlib.util.find_spec(package) is None:
+            raise WebGPUError(f"wg.{function} needs {package}; install torch-webgpu-ops[models]")
+    torch_private.require(torch_private.DEVICE)
+    torch_private.require(torch_private.MODELS)
+    with torch_private.needed_by(torch_private.DEVICE):
+        from ..device.registration import register
+
+    register()
+
+
+def optimize(model: Model, quantize: str | None = None) -> Model:
+    """Move a transformers model to the device, in place, and make its `generate()` fast.
+
+    quantize: "q8_0" or "q4_0" packs the weights of linear layers and embeddings, one at a time.
+    """
+    _prepare("optimize")
+    from .placement import optimize_in_place
+
+    optimize_in_place(model, quantize)
+    return model
+
+
+def load_gguf(path: str | os.PathLike[str]) -> Any:
+    """A transformers model on the device, optimized, with the file's weights still packed."""
+    _prepare("load_gguf")
+    from .gguf_model import load_model
+
+    return load_model(path)

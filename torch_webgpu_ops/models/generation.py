@@ -1,0 +1,145 @@
+"""The loop inside `generate()` of an optimized model.
+
+The GPU chooses a token and goes straight on to the model's next step. Meanwhile the host reads the token,
+streams it, and decides whether that step was needed.
+"""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import GenerationMixin, Pipeline, PreTrainedModel
+from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
+
+from ..device.storage import NAME
+from ..device.transfer import start_download
+from . import transformers_private as private
+from .sampling import Sampler, is_stock
+from .stepping import NOTICES, Stepper
+
+Loop = Callable[..., Any]
+
+
+def speed_up(model: Any) -> None:
+    if isinstance(model, PreTrainedModel) and not hasattr(model, NOTICES):
+        _divert()
+        setattr(model, NOTICES, set())
+        if isinstance(model, GenerationMixin) and private.has_own_loop(model):
+            _warn(model, "the model has a decoding loop of its own")
+
+
+@functools.cache
+def _divert() -> None:
+    """Models that have not been optimized pass through."""
+    private.divert(GenerationMixin, private.SAMPLE, _sample)
+    for loop, name in ((private.BEAMS, "beam search"), (private.ASSISTED, "assisted decoding")):
+        private.divert(GenerationMixin, loop, functools.partial(_slowly, f"{name} runs the model's Python"))
+    private.divert(Pipeline, "__init__", _start_pipeline)
+
+
+def _start_pipeline(stock: Loop, pipeline: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+    """By default, and as GPU 0, it would move the model to CUDA or to the CPU."""
+    if _is_optimized(model) and kwargs.get("device") in (None, 0):
+        kwargs["device"] = model.device
+    stock(pipeline, model, *args, **kwargs)
+
+
+def _is_optimized(model: Any) -> bool:
+    return hasattr(model, NOTICES) and model.device.type == NAME
+
+
+def _warn(model: Any, reason: str) -> None:
+    if reason not in (given := getattr(model, NOTICES)):
+        given.add(reason)
+        warnings.warn(f"generate() takes a slower path: {reason}", stacklevel=2)
+
+
+def _slowly(reason: str, stock: Loop, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if _is_optimized(model):
+        _warn(model, reason)
+    return stock(model, *args, **kwargs)
+
+
+def _sample(
+    stock: Loop,
+    model: Any,
+    input_ids: torch.Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    synced_gpus: bool = False,
+    streamer: Any = None,
+    **model_kwargs: Any,
+) -> Any:
+    config = generation_config
+    arguments = model, input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer
+    if not _is_optimized(model) or config.is_assistant:
+        return stock(*arguments, **model_kwargs)
+    if synced_gpus or config.output_attentions or config.output_hidden_states:
+        reason = "output_attentions, output_hidden_states and synced_gpus run the model's Python"
+        return _slowly(reason, stock, *arguments, **model_kwargs)
+    home, warn = input_ids.device, functools.partial(_warn, model)
+    moved = {
+        name: value.to(NAME) if torch.is_tensor(value) else value for name, value in model_kwargs.items()
+    }
+    with Stepper(model, config, moved, warn) as stepper:
+        sampler = Sampler(logits_processor, config, home, warn)
+        results = _decode(stepper, sampler, _Stopper(stopping_criteria, config, input_ids), streamer)
+    if streamer is not None:
+        streamer.end()
+    if not config.return_dict_in_generate:
+        return results["sequences"]
+    kind: Any = GenerateEncoderDecoderOutput if model.config.is_encoder_decoder else GenerateDecoderOnlyOutput
+    cache_name = next(
+        field.name for field in dataclasses.fields(kind) if field.name in private.ALL_CACHE_NAMES
+    )
+    return kind(**results, **{cache_name: stepper.cache})
+
+
+class _Stopper:
+    """Transformers' own criteria look at a copy of the tokens on the CPU, so that they wait for nothing."""
+
+    def __init__(self, criteria: Any, config: Any, input_ids: torch.Tensor) -> None:
+        self.config, self.prompt, self._criteria = config, input_ids, criteria
+        self._host_ids = input_ids.cpu()
+        self._on_host = [is_stock(criterion) for criterion in criteria]
+        self.finished = torch.zeros(len(input_ids), dtype=torch.bool, device="cpu")
+        pads = len(input_ids) > 1 and any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+        self.pad_token = int(private.pad_token(config)) if pads else None
+
+    def add(self, tokens: torch.Tensor, input_ids: torch.Tensor, scores: Any) -> int:
+        """How many rows have finished now."""
+        self._host_ids = torch.cat([self._host_ids, tokens], -1)
+        for criterion, on_host in zip(self._criteria, self._on_host, strict=True):
+            verdict = criterion(self._host_ids if on_host or self.prompt.is_cpu else input_ids, scores)
+            self.finished |= torch.as_tensor(verdict, device="cpu").bool()
+        return sum(self.finished.tolist())
+
+
+def _decode(stepper: Stepper, sampler: Sampler, stopper: _Stopper, streamer: Any) -> dict[str, Any]:
+    config, home, ids = stopper.config, stopper.prompt.device, stopper.prompt.to(NAME)
+    all_scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+    all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
+    logits, padded = stepper.first(ids), 0
+    while True:
+        on_device, ids, *scores = sampler.choose(ids, logits)
+        arrival = start_download(on_device)
+        if ids.shape[1] < config.max_length:
+            stepper.queue(ids)
+        tokens = arrival()
+        if all_scores is not None:
+            all_scores += (scores[0].to(home),)
+        if all_logits is not None:
+            all_logits += (logits.to(home),)
+        finished = stopper.add(tokens, ids, all_scores)
+        if streamer is not None:
+            streamer.put(tokens[:, 0])
+        if finished == len(tokens):
+            return {"sequences": ids.to(home), "scores": all_scores, "logits": all_logits}
+        if finished > padded and stopper.pad_token is not None:
+            sampler.pad(stopper.finished, stopper.pad_token)
+            padded = finished
+        logits = stepper.next(ids)

@@ -1,0 +1,117 @@
+"""A GGUF file's metadata as a transformers config, and how each family's tensors differ in the file."""
+
+from typing import Any, NamedTuple
+
+import gguf
+from transformers import AutoConfig
+
+from .gguf_file import File
+from .transformers_private import GGUF_CONFIG_MAPPING
+
+
+class Family(NamedTuple):
+    model_type: str
+    names: gguf.MODEL_ARCH
+    pairs_rotary_rows: bool = False  # The halves of each query and key head are interleaved.
+    norm_offset: float = 0.0  # It has been added to the weights of norms.
+    fits_float16: bool = True  # Whether its activations do.
+
+
+FAMILIES = {
+    "llama": Family("llama", gguf.MODEL_ARCH.LLAMA, pairs_rotary_rows=True),
+    "mistral": Family("mistral", gguf.MODEL_ARCH.LLAMA, pairs_rotary_rows=True),
+    "qwen2": Family("qwen2", gguf.MODEL_ARCH.QWEN2),
+    "qwen3": Family("qwen3", gguf.MODEL_ARCH.QWEN3),
+    "gemma3": Family("gemma3_text", gguf.MODEL_ARCH.GEMMA3, norm_offset=1.0, fits_float16=False),
+}
+_REQUIRED = ("block_count", "embedding_length", "feed_forward_length", "attention.head_count")
+_DEFAULT_ROPE_BASE = 10000.0
+# Files often name only the end of a text, and a chat must stop at the end of a turn too.
+_ENDS_OF_TURN = {b"<|eot_id|>", b"<|eom_id|>", b"<|im_end|>", b"<end_of_turn>"}
+_GEMMA_27B_LAYERS = 62  # The file does not tell that this size scales its queries otherwise.
+
+
+def architecture_of(file: File) -> str:
+    if (name := file.get("general.architecture")) not in list(FAMILIES):
+        raise file.error(f"its architecture is {name!r}; expected one of {', '.join(FAMILIES)}")
+    if file.get("split.count", 0) > 1:
+        raise file.error("it is one part of several; join them with llama-gguf-split --merge")
+    if file.get(f"{name}.expert_count"):
+        raise file.error("it is a mixture of experts, which cannot be loaded from GGUF")
+    return name  # type: ignore[no-any-return]
+
+
+def config_of(file: File, architecture: str) -> Any:
+    def get(key: str, default: Any = None) -> Any:
+        return file.get(f"{architecture}.{key}", default)
+
+    for key in _REQUIRED:
+        if type(get(key)) is not int or get(key) < 1:
+            raise file.error(f"{architecture}.{key} is {get(key)!r}; expected a positive integer")
+    if "token_embd.weight" not in file.tensors or get("block_count") > len(file.tensors):
+        raise file.error("it lacks token_embd.weight or the tensors of its blocks")
+    names: Any = GGUF_CONFIG_MAPPING[architecture]
+    fields = {name: get(key) for key, name in names.items() if name and get(key) is not None}
+    heads = fields["num_attention_heads"]
+    depth = get("attention.key_length") or get("rope.dimension_count") or fields["hidden_size"] // heads
+    if get("rope.dimension_count", depth) != depth:
+        raise file.error("it rotates only a part of each head")
+    fields |= {
+        "head_dim": depth,
+        "num_key_value_heads": fields.get("num_key_value_heads", heads),
+        "vocab_size": int(file.tensors["token_embd.weight"].shape[-1]),
+        "tie_word_embeddings": "output.weight" not in file.tensors,
+        "rope_parameters": _rope(file, get, fields.pop("rope_theta", _DEFAULT_ROPE_BASE)),
+        **_special_tokens(file),
+    }
+    if architecture == "llama":
+        fields["mlp_bias"] = "blk.0.ffn_up.bias" in file.tensors
+    if architecture == "mistral":
+        fields["sliding_window"] = get("attention.sliding_window")
+    elif architecture != "qwen2":
+        fields["attention_bias"] = "blk.0.attn_q.bias" in file.tensors
+    if architecture == "gemma3":
+        local = {"rope_type": "default", "rope_theta": get("rope.freq_base_swa", _DEFAULT_ROPE_BASE)}
+        is_27b = fields["num_hidden_layers"] == _GEMMA_27B_LAYERS
+        fields |= {
+            "rope_parameters": {"full_attention": fields["rope_parameters"], "sliding_attention": local},
+            "query_pre_attn_scalar": fields["hidden_size"] // heads if is_27b else depth,
+            "final_logit_softcapping": get("final_logit_softcapping") or None,
+            "layer_types": _layer_types(get),
+        }
+    return AutoConfig.for_model(FAMILIES[architecture].model_type, **fields)
+
+
+def _layer_types(get: Any) -> list[str]:
+    count, slides = get("block_count"), get("attention.sliding_window_pattern", 6)
+    if isinstance(slides, int):  # Every so many layers, one sees all.
+        slides = [not slides or (layer + 1) % slides for layer in range(count)]
+    has_window = bool(get("attention.sliding_window"))
+    return ["sliding_attention" if has_window and own else "full_attention" for own in slides]
+
+
+def _rope(file: File, get: Any, base: float) -> dict[str, Any]:
+    factor = get("rope.scaling.factor") or get("rope.scale_linear") or 1.0
+    kind = get("rope.scaling.type", "linear")
+    if kind not in ("none", "linear", "yarn"):
+        raise file.error(f"its rotary scaling is {kind!r}; expected none, linear or yarn")
+    if kind == "none" or factor == 1:
+        return {"rope_type": "default", "rope_theta": base}
+    rope = {"rope_type": kind, "rope_theta": base, "factor": factor}
+    if kind == "yarn":
+        rope["original_max_position_embeddings"] = get(
+            "rope.scaling.original_context_length", get("context_length")
+        )
+    return rope
+
+
+def _special_tokens(file: File) -> dict[str, Any]:
+    ids = {
+        kind: file.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("bos", "eos", "eot", "eom", "padding")
+    }
+    turns = [index for index, word in enumerate(file.words()) if word in _ENDS_OF_TURN]
+    ends = [
+        index for index in dict.fromkeys([ids["eos"], ids["eot"], ids["eom"], *turns]) if index is not None
+    ]
+    eos = ends[0] if len(ends) == 1 else ends or None
+    return {"bos_token_id": ids["bos"], "eos_token_id": eos, "pad_token_id": ids["padding"]}

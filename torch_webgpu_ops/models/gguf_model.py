@@ -1,0 +1,148 @@
+"""Builds a model with no weights, and fills it from a GGUF file, one tensor at a time."""
+
+import os
+import threading
+import warnings
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+from gguf import GGMLQuantizationType as Kind
+from tqdm.auto import tqdm
+from transformers import AutoModelForCausalLM
+
+from ..device import module as device_module
+from ..device.storage import NAME
+from ..errors import WebGPUError
+from ..gpu.context import current_gpu
+from ..gpu.native import OutOfMemoryError
+from ..ops.gguf_blocks import FORMATS
+from .gguf_config import FAMILIES, Family, architecture_of, config_of
+from .gguf_file import File
+from .packed import Packed, give_weight
+from .placement import optimize_in_place
+
+_FLOATS = {Kind.F32: torch.float32, Kind.F16: torch.float16, Kind.BF16: torch.bfloat16}
+_ROPE_DIVISORS = "rope_freqs.weight"
+_CONVERTED_AT_ONCE = 1 << 20  # Weights.
+
+
+def load_model(path: str | os.PathLike[str]) -> Any:
+    file = File(Path(path).expanduser())
+    try:
+        architecture = architecture_of(file)
+        family = FAMILIES[architecture]
+        model = _without_weights(config_of(file, architecture), _dtype(file, family))
+    except WebGPUError:
+        raise
+    except Exception as fault:  # Transformers has its own classes for a config that makes no sense.
+        raise file.error(f"its metadata describes no valid model: {fault}") from None
+    try:
+        _fill(model, file, family)
+        optimize_in_place(model, None)
+        return model.eval()
+    except torch.OutOfMemoryError as fault:
+        cause = str(fault)
+    # The traceback is gone by now, and with it the last references to the weights.
+    del model
+    device_module.empty_cache()
+    size = sum(tensor.n_bytes for tensor in file.tensors.values())
+    raise OutOfMemoryError(f"{file.path}: its {size:,} bytes of weights are too large for this GPU ({cause})")
+
+
+def _dtype(file: File, family: Family) -> torch.dtype:
+    """Of the activations. Float matrices keep their size, and packed ones take any."""
+    kinds = {tensor.tensor_type for tensor in file.tensors.values() if len(tensor.shape) == 2}
+    if kinds == {Kind.F32}:
+        return torch.float32
+    if Kind.BF16 not in kinds and family.fits_float16 and "shader-f16" in current_gpu().info.features:
+        return torch.float16
+    return torch.bfloat16 if kinds & {Kind.F16, Kind.BF16} else torch.float32
+
+
+def _without_weights(config: Any, dtype: torch.dtype) -> Any:
+    """Its buffers are real, because the file does not hold them."""
+    thread = threading.get_ident()
+
+    def to_meta(module: Any, name: str, weight: Any) -> Any:
+        is_new = threading.get_ident() == thread and not weight.is_meta
+        return torch.nn.Parameter(weight.to("meta")) if is_new else None
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta), torch.device("cpu"):
+        return AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def _fill(model: Any, file: File, family: Family) -> None:
+    names = gguf.get_tensor_name_map(family.names, model.config.num_hidden_layers)
+    holders: dict[int, list[str]] = {}  # A tied weight has several.
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        holders.setdefault(id(weight), []).append(name)
+    places = {names.get_name(own[0], (".weight", ".bias")) or own[0]: own for own in holders.values()}
+    _check(model, file, places)
+    size = sum(file.tensors[name].n_bytes for name in places)
+    with tqdm(total=size, desc=file.path.name, unit="B", unit_scale=True) as progress:
+        for name, own in places.items():
+            weight = _weight(file.tensors[name], model.config, family, model.get_parameter(own[0]).dtype)
+            for path, _, attribute in (place.rpartition(".") for place in own):
+                if attribute == "weight":
+                    give_weight(model.get_submodule(path), weight)
+                else:
+                    setattr(model.get_submodule(path), attribute, weight)
+            progress.update(file.tensors[name].n_bytes)
+    for name, buffer in model.named_buffers() if _ROPE_DIVISORS in file.tensors else ():
+        if name.endswith("inv_freq"):
+            buffer /= torch.from_numpy(file.tensors[_ROPE_DIVISORS].data)
+
+
+def _check(model: Any, file: File, places: dict[str, list[str]]) -> None:
+    """Before anything is uploaded."""
+    shapes = {name: list(model.get_parameter(own[0]).shape) for name, own in places.items()}
+    if _ROPE_DIVISORS in file.tensors:
+        shapes[_ROPE_DIVISORS] = [model.config.head_dim // 2]
+    if missing := [name for name in shapes if name not in file.tensors]:
+        raise file.error(f"it lacks the tensor {missing[0]}")
+    for name, tensor in file.tensors.items():
+        if (shape := tensor.shape.tolist()[::-1]) != shapes.get(name):
+            expected = (
+                f"; its metadata calls for {shapes[name]}"
+                if name in shapes
+                else ", and the model has none such"
+            )
+            raise file.error(f"the tensor {name} is {shape}{expected}")
+    kinds = {tensor.tensor_type for tensor in file.tensors.values()} - set(_FLOATS)
+    if expanded := sorted(kind.name for kind in kinds if kind.name.lower() not in FORMATS):
+        for tensor in {tensor.tensor_type: tensor for tensor in file.tensors.values()}.values():
+            try:
+                gguf.dequantize(tensor.data.reshape(-1, tensor.data.shape[-1])[:1], tensor.tensor_type)
+            except NotImplementedError:
+                raise file.error(
+                    f"{tensor.name} is {tensor.tensor_type.name}, which gguf cannot decode"
+                ) from None
+        warnings.warn(
+            f"{file.path}: no kernel reads {', '.join(expanded)}, so such tensors are expanded to floats",
+            stacklevel=5,
+        )
+
+
+def _weight(tensor: Any, config: Any, family: Family, dtype: torch.dtype) -> torch.nn.Parameter:
+    data, kind, shape = tensor.data, tensor.tensor_type, tensor.shape.tolist()[::-1]
+    if len(shape) == 1:
+        data, kind = gguf.dequantize(data, kind), Kind.F32
+        data = data - family.norm_offset if tensor.name.endswith("norm.weight") else data
+    if family.pairs_rotary_rows and tensor.name.split(".")[-2] in ("attn_q", "attn_k"):
+        data = (
+            data.reshape(len(data) // config.head_dim, -1, 2, *data.shape[1:])
+            .swapaxes(1, 2)
+            .reshape(data.shape)
+        )
+    if kind.name.lower() in FORMATS:
+        packed = Packed(torch.from_numpy(data).to(NAME), kind.name.lower(), dtype)
+        return torch.nn.Parameter(packed, requires_grad=False)
+    if _FLOATS.get(kind) == dtype:
+        return torch.nn.Parameter(torch.from_numpy(data).view(dtype).to(NAME))
+    weight = torch.empty(shape, dtype=dtype, device=NAME)
+    count = max(_CONVERTED_AT_ONCE * len(data) // weight.numel(), 1)
+    for start in range(0, len(data), count):
+        weight[start : start + count] = torch.from_numpy(gguf.dequantize(data[start : start + count], kind))
+    return torch.nn.Parameter(weight)

@@ -1,0 +1,163 @@
+"""A weight in GGUF's blocks that passes for a float matrix, so that any layer can hold it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gguf
+import torch
+
+from ..errors import InvalidArgumentError
+from ..lowering.table import aten, is_composite
+from ..ops.expand_blocks import expand_blocks
+from ..ops.gguf_blocks import FORMATS
+from ..torch_private import make_wrapper, no_torch_function, schema_of, tree_leaves, tree_map_only
+
+PACKABLE = ("q8_0", "q4_0")  # The formats that `gguf` can also encode.
+_PACKED_AT_ONCE = 1 << 22  # Weights. Packing needs several float32 copies of them.
+
+
+def pack(rows: torch.Tensor, format: str) -> torch.Tensor:
+    """On the CPU."""
+    kind, block = gguf.GGMLQuantizationType[format.upper()], FORMATS[format]
+    blocks = torch.empty(
+        len(rows), rows.shape[1] // block.weights * block.nbytes, dtype=torch.uint8, device="cpu"
+    )
+    count = max(_PACKED_AT_ONCE // rows.shape[1], 1)
+    for part, target in zip(rows.detach().split(count), blocks.split(count), strict=True):
+        target.copy_(torch.from_numpy(gguf.quantize(part.cpu().float().contiguous().numpy(), kind)))
+    return blocks
+
+
+class Packed(torch.Tensor):
+    """Products and lookups read the blocks as they are. Any other op gets a float copy for its own use."""
+
+    blocks: torch.Tensor
+    format: str
+    is_transposed: bool  # Whether the rows of `blocks` are its columns.
+    __torch_function__ = no_torch_function
+
+    def __new__(
+        cls, blocks: torch.Tensor, format: str, dtype: torch.dtype, is_transposed: bool = False
+    ) -> Any:
+        order, width = -1 if is_transposed else 1, FORMATS[format].width(blocks)
+        shape, strides = (blocks.shape[0], width)[::order], (width, 1)[::order]
+        return make_wrapper(cls, shape, strides, dtype=dtype, device=blocks.device)
+
+    def __init__(
+        self, blocks: torch.Tensor, format: str, dtype: torch.dtype, is_transposed: bool = False
+    ) -> None:
+        self.blocks, self.format, self.is_transposed = blocks, format, is_transposed
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Packed({self.format}, size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["blocks"], (self.format, self.dtype, self.is_transposed)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, torch.Tensor], rest: Any, *layout: Any) -> "Packed":
+        return Packed(inner["blocks"], *rest)
+
+    def with_blocks(self, blocks: torch.Tensor, dtype: torch.dtype | None = None) -> "Packed":
+        return Packed(blocks, self.format, dtype or self.dtype, self.is_transposed)
+
+    def expanded(self) -> torch.Tensor:
+        rows: torch.Tensor = expand_blocks(self.blocks, self.format, self.dtype)
+        return rows.t() if self.is_transposed else rows
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if op in _OPS and (result := _OPS[op](*args, **kwargs)) is not None:
+            return result
+        if is_composite(op):
+            return op.decompose(*args, **kwargs)
+        if schema_of(op).is_mutable and isinstance(tree_leaves(kwargs.get("out", args[0]))[0], Packed):
+            raise InvalidArgumentError(f"{op}: a packed weight cannot be changed in place")
+        args, kwargs = tree_map_only(Packed, Packed.expanded, (args, kwargs))
+        return op(*args, **kwargs)
+
+
+def _product(a: torch.Tensor, b: Any, bias: Any = None, *, is_linear: bool = False) -> Any:
+    has_plain_bias = bias is None or bias.shape == (b.shape[0 if is_linear else -1],)
+    if isinstance(a, Packed) or not isinstance(b, Packed) or a.dtype != b.dtype or not has_plain_bias:
+        return None
+    return torch.ops.webgpu.quantized_matmul.default(
+        a, b.blocks, b.format, bias, b.is_transposed != is_linear
+    )
+
+
+def _lookup(weight: Packed, indices: torch.Tensor, *training_options: Any) -> Any:
+    if weight.is_transposed:
+        return None
+    rows = expand_blocks(aten.embedding(weight.blocks, indices.reshape(-1)), weight.format, weight.dtype)
+    return rows.view(*indices.shape, weight.shape[1])
+
+
+def _transposed(weight: Packed, first: int = 0, second: int = 1) -> Packed:
+    return Packed(
+        weight.blocks, weight.format, weight.dtype, weight.is_transposed != bool((first - second) % 2)
+    )
+
+
+def _converted(weight: Packed, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+    if dtype is not None and not dtype.is_floating_point:
+        return None
+    return weight.with_blocks(weight.blocks.to(device or weight.device), dtype)
+
+
+def _overwritten(target: Any, source: torch.Tensor, non_blocking: bool = False) -> Any:
+    if not isinstance(target, Packed):
+        return None
+    if isinstance(source, Packed) and (source.format, source.stride()) == (target.format, target.stride()):
+        blocks = source.blocks
+    elif target.format in PACKABLE:
+        whole = source.expand(target.shape)
+        blocks = pack(whole.t() if target.is_transposed else whole, target.format)
+    else:
+        raise InvalidArgumentError(f"floats cannot be packed as {target.format}; expected its blocks")
+    target.blocks.copy_(blocks)
+    return target
+
+
+_OPS: dict[Any, Callable[..., Any]] = {  # Each gives None for a call that it does not take.
+    aten.linear.default: lambda a, weight, bias=None: _product(a, weight, bias, is_linear=True),
+    aten.mm.default: _product,
+    aten.matmul.default: _product,
+    aten.addmm.default: lambda bias, a, b, beta=1, alpha=1: (
+        _product(a, b, bias) if beta == alpha == 1 else None
+    ),
+    aten.embedding.default: _lookup,
+    aten.t.default: _transposed,
+    aten.transpose.int: _transposed,
+    aten.permute.default: lambda weight, order: _transposed(weight, order[0], 0),
+    aten.detach.default: lambda weight: weight.with_blocks(weight.blocks),
+    aten.alias.default: lambda weight: weight.with_blocks(weight.blocks),
+    aten.clone.default: lambda weight, **_: weight.with_blocks(weight.blocks.clone()),
+    aten._to_copy.default: _converted,
+    aten.copy_.default: _overwritten,
+}
+
+
+def _save_blocks(module: torch.nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    if isinstance(weight := state.get(prefix + "weight"), Packed):
+        state[prefix + "weight"] = weight.blocks
+
+
+def _load_blocks(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    given, own = state.get(prefix + "weight"), module.weight
+    if isinstance(own, Packed) and given is not None and given.dtype == torch.uint8:
+        if given.shape != own.blocks.shape:
+            raise InvalidArgumentError(
+                f"{prefix}weight has blocks of {list(given.shape)}; "
+                f"expected {list(own.blocks.shape)}, in {own.format}"
+            )
+        state[prefix + "weight"] = own.with_blocks(given)
+
+
+def give_weight(module: Any, weight: torch.nn.Parameter) -> None:
+    """If it is packed, the module's `state_dict` holds the blocks."""
+    if isinstance(weight, Packed) and not isinstance(module.weight, Packed):
+        module.register_state_dict_post_hook(_save_blocks)
+        module.register_load_state_dict_pre_hook(_load_blocks)
+    module.weight = weight
