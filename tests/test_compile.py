@@ -61,10 +61,10 @@ def test_a_replay_builds_nothing_and_reuses_its_temporaries(monkeypatch):
 
 def test_an_op_without_a_kernel_runs_between_two_replays():
     with wg.options(fallback="allow"):
-        ran = check_compiled(lambda x: ((x * 2).exp().cummax(0).values + x).tanh(), torch.randn(9))
-    assert ran == ["elementwise", "aten.cummax", "elementwise"]
-    with pytest.raises(wg.NoVariantError, match="cummax"):
-        check_compiled(lambda x: x.cummax(0).values + 1, torch.randn(9))
+        ran = check_compiled(lambda x: ((x * 2).exp().mode(0).values + x).tanh(), torch.randn(9))
+    assert ran == ["elementwise", "aten.mode", "elementwise"]
+    with pytest.raises(wg.NoVariantError, match="mode"):
+        check_compiled(lambda x: x.mode(0).values + 1, torch.randn(9))
 
 
 def test_graph_breaks_and_cpu_tensors_work():

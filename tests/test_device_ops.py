@@ -96,14 +96,14 @@ def test_shifts_go_to_their_op():
 def test_an_op_without_a_kernel_falls_back_openly(monkeypatch):
     monkeypatch.setattr(fallback, "_warned", set())
     x = torch.randn(3, 9)
-    with pytest.raises(wg.NoVariantError, match=r"aten\.cummax"):
-        x.to("webgpu").cummax(1)
+    with pytest.raises(wg.NoVariantError, match=r"aten\.mode"):
+        x.to("webgpu").mode(1)
     with wg.options(fallback="warn"), wg.trace() as calls, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        results = [tuple(x.to("webgpu").cummax(1)) for _ in range(2)]
-    torch.testing.assert_close(results[1], to_device(tuple(x.cummax(1))))
-    assert [(call.op, call.variant) for call in calls] == [("aten.cummax", None)] * 2
-    assert sum("aten.cummax falls back" in str(warning.message) for warning in caught) == 1
+        results = [tuple(x.to("webgpu").mode(1)) for _ in range(2)]
+    torch.testing.assert_close(results[1], to_device(tuple(x.mode(1))))
+    assert [(call.op, call.variant) for call in calls] == [("aten.mode", None)] * 2
+    assert sum("aten.mode falls back" in str(warning.message) for warning in caught) == 1
 
 
 @pytest.mark.parametrize(

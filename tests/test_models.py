@@ -5,33 +5,18 @@ import copy
 import pytest
 import torch
 import transformers
+from language import miniature, padded_batch
 from support import FLOATS, to_device
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.gpu.context import current_gpu
 
-SIZES = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
-SIZES |= {
-    "num_attention_heads": 4,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-    "initializer_range": 0.2,
-}
 GREEDY = {"max_new_tokens": 6, "do_sample": False}
 
 
 def make(kind, dtype=torch.float32, **sizes):
-    config = transformers.AutoConfig.for_model(kind, **SIZES | {"num_key_value_heads": 2} | sizes)
-    maker = transformers.AutoModel if kind == "bert" else transformers.AutoModelForCausalLM
-    model = maker.from_config(config).to(dtype).eval()
+    model = miniature(kind, dtype, **sizes)
     return model, copy.deepcopy(model).to("webgpu")
-
-
-def padded_batch(length=7):
-    ids = torch.randint(3, 96, (2, length))
-    ids[0, :2] = 0
-    return {"input_ids": ids, "attention_mask": (ids != 0).long()}
 
 
 @pytest.fixture(autouse=True)

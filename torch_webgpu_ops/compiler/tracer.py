@@ -131,6 +131,8 @@ class Tracer(TorchDispatchMode):
             return self.for_python(self._constant(download(args[0])))
         if op is aten._to_copy.default and args[0].is_cpu:
             return self.for_python(self._constant(self._on_cpu(op, args, kwargs | {"device": None})))
+        if op is aten.detach_.default:
+            return args[0]
         if torch.Tag.inplace_view in op.tags:
             raise NoVariantError(f"{op} changes a tensor's shape in place")
         results = self._splicer.add(
