@@ -4,7 +4,13 @@ from collections.abc import Sequence
 
 from .results import Figures, Results, Row
 
-LABELS = {"cuda": "CUDA", "cpu": "CPU", "ort-webgpu": "ORT WebGPU", "ort-cpu": "ORT CPU"}
+LABELS = {
+    "cuda": "CUDA",
+    "cpu": "CPU",
+    "ort-webgpu": "ORT WebGPU",
+    "ort-cpu": "ORT CPU",
+    "llama.cpp": "llama.cpp",
+}
 LABELS |= {"dawn": "Dawn", "wgpu": "wgpu", "dawn-before": "Dawn before", "wgpu-before": "wgpu before"}
 
 

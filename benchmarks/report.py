@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from .language import tables as language_tables
 from .models import tables as model_tables
 from .ops import tables as op_tables
 from .results import load
@@ -13,6 +14,7 @@ if __name__ == "__main__":
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the ops' ratios to ORT WebGPU here")
     args = parser.parse_args()
     results = load(args.files)
-    print("\n\n".join(filter(None, (model_tables.markdown(results), op_tables.markdown(results)))))
+    parts = (tables.markdown(results) for tables in (language_tables, model_tables, op_tables))
+    print("\n\n".join(filter(None, parts)))
     if args.chart:
         op_tables.draw_chart(results, args.chart)

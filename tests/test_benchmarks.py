@@ -13,6 +13,9 @@ import torch
 from benchmarks import results
 from benchmarks.command_line import Settings
 from benchmarks.contenders import CPU, Machine
+from benchmarks.language import rows as language_rows
+from benchmarks.language import run as language_run
+from benchmarks.language import tables as language_tables
 from benchmarks.models import architectures, host
 from benchmarks.models import run as model_run
 from benchmarks.models import tables as model_tables
@@ -161,3 +164,18 @@ def test_a_changing_number_never_repeats_and_is_never_the_constant_one():
 def test_rows_have_distinct_names_and_generate_comes_first():
     names = [row.name for group in all_rows() for row in group]
     assert len(set(names)) == len(names) and "generate()" in names[0]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="the stand-in for llama-bench is a shell script")
+def test_language_rows_run_on_one_file_and_take_llama_cpps_median(tmp_path, monkeypatch):
+    answer = '[{"samples_ts": [1, 500, 510], "backends": "Vulkan", "gpu_info": "a GPU"}]'
+    (tmp_path / "llama-bench").write_text(f"#!/bin/sh\necho \"$@\" > {tmp_path}/arguments\necho '{answer}'\n")
+    (tmp_path / "llama-bench").chmod(0o755)
+    monkeypatch.setitem(language_rows.MODELS, "tiny", architectures.LLAMA_1B.shrunk())
+    task = language_rows.Task("tiny", "F16", prompt=20, tokens=4)
+    settings = Settings(runners=f"^{BACKEND} ", jobs=2, allow_software=True)
+    found = language_run.run([task], tmp_path, tmp_path, settings)
+    found.exit_on_faults()
+    cells = parse(language_tables.markdown(found))["tiny F16, decode at depth 20"]
+    assert cells["llama.cpp"] == "500" and "*" not in cells[{"dawn": "Dawn", "wgpu": "wgpu"}[BACKEND]]
+    assert "tiny-F16.gguf -p 0 -n 4 -d 20 " in (tmp_path / "arguments").read_text()

@@ -126,7 +126,7 @@ def test_a_later_turn_continues_from_the_cache_of_one_that_a_criterion_stopped(k
     def chat(model):
         turn = model.generate(first.to(model.device), stopping_criteria=stop, **EXACTLY_12, **WITH_LOGITS)
         ids = torch.cat([turn.sequences, more.to(model.device)], 1)
-        cache = {name: turn[name] if name in turn else turn.past_key_values}
+        cache = {name: turn.past_key_values}
         return model.generate(ids, attention_mask=torch.ones_like(ids), **cache, **EXACTLY_12, **WITH_LOGITS)
 
     torch.testing.assert_close(

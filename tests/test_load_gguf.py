@@ -8,11 +8,11 @@ import gguf
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Kind
-from gguf_files import write_gguf
 from language import miniature, prompt
 from support import to_device
 
 import torch_webgpu_ops as wg
+from benchmarks.language.gguf_writer import write_gguf
 from torch_webgpu_ops.gpu.context import current_gpu
 
 pytestmark = pytest.mark.filterwarnings("error:.*slower path")

@@ -68,6 +68,11 @@ _TINY_STAGES = {"hidden_sizes": [8, 16, 16, 32], "depths": [1] * 4}
 LLAMA_1B = Architecture(
     "LlamaForCausalLM", _llama(128256, 8, _layers(2048, 8192, 16, 32)), _llama(1000, 2, _TINY)
 )
+LLAMA_8B = Architecture(
+    "LlamaForCausalLM",
+    _llama(128256, 8, _layers(4096, 14336, 32, 32)) | {"tie_word_embeddings": False},
+    _llama(1000, 2, _TINY),
+)
 SMOLLM2 = Architecture(
     "LlamaForCausalLM", _llama(49152, 3, _layers(576, 1536, 30, 9)), _llama(1000, 2, _TINY)
 )

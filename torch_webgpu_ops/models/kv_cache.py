@@ -110,6 +110,10 @@ class Rooms:
         """Before each step."""
         if self._spare <= 0 and self._stock:
             layers = [self._layers[index] for index in self._stock]
+            if layers[
+                0
+            ].is_initialized:  # Or the kernel that moves rooms would compile in the middle of a text.
+                layers[0].key_room[:2].clone()
             for layer in layers:
                 if layer.spare < 1:
                     layer.move(layer.keys, layer.values, 1, wanted)

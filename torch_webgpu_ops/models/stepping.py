@@ -91,8 +91,7 @@ class Stepper(contextlib.ExitStack):
         step.input_ids, mask = input_ids, kwargs.get("attention_mask")
         # A mask that hides nothing would only keep attention from its fastest form.
         is_idle = mask is not None and not self._model.config.is_encoder_decoder and bool(mask.cpu().all())
-        past = self.cache.get_seq_length() if is_idle and hasattr(self.cache, "get_seq_length") else 0
-        if is_idle and not past:
+        if is_idle and not private.is_users(self.cache):  # Or its length tells which tokens are new.
             kwargs["attention_mask"] = None
         if self._replay and self._config.prefill_chunk_size is None:
             step.prefill = private.prefill_options(self._config)

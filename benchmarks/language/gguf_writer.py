@@ -1,0 +1,70 @@
+"""Writes a transformers model as a GGUF file with no vocabulary, in llama.cpp's conventions."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+from gguf import GGMLQuantizationType as Kind
+
+_ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
+Edit = Callable[[gguf.GGUFWriter, dict[str, Any]], object]
+
+
+def write_gguf(model: Any, path: Path, kind: Kind = Kind.F32, edit: Edit | None = None) -> Path:
+    """Matrices are of that kind. `edit` may add metadata, and change the tensors before they are packed."""
+    config = model.config
+    name = _ARCHITECTURES.get(config.model_type, config.model_type)
+    depth = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+    writer, tensors = gguf.GGUFWriter(path, name), _tensors(model, name, depth)
+    _describe(writer, config, depth, rope)
+    if rope["rope_type"] == "llama3":
+        plain = rope["rope_theta"] ** (-torch.arange(0, depth, 2) / depth)
+        tensors["rope_freqs.weight"] = plain / model.model.rotary_emb.inv_freq
+    if edit:
+        edit(writer, tensors)
+    for key, tensor in tensors.items():
+        own = kind if tensor.dim() == 2 else Kind.F32
+        writer.add_tensor(key, gguf.quantize(tensor.numpy(), own), raw_dtype=own)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def _describe(writer: gguf.GGUFWriter, config: Any, depth: int, rope: dict[str, Any]) -> None:
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(depth)
+    writer.add_value_length(depth)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_eos_token_id(config.eos_token_id)
+    writer.add_tokenizer_model("no_vocab")
+    writer.add_rope_freq_base(rope["rope_theta"])
+    if rope["rope_type"] == "linear":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+        writer.add_rope_scaling_factor(rope["factor"])
+    if writer.arch == "gemma3":
+        writer.add_sliding_window(config.sliding_window)
+
+
+def _tensors(model: Any, architecture: str, depth: int) -> dict[str, torch.Tensor]:
+    family = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names, tensors = gguf.get_tensor_name_map(family, model.config.num_hidden_layers), {}
+    interleaved = torch.stack([torch.arange(depth // 2), torch.arange(depth // 2, depth)], 1).flatten()
+    for key, weight in model.named_parameters():
+        weight = weight.detach()
+        if architecture == "llama" and key.split(".")[-2] in ("q_proj", "k_proj"):
+            weight = torch.cat([head[interleaved] for head in weight.split(depth)])
+        if architecture == "gemma3" and key.endswith("norm.weight"):
+            weight = weight + 1
+        tensors[names.get_name(key, (".weight", ".bias"))] = weight
+    return tensors

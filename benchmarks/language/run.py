@@ -1,0 +1,47 @@
+"""Writes the files that are missing, and times every side on them."""
+
+import dataclasses
+import functools
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from gguf import GGMLQuantizationType as Kind
+
+from ..command_line import Settings
+from ..models import run as model_run
+from ..results import Results
+from . import llama_cpp
+from .gguf_writer import write_gguf
+from .rows import MODELS, Task, catalog
+
+_CONTEXT = 8192
+
+
+def _make_file(task: Task, folder: Path, tools: Path) -> Path:
+    if not (path := task.path(folder)).exists():
+        draft = path.with_suffix(".part")  # A run may be killed while it writes.
+        if task.kind == "F16":
+            torch.manual_seed(0)
+            model = MODELS[task.model].build(torch.float16)
+            model.config.max_position_embeddings = _CONTEXT
+            write_gguf(model, draft, Kind.F16)
+        else:
+            source = _make_file(dataclasses.replace(task, kind="F16"), folder, tools)
+            llama_cpp.quantize(tools, source, draft, task.kind)
+        draft.replace(path)
+        print(f"wrote {path}", file=sys.stderr, flush=True)
+    return path
+
+
+def run(tasks: Iterable[Task], folder: Path, tools: Path, settings: Settings) -> Results:
+    chosen = tuple(task for task in tasks if re.search(settings.only, task.name))
+    folder.mkdir(parents=True, exist_ok=True)
+    sizes = {task.name: _make_file(task, folder, tools).stat().st_size for task in chosen}
+    results = model_run.run(functools.partial(catalog, chosen, folder), settings)
+    results.facts |= sizes
+    for task in chosen:
+        results.add([llama_cpp.measure(tools, folder, task)], settings.json)
+    return results
