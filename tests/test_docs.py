@@ -15,9 +15,12 @@ def blocks(page, language):
     )
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
-)
+def with_marks(page):
+    downloads = any("from_pretrained" in block for block in blocks(page, "python"))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.pretrained] * downloads)
+
+
+@pytest.mark.parametrize("page", [with_marks(page) for page in PAGES if blocks(page, "python")])
 def test_a_pages_code_runs_with_no_fallback(page):
     output = run_command("-c", "\n".join(blocks(page, "python")), env={"TORCH_WEBGPU_FALLBACK": "error"})
     promised = re.findall(r"^print\(.*\)  # (.*)$", "\n".join(blocks(page, "python")), re.MULTILINE)

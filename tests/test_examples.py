@@ -53,7 +53,7 @@ def _smollm2():
 
 @pytest.mark.pretrained
 @pytest.mark.usefixtures("_smollm2")
-def test_the_compiled_chat_answers_and_prints_its_speed():
+def test_the_chat_answers_and_prints_its_speed():
     arguments = "--tokens", 4, "--context", 48, "Hello"
     output = run_command("examples/chat.py", *arguments, env={"TORCH_WEBGPU_FALLBACK": "error"})
     assert re.search(r"Hello! How can\n\[[\d.]+ tokens/s\]", output)

@@ -1,4 +1,4 @@
-"""The perplexity of a text under GGUF files: packed on the device, and expanded on the CPU by transformers."""
+"""A text's perplexity under GGUF files: packed on the device, and expanded on the CPU by transformers."""
 
 import argparse
 from pathlib import Path

@@ -6,7 +6,8 @@ list of tensors. What it assigns to either is assigned again by every replay.
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+import gc
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -39,6 +40,18 @@ class Conventions:
     appended: Collection[Hashable] = ()  # Tensors that are written only where nothing valid was.
     skipped: Collection[Hashable] = ()  # Of the model: what the function does not look at.
     pure_hooks: tuple[str, ...] = ()  # Packages whose forward hooks may be traced like any other code.
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A model's program takes many small objects, and each full collection walks all of torch's too."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Replay:
@@ -134,7 +147,8 @@ class Replay:
                 raise NoVariantError("it would need a new program for nearly every step")
             try:
                 restless = snapshot.restless(self._conventions.growing)
-                call = make(snapshot.signature, self._lower, snapshot, restless=restless)
+                with _collector_paused():
+                    call = make(snapshot.signature, self._lower, snapshot, restless=restless)
             except ModelChanged as change:
                 self._assigned.update(((id(owner), key), (owner, key)) for owner, key in change.cells)
                 self.forget()

@@ -87,8 +87,9 @@ class Tracer(TorchDispatchMode):
         return upload(torch.frombuffer(self._constants, dtype=torch.uint8)) if self._constants else None
 
     def require_no_leak(self) -> None:
-        if self._living:
-            gc.collect()
+        for generation in (0, 2):  # The youngest is quick, and usually enough.
+            if self._living:
+                gc.collect(generation)
         if self._living:
             raise NoVariantError("it stores a tensor outside the model and its cache")
 

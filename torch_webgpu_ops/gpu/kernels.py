@@ -18,7 +18,7 @@ _MAX_BOUND = 4096
 
 class Kernels:
     def __init__(self, native: Native, uniforms: Uniforms, limits: Mapping[str, int]) -> None:
-        self._native, self._uniforms = native, uniforms
+        self._native, self.uniforms = native, uniforms
         self._longest = min(limits["maxBufferSize"], limits["maxStorageBufferBindingSize"]) // 16 * 16
         self._pipeline = functools.lru_cache(_MAX_PIPELINES)(self._compile)
         self._groups = Cache(_MAX_BOUND)  # Each with its pipeline.
@@ -29,15 +29,14 @@ class Kernels:
     def bind(self, launch: Launch, buffers: Sequence[Handle]) -> Dispatch:
         """The launch's windows count through `buffers`."""
         shader, windows, contents, grid = launch
-        offsets = self._uniforms.place(contents)
+        offsets = self.uniforms.place(contents)
         spans = []
         for index, start, size in windows:
-            if (
-                shader.is_ours and not start
-            ):  # It never asks for a length, so a growing one can keep its group.
+            # Ours never ask for a length, so a growing one can keep its group.
+            if shader.is_ours and not start:
                 size = min(size_class(size), self._longest)
             spans.append((buffers[index], start, size))
-        key = (shader, self._uniforms.page, *spans, *map(len, contents), *offsets[DYNAMIC_UNIFORMS:])
+        key = (shader, self.uniforms.page, *spans, *map(len, contents), *offsets[DYNAMIC_UNIFORMS:])
         known = self._groups[key]
         if known is None:
             known = self._create_group(launch, spans, offsets)
@@ -45,6 +44,17 @@ class Kernels:
                 self._try_out(Dispatch(*known, offsets[:DYNAMIC_UNIFORMS], *grid))
             self._groups.put(key, known)
         return tuple.__new__(Dispatch, (*known, offsets[:DYNAMIC_UNIFORMS], *grid))
+
+    def renumber(self, launch: Launch, before: Launch, dispatch: Dispatch, page: object) -> Dispatch | None:
+        """`dispatch` was bound for `before`, on that page of uniforms. None if it needs another group."""
+        shader, windows, contents, grid = launch
+        for new, old in zip(windows, before.windows, strict=True):
+            if new is not old and (new[1] or old[1] or size_class(new[2]) != size_class(old[2])):
+                return None
+        offsets = self.uniforms.place(contents)
+        if not shader.is_ours or page is not self.uniforms.page or len(offsets) > DYNAMIC_UNIFORMS:
+            return None
+        return tuple.__new__(Dispatch, (dispatch[0], dispatch[1], offsets, *grid))
 
     def forget_buffers(self) -> None:
         """A bind group keeps its buffers alive."""
@@ -61,7 +71,7 @@ class Kernels:
     def _create_group(
         self, launch: Launch, spans: list[tuple[Handle, int, int]], offsets: tuple[int, ...]
     ) -> tuple[Handle, Handle]:
-        pipeline, page = self.pipeline(launch.shader), self._uniforms.page.handle
+        pipeline, page = self.pipeline(launch.shader), self.uniforms.page.handle
         entries, index = spans.copy(), 0
         for place, access in enumerate(launch.shader.access):
             if access == "Uniform":

@@ -68,17 +68,20 @@ class Stepper(contextlib.ExitStack):
         self._ahead: list[torch.Tensor] | None = None
         self._is_reserved = False
         self._is_cache_kept = bool(config.return_dict_in_generate) or private.is_users(self.cache)
-        self.callback(self._vacate)
+        self.callback(self._leave)
 
     @property
     def cache(self) -> Any:
         kwargs = self._step.model_kwargs
         return next((kwargs[name] for name in private.ALL_CACHE_NAMES if name in kwargs), None)
 
-    def _vacate(self) -> None:
+    def _leave(self) -> None:
         if self._ahead and self._replay:
-            self._ahead = None
             self._replay.undo()
+        if self._is_cache_kept:
+            self._vacate()
+
+    def _vacate(self) -> None:
         if self._rooms:
             self._rooms.vacate()
         self._rooms = None

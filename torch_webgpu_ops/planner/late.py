@@ -229,7 +229,9 @@ def _map_late(change: Callable[[Late], Any], value: Any) -> Any:
 
 def hint(value: Any) -> Any:
     """With this call's numbers, and no guard. It may steer a choice only if either way is right."""
-    return _map_late(operator.attrgetter("value"), value)
+    if type(value) is Late:
+        return value.value
+    return value if type(value) is int else _map_late(operator.attrgetter("value"), value)
 
 
 def usual(value: Any, instead: Any = None) -> Any:

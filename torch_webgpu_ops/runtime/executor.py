@@ -71,6 +71,7 @@ class _Replay:
         self.scratch: list[Buffer] = []
         self.call: Call | None = None  # The last one, with its table and its dispatches.
         self.table: list[Handle] = []
+        self.page: object = None  # Of uniforms, when that call began.
         self._last: list[Dispatch] = []
         self._changes = deque[list[int]](maxlen=_MEMORY)  # Which dispatches differed from the call before.
         self._steady = slice(0)  # The longest run of the others.
@@ -84,16 +85,26 @@ class _Replay:
 
     def rebound(self, kernels: Kernels, call: Call, table: list[Handle]) -> list[Dispatch]:
         """For new numbers of the last call's program, which leave most launches as they were. Else empty."""
-        if call.has_run or self.call is None or self.call.program is not call.program:
+        page, self.page = self.page, kernels.uniforms.page
+        if (
+            call.has_run
+            or self.call is None
+            or self.call.program is not call.program
+            or page is not self.page
+        ):
             return []
         launches, before = (
             list(itertools.chain(*(stage for _, stage in c.stages))) for c in (call, self.call)
         )
-        stale, dispatches = set(_where(map(operator.is_not, launches, before))), self._last.copy()
+        moved, dispatches = set[int](), self._last.copy()
         for buffer in _where(map(operator.is_not, table, self.table)):
-            stale.update(call.program.users.get(buffer, ()))
-        for index in stale:
-            dispatches[index] = kernels.bind(launches[index], table)
+            moved.update(call.program.users.get(buffer, ()))
+        for index in moved.union(_where(map(operator.is_not, launches, before))):
+            launch = launches[index]
+            same = index not in moved and kernels.renumber(
+                launch, before[index], dispatches[index], self.page
+            )
+            dispatches[index] = same or kernels.bind(launch, table)
         return dispatches
 
     def submit(self, gpu: Gpu, dispatches: list[Dispatch]) -> None:
@@ -105,12 +116,10 @@ class _Replay:
         self._ahead = None
         if len(dispatches) == len(last):
             self._changes.append(list(_where(map(operator.ne, dispatches, last))))
-            edges = [
-                -1,
-                *sorted({i for changed in self._changes for i in changed if i < len(last)}),
-                len(last),
-            ]
-            first, end = max(itertools.pairwise(edges), key=lambda pair: pair[1] - pair[0])
-            self._steady = slice(first + 1, end)
-            if end - first > _LEAST_AHEAD:
+            edges = [-1, *sorted(set[int]().union(*self._changes)), len(last)]
+            gap, first = max(zip(map(operator.sub, edges[1:], edges), edges, strict=False))
+            self._steady = slice(first + 1, first + gap)
+            if gap > _LEAST_AHEAD:
                 self._ahead = gpu.native.encode(dispatches[self._steady])
+        else:
+            self._changes.clear()

@@ -10,7 +10,7 @@ from ..ir.graph import Graph
 from ..ir.step import Step
 from ..ir.target import Planned
 from ..ir.view import FAULT_SLOT, NO_SLOT, View, views_in
-from ..planner.late import Trace
+from ..planner.late import Trace, traced
 from ..planner.layout import DTYPES, dense_strides
 from ..planner.plan import Launch, Window
 from .scratch import Scratch
@@ -19,6 +19,7 @@ from .tensors import torch_dtype
 from .transfers import Transfer
 
 _STAGE = 16  # Launches that are bound together, so that one new buffer does not bind a whole model again.
+_sum = traced(sum)
 
 
 class Placed(NamedTuple):
@@ -64,7 +65,8 @@ class Program:
             for window in launch.windows:
                 self.users.setdefault(window.tensor, []).append(index)
         self.may_fault = any(window.tensor == -1 for window in windows)
-        sizes, nbytes = tuple(graph.sizes[slot] for slot in made), sum(window.size for window in windows)
+        sizes = tuple(graph.sizes[slot] for slot in made)
+        nbytes = _sum([window.size for window in windows])
         placed = [_placed(result, made) for result in results]
         self._evaluate = trace.function((stages, sizes, tuple(scratch.sizes), nbytes, placed))
 
