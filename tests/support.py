@@ -80,20 +80,27 @@ def scramble(tensor, rng):
     return view.permute([order.index(axis) for axis in range(tensor.dim())]).copy_(tensor)
 
 
-def to_device(values):
-    """The same arguments on the device, with their strides, offsets and shared storages."""
+def to_device(values, device="webgpu"):
+    """Copies of the arguments, with their strides, offsets, lazy flags and shared storages."""
     storages = {}
 
     def move(value):
         if isinstance(value, str | torch.device) and str(value) == "cpu":
-            return "webgpu"
+            return device
         if not isinstance(value, torch.Tensor):
             return value
+        if value._is_zerotensor():
+            return torch._efficientzerotensor(value.shape, dtype=value.dtype, device=device)
         storage = value.untyped_storage()
         if storage not in storages:
-            storages[storage] = torch.empty(0, dtype=torch.uint8).set_(storage).to("webgpu").untyped_storage()
-        moved = torch.empty(0, dtype=value.dtype, device="webgpu")
-        return moved.set_(storages[storage], value.storage_offset(), value.shape, value.stride())
+            storages[storage] = (
+                torch.empty(0, dtype=torch.uint8).set_(storage).to(device, copy=True).untyped_storage()
+            )
+        moved = torch.empty(0, dtype=value.dtype, device=device)
+        moved.set_(storages[storage], value.storage_offset(), value.shape, value.stride())
+        torch._C._set_conj(moved, value.is_conj())
+        torch._C._set_neg(moved, value.is_neg())
+        return moved
 
     return tree_map(move, values)
 

@@ -1,5 +1,8 @@
 """Registering the device leaves torch's autograd engine working."""
 
+import sys
+
+import pytest
 from support import run_python
 
 
@@ -65,3 +68,96 @@ def test_the_displaced_accelerator_gives_the_gradients_of_before():
         with pytest.raises(NotImplementedError, match="process of its own"):
             checkpoint(torch.sin, x, use_reentrant=True).sum().backward()
     """)
+
+
+def test_an_exception_anywhere_in_a_backward_pass_reaches_the_caller():
+    run_python("""
+        import traceback, pytest
+        from concurrent.futures import ThreadPoolExecutor
+        from torch.utils.checkpoint import checkpoint
+        wg.register_device()
+
+        def fail(*_):
+            raise ZeroDivisionError("mine")
+
+        class Failing(torch.autograd.Function):
+            forward, backward = staticmethod(lambda ctx, x: x + 1), staticmethod(fail)
+
+        def hooked(x, register):
+            y = x * 2
+            register(y)
+            return y
+
+        def unpacked(x):
+            with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, fail):
+                return x * x
+
+        def in_a_module(x):
+            layer = torch.nn.Tanh()
+            layer.register_full_backward_hook(fail)
+            return layer(x)
+
+        def recomputed(x, is_reentrant):
+            steps = iter([torch.sin, fail])
+            return checkpoint(lambda x: next(steps)(x), x, use_reentrant=is_reentrant)
+
+        def check(forward):
+            x = torch.ones(2, device="webgpu", requires_grad=True)
+            with pytest.raises(ZeroDivisionError, match="mine") as caught:
+                forward(x).sum().backward()
+            assert traceback.extract_tb(caught.tb)[-1].name == "fail" and not caught.value.__context__
+            x = torch.ones(2, device="webgpu", requires_grad=True)
+            assert torch.autograd.grad((x * 3).sum(), x)[0].tolist() == [3, 3]
+
+        for forward in (
+            lambda x: hooked(x, lambda y: y.register_hook(fail)),
+            lambda x: hooked(x, lambda y: y.grad_fn.register_hook(fail)),
+            lambda x: hooked(x, lambda y: y.grad_fn.register_prehook(fail)),
+            lambda x: hooked(x, lambda y: x.register_post_accumulate_grad_hook(fail)),
+            lambda x: hooked(x.cpu(), lambda y: y.register_hook(fail)),
+            lambda x: checkpoint(hooked, x, lambda y: y.requires_grad and y.register_hook(fail), use_reentrant=True),
+            lambda x: recomputed(x, True),
+            lambda x: recomputed(x, False),
+            Failing.apply,
+            unpacked,
+            in_a_module,
+        ):
+            check(forward)
+            ThreadPoolExecutor(1).submit(check, forward).result()
+    """)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no interval timer")
+def test_ctrl_c_stops_training_at_any_moment_and_a_checkpoint_can_be_saved():
+    code = """
+        import io, random, signal
+        from torch.utils.checkpoint import checkpoint
+        wg.register_device()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        assert signal.getsignal(signal.SIGINT) is signal.getsignal(signal.SIGALRM) is signal.default_int_handler
+        model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1)).to("webgpu")
+        model[0].weight.register_hook(lambda gradient: gradient * 1)
+        optimizer, x = torch.optim.SGD(model.parameters(), 0.01), torch.randn(4, 8, device="webgpu")
+
+        def step():
+            optimizer.zero_grad()
+            loss = (model(x) + checkpoint(model, x, use_reentrant=False)).square().mean()
+            loss.backward()
+            optimizer.step()
+            return loss.item()
+
+        first, rng, interrupted = step(), random.Random(0), 0
+        for _ in range(300):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(0.0001, 0.01))
+                for _ in range(20):
+                    step()
+            except KeyboardInterrupt:
+                interrupted += 1
+            finally:
+                torch.save(model.state_dict(), io.BytesIO())
+            torch.set_grad_enabled(True)  # On any device, it may land inside the optimizer's no_grad.
+        assert step() < first
+        print(interrupted)
+    """
+    assert int(run_python(code, env={"TORCH_WEBGPU_FALLBACK": "error"})) > 270

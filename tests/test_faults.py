@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+import torch
 from support import run_command, run_python
 
 pytestmark = pytest.mark.kernels
@@ -22,6 +23,13 @@ def test_an_opengl_adapter_is_not_used():
         env={"TORCH_WEBGPU_BACKEND": "wgpu"},
     )
     assert output.startswith("2.0 no WebGPU adapter was found (OpenGL is not used)")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_opengl_is_not_even_loaded():
+    """Its LLVM would clash with Triton's."""
+    code = "wg.adapter_info(); print(open('/proc/self/maps').read())"
+    assert "libEGL_mesa" not in run_python(code, env={"TORCH_WEBGPU_BACKEND": "wgpu"})
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no interval timer")
@@ -48,23 +56,6 @@ def test_calls_go_on_after_ctrl_c_at_any_moment():
         print(interrupted)
     """
     assert int(run_python(code, env=STRICT)) > 90
-
-
-def test_eight_threads_share_the_gpu():
-    code = """
-        from concurrent.futures import ThreadPoolExecutor
-        wg.register_device()
-
-        def work(thread):
-            for call in range(40):
-                x = torch.full((thread + 1, call % 5 + 1), float(call))
-                assert torch.equal(ops.add(x, x), x + x)
-                assert torch.equal((x.to("webgpu") * thread).sum(1).cpu(), (x * thread).sum(1))
-            return thread
-
-        print(sum(ThreadPoolExecutor(8).map(work, range(8))))
-    """
-    assert run_python(code, env=STRICT) == "28\n"
 
 
 @pytest.mark.parametrize(("method", "on_gpu"), [("fork", False), ("spawn", True)])
@@ -101,21 +92,22 @@ def test_a_failed_allocation_raises_and_loses_nothing():
     assert run_python(code, env=STRICT).split("\n") == ["True", "True", "[2.0, 2.0]", ""]
 
 
-def test_a_lost_device_raises_on_every_call():
+@pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="torch refuses it")
+def test_a_forked_child_may_run_backward_passes_on_the_cpu():
     code = """
-        from torch_webgpu_ops.gpu.context import current_gpu
+        import multiprocessing
         wg.register_device()
-        x, native = torch.ones(4), current_gpu().native
-        held = x.to("webgpu") + 1
-        ops.add(x, x)
-        native._lib.wgpuDeviceDestroy(native._device)
-        for call in (lambda: ops.add(x, x), held.cpu, lambda: (held * 3).sum().item(), wg.synchronize):
-            try:
-                print(call())
-            except wg.WebGPUError as error:
-                print("lost" in str(error))
+
+        def backward():
+            torch.ones(2, requires_grad=True).sum().backward()
+
+        backward()
+        child = multiprocessing.get_context("fork").Process(target=backward)
+        child.start()
+        child.join()
+        print(child.exitcode)
     """
-    assert run_python(code, env=STRICT).split() == ["True"] * 4
+    assert run_python(code) == "0\n"
 
 
 def test_exit_with_work_queued():

@@ -19,6 +19,7 @@ DEVICE, COMPILER, MODELS = 'the "webgpu" device', 'torch.compile(backend="webgpu
 _SUPPORTED = "2.11 to 2.13"
 _NAMES = {
     DEVICE: {
+        "DeviceGuard": "torch:_C._acc.DeviceGuard",
         "OpOverload": "torch._ops:OpOverload",
         "OpOverloadPacket": "torch._ops:OpOverloadPacket",
         "SchemaInfo": "torch:_C._SchemaInfo",
@@ -38,6 +39,7 @@ _NAMES = {
         "new_storage": "torch:_C._construct_storage_from_data_pointer",
         "new_tensor": "torch:_C._acc.create_empty_tensor",
         "outside_device_name": "torch:_C._get_privateuse1_backend_name",
+        "outside_device_type": "torch:_C._autograd.DeviceType.PrivateUse1",
         "python_dispatcher": "torch:_C._EnablePythonDispatcher",
         "read_storage": "torch:UntypedStorage._set_from_file",
         "reinterpreted": "torch:_C._dynamo.guards._reinterpret_tensor",

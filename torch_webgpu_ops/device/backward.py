@@ -12,6 +12,8 @@ from typing import Any
 import torch
 
 from .. import torch_private
+from .guard import raise_taken
+from .signals import hold_signals
 
 _lock = threading.RLock()  # Compiled autograd is switched on for the whole process.
 
@@ -45,6 +47,12 @@ def _run_without_streams(backward: Callable[[], Any], kind: str) -> Any:
         raise
 
 
+def start_engine() -> None:
+    """Its first pass starts a thread for each device that there is, and then refuses to run after a fork."""
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.ones((), device="cpu", requires_grad=True).backward()
+
+
 def adapt_engine(displaced: str | None) -> None:
     """`displaced` is the process's accelerator until now, such as "cuda"."""
     engine = torch_private.run_backward
@@ -52,10 +60,15 @@ def adapt_engine(displaced: str | None) -> None:
     @functools.wraps(engine)
     def run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         backward = functools.partial(engine, roots, *args, **kwargs)
-        # It starts a thread for each device on its first pass, and has none for a device that comes later.
-        with torch.autograd.set_multithreading_enabled(False):
-            if displaced and _reaches(roots, displaced):
-                return _run_without_streams(backward, displaced)
-            return backward()
+        hold_signals()  # If another thread has registered the device.
+        try:
+            with torch.autograd.set_multithreading_enabled(False):  # It may have no thread for our device.
+                if displaced and _reaches(roots, displaced):
+                    return _run_without_streams(backward, displaced)
+                return backward()
+        except SystemError as fault:  # The engine has failed, and finds no exception.
+            failure = fault
+        raise_taken()
+        raise failure
 
     torch_private.replace("run_backward", run_backward)

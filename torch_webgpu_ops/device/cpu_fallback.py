@@ -8,10 +8,12 @@ from typing import Any
 import torch
 
 from ..errors import NoVariantError
+from ..gpu.context import current_gpu
 from ..lowering.recorder import op_name
 from ..runtime.custom_ops import OPS
 from ..runtime.fallback import permit_fallback, refuse_if_forced, require_reference
 from ..runtime.settings import current_settings
+from ..runtime.tensors import is_block
 from ..torch_private import OpOverload, SchemaInfo, schema_of, tree_leaves, tree_map
 from .storage import NAME, is_on_device, names_another_device, span
 from .transfer import read_bytes, upload, with_flags_of, write_bytes
@@ -40,8 +42,16 @@ class _Mirror:
             )
             self.copies[id(tensor)] = with_flags_of(tensor, host)
 
-    def write_back(self) -> None:
-        write_bytes(self._owner, self._first, self._data)
+    def write_back(self, tensor: torch.Tensor) -> None:
+        """Its elements alone: another thread may have changed those around them meanwhile."""
+        host = self.copies[id(tensor)]
+        if is_block(host) and host.nbytes == tensor.untyped_storage().nbytes():
+            return write_bytes(self._owner, self._first, self._data)
+        with current_gpu().lock:
+            fresh = _Mirror([tensor])
+            once = tuple(slice(None if stride else 1) for stride in tensor.stride())
+            fresh.copies[id(tensor)][once].copy_(host[once].detach())
+            write_bytes(tensor, fresh._first, fresh._data)
 
 
 @functools.cache
@@ -87,12 +97,10 @@ def run_on_cpu(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], r
     permit_fallback(name, reason, settings)
 
     written = list(filter(is_on_device, written_tensors(op, args, kwargs)))
-    for storage in {
-        tensor.untyped_storage() for tensor in written if tensor.shape == copies[id(tensor)].shape
-    }:
-        mirrors[storage].write_back()
     for tensor in written:
-        if tensor.shape != copies[id(tensor)].shape:
+        if tensor.shape == copies[id(tensor)].shape:
+            mirrors[tensor.untyped_storage()].write_back(tensor)
+        else:
             tensor.resize_(copies[id(tensor)].shape).copy_(copies[id(tensor)])
     originals = {
         id(host): tensors[key] for key, host in copies.items() if any(tensors[key] is t for t in written)

@@ -15,9 +15,11 @@ from ..lowering.table import LOWERINGS, aten, variants
 from ..runtime.custom_ops import Op, for_each_op
 from ..runtime.opaque import opaque
 from . import allocation, autocast, copying, dispatch, module, queries, rnn_cells, views
-from .backward import adapt_engine
+from .backward import adapt_engine, start_engine
 from .cpu_fallback import histogram
+from .guard import Guard
 from .patches import apply_patches
+from .signals import hold_signals
 from .storage import NAME, Storage, as_bytes
 from .transfer import upload
 
@@ -56,7 +58,9 @@ def _register() -> None:
     if (taken := torch_private.outside_device_name()) != "privateuseone":
         raise WebGPUError(f"torch has room for one outside device, and {taken!r} has taken it")
     displaced = torch.accelerator.current_accelerator()
-    torch_private.set_up_device(NAME, module)
+    if displaced is None:
+        start_engine()
+    torch_private.set_up_device(NAME, module, device_guard=Guard())
     lowered = [op for op in LOWERINGS if op.namespace != "webgpu"]
     kernels = {
         op: dispatch.lowered(op) for op in {*lowered, *(other for op in lowered for other in variants(op))}
@@ -84,4 +88,5 @@ def _register() -> None:
         _implement(op, kernel, autocast.KEY)
     torch.serialization.register_package(15, lambda storage: None, _restore)
     apply_patches()
+    hold_signals()
     adapt_engine(None if displaced is None else displaced.type)

@@ -1,11 +1,16 @@
 """All that differs between the WebGPU implementations underneath."""
 
+import functools
 import importlib
+import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ..planner.profile import MatrixConfig
+from .aborts import AbortTrap
 
 
 class Backend(ABC):
@@ -15,11 +20,15 @@ class Backend(ABC):
     package: str
     _binding: str
     features: dict[str, str]  # The features that kernels use: the package's name, then WebGPU's.
+    max_unsubmitted = math.inf  # Command buffers that may be encoded in vain.
 
     def __init__(self, checked: bool) -> None:
         self.checked = checked
         self.module = importlib.import_module(self.package)
-        self.api = importlib.import_module(f"{self.package}.backends.{self._binding}._api")
+        self.api, self._extras, self._helpers = (
+            importlib.import_module(f"{self.package}.backends.{self._binding}.{name}")
+            for name in ("_api", "extras", "_helpers")
+        )
 
     def request_device(self, adapter: Any) -> Any:
         """Asking for no limits gives the adapter's own."""
@@ -32,24 +41,36 @@ class Backend(ABC):
         """Standard WGSL, as this back end's compiler wants it."""
         return source
 
+    def fallible(self, function: Callable[..., Any]) -> AbstractContextManager[Callable[..., Any]]:
+        """For a C function that may meet a lost device. Each call of it needs a `with` block."""
+        return nullcontext(function)
+
     @abstractmethod
     def poller(self, device: Any) -> Callable[[], object]:
-        """A function that runs the callbacks of finished work, and does not block."""
+        """A C function that runs the callbacks of finished work, and does not block."""
 
 
 class Wgpu(Backend):
     name = package = "wgpu"
     _binding = "wgpu_native"
+    max_unsubmitted = 256  # It never frees one.
 
     def __init__(self, checked: bool) -> None:
         super().__init__(checked=True)
         self.features = {"shader-f16": "shader-f16", "shader-int64": "shader-int64", "subgroup": "subgroups"}
+        # Looking for OpenGL loads Mesa's LLVM globally, and torch's import of Triton then crashes.
+        if self._helpers._the_instance is None:
+            self._extras.set_instance_extras(backends=["Primary"])
 
     def dialect(self, source: str) -> str:
         return source.replace("enable subgroups;", "")
 
+    def fallible(self, function: Callable[..., Any]) -> AbstractContextManager[Callable[..., Any]]:
+        # On Windows, Rust's abort raises no signal.
+        return AbortTrap(function) if os.name == "posix" else nullcontext(function)
+
     def poller(self, device: Any) -> Callable[[], object]:
-        return lambda: self.api.libf.wgpuDevicePoll(device._internal, False, self.api.ffi.NULL)
+        return functools.partial(self.api.lib.wgpuDevicePoll, device._internal, False, self.api.ffi.NULL)
 
 
 class Dawn(Backend):
@@ -60,8 +81,6 @@ class Dawn(Backend):
         super().__init__(checked)
         names = ("shader-f16", "subgroups", "chromium-experimental-subgroup-matrix")
         self.features = dict(zip(names, names, strict=True))
-        self._extras = importlib.import_module("wgpudawn.backends.dawn.extras")
-        self._helpers = importlib.import_module("wgpudawn.backends.dawn._helpers")
         if self._helpers._the_instance is None:  # Else the program has set Dawn up its own way.
             toggles = ["allow_unsafe_apis", "vulkan_enable_f16_on_nvidia", "use_vulkan_memory_model"]
             self._extras.set_instance_extras(enable_toggles=toggles)
@@ -81,8 +100,7 @@ class Dawn(Backend):
         )
 
     def poller(self, device: Any) -> Callable[[], object]:
-        instance = self._helpers.get_wgpu_instance()
-        return lambda: self.api.libf.wgpuInstanceProcessEvents(instance)
+        return functools.partial(self.api.lib.wgpuInstanceProcessEvents, self._helpers.get_wgpu_instance())
 
 
 BACKENDS: dict[str, type[Wgpu] | type[Dawn]] = {"dawn": Dawn, "wgpu": Wgpu}  # The preferred one first.

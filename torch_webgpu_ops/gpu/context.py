@@ -5,7 +5,7 @@ import os
 import threading
 import warnings
 
-from ..errors import NoAdapterError
+from ..errors import DeviceError, NoAdapterError
 from .adapter import Adapter, choose_adapter, list_adapters
 from .faults import Faults
 from .kernels import Kernels
@@ -28,7 +28,7 @@ class Gpu:
         self.profile = adapter.profile()
         self.lock = threading.RLock()
         try:
-            self.native = Native(adapter.backend, adapter.handle)
+            self.native = Native(adapter.backend, adapter.handle, _give_up)
         except RuntimeError as fault:
             raise NoAdapterError(f"{adapter.info} did not start: {fault}") from None
         uniforms = Uniforms(self.native)
@@ -42,7 +42,6 @@ class Gpu:
 
     def synchronize(self) -> None:
         with self.lock:
-            self.staging.wait_idle()
             self.faults.download([])
 
     def _free_dropped(self) -> None:
@@ -54,11 +53,12 @@ class Gpu:
 
 _gpu: Gpu | None = None
 _absence: str | None = None
+_loss: str | None = None
 _start_lock = threading.Lock()
 
 
 def current_gpu() -> Gpu:
-    """Raises NoAdapterError if this process cannot have one."""
+    """Raises NoAdapterError if this process cannot have one, and DeviceError if it has lost it."""
     return _gpu or _start()
 
 
@@ -68,8 +68,13 @@ def started_gpu() -> Gpu | None:
 
 def synchronize() -> None:
     """Wait for all queued work. Raises if a kernel met an index out of range."""
-    if _gpu is not None:
-        _gpu.synchronize()
+    if _gpu or _loss:
+        current_gpu().synchronize()
+
+
+def _give_up(loss: str) -> None:
+    global _gpu, _loss
+    _gpu, _loss = None, loss
 
 
 def _start() -> Gpu:
@@ -77,6 +82,8 @@ def _start() -> Gpu:
     with _start_lock:
         if _absence is not None:
             raise NoAdapterError(_absence)
+        if _loss is not None:
+            raise DeviceError(_loss)
         if _gpu is None:
             try:
                 _gpu = Gpu(choose_adapter(list_adapters()))

@@ -41,7 +41,7 @@ class Kernels:
         if known is None:
             known = self._create_group(launch, spans, offsets)
             if not shader.is_ours:
-                self._try_out(Dispatch(*known, offsets[:DYNAMIC_UNIFORMS], *grid))
+                self._try_out(Dispatch(*known, offsets[:DYNAMIC_UNIFORMS], 0, 0, 0))
             self._groups.put(key, known)
         return tuple.__new__(Dispatch, (*known, offsets[:DYNAMIC_UNIFORMS], *grid))
 
@@ -83,8 +83,10 @@ class Kernels:
     def _try_out(self, dispatch: Dispatch) -> None:
         """A dispatch that the GPU refuses would take the rest of its batch with it."""
         try:
-            self._native.encode([dispatch])
+            self._native.submit([self._native.encode([dispatch])])  # Only a submit frees it.
         except DeviceError as fault:
+            if self._native.loss:
+                raise
             raise ShaderError(f"the shader does not fit its bindings: {fault.__cause__}") from None
 
     def _compile(self, source: str, access: tuple[str, ...]) -> Pipeline:

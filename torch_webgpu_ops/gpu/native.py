@@ -6,18 +6,21 @@ This is private to wgpu and wgpudawn, so pyproject.toml pins both. Callers hold 
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from ..errors import DeviceError, ShaderError
+from .aborts import Aborted
 from .backends import Backend
 
 Handle = Any
 MAP_READ, MAP_WRITE, COPY_SRC, COPY_DST, UNIFORM, STORAGE = 0x1, 0x2, 0x4, 0x8, 0x40, 0x80
 DYNAMIC_UNIFORMS = 8  # A pipeline's first so many take their offsets at the dispatch. All devices allow that.
 _SPIN_SECONDS = 0.005  # Sleeping wakes late, which would dominate a short wait.
+_COUNTER = """@group(0) @binding(0) var<storage, read_write> count: u32;
+@compute @workgroup_size(1) fn main() { count += 1u; }"""
 
 
 class OutOfMemoryError(DeviceError, torch.OutOfMemoryError):
@@ -70,14 +73,17 @@ class Mapping:
 
 
 class Native:
-    def __init__(self, backend: Backend, adapter: Any) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, adapter: Any, on_loss: Callable[[str], None]) -> None:
+        self._backend, self._on_loss = backend, on_loss
+        self.loss: str | None = None
+        self._encoded = 0
         self._device_object = backend.request_device(adapter)
         self._device, self._queue = self._device_object._internal, self._device_object.queue._internal
         # Calls through `_checked` raise on an error. Those through `_lib` leave it for the next `finish`.
         self._ffi, self._lib, self._checked = backend.api.ffi, backend.api.lib, backend.api.libf
         self._fault = backend.module.GPUError
-        self._poll = backend.poller(self._device_object)
+        self._polling = backend.fallible(backend.poller(self._device_object))
+        self._submitting = backend.fallible(self._lib.wgpuQueueSubmit)
         # Any thread may drop a handle, and so may a forked child: releases wait for the next submit.
         self._dropped: dict[str, deque[Handle]] = {
             kind: deque()
@@ -91,13 +97,29 @@ class Native:
             self._answer,
             onerror=lambda _, error, __: self._interruptions.append(error),
         )
+        # A driver may drop work and report success, so each command buffer counts itself on the GPU.
+        self.counter, self.sent = self.create_buffer(4, STORAGE | COPY_SRC), 0
+        counting = self.create_pipeline(_COUNTER, ["Storage"])
+        self._count = Dispatch(
+            counting.handle, self.create_bind_group(counting, [(self.counter, 0, 4)]), (), 1, 1, 1
+        )
+
+    def lose(self, cause: object) -> DeviceError:
+        """The error of this call, and of every later one."""
+        if self.loss is None:
+            self.loss = f"the GPU failed or was lost, and its data with it; restart the process ({cause})"
+            self._on_loss(self.loss)
+        return DeviceError(self.loss)
+
+    def _unless_lost(self, fault: Exception, error: Exception) -> Exception:
+        return self.lose(fault) if self.loss or "is lost" in str(fault).lower() else error
 
     def _own(self, kind: str, handle: Handle) -> Handle:
         return self._ffi.gc(handle, self._dropped[kind].append)
 
     def release_dropped(self) -> None:
         for kind, handles in self._dropped.items():
-            while handles:
+            while handles and not self.loss:
                 getattr(self._lib, f"wgpu{kind}Release")(handles.popleft())
 
     def create_buffer(self, size: int, usage: int) -> Handle:
@@ -105,9 +127,8 @@ class Native:
         try:
             return self._own("Buffer", self._checked.wgpuDeviceCreateBuffer(self._device, descriptor))
         except self._fault as fault:
-            if "lost" in str(fault).lower():
-                raise _lost(fault) from None
-            raise OutOfMemoryError(f"the GPU has no room for {size:,} bytes: {fault}") from None
+            error = OutOfMemoryError(f"the GPU has no room for {size:,} bytes: {fault}")
+            raise self._unless_lost(fault, error) from None
 
     def create_pipeline(self, source: str, access: Sequence[str]) -> Pipeline:
         """`access` is "Uniform", "ReadOnlyStorage" or "Storage" for each binding."""
@@ -139,7 +160,7 @@ class Native:
                 device, ffi.new("WGPUComputePipelineDescriptor *", fields)
             )
         except self._fault as fault:
-            raise ShaderError(str(fault)) from None
+            raise self._unless_lost(fault, ShaderError(str(fault))) from None
         lib.wgpuShaderModuleRelease(module)
         lib.wgpuPipelineLayoutRelease(layout)
         return Pipeline(self._own("ComputePipeline", handle), group)
@@ -155,7 +176,9 @@ class Native:
                 self._device, ffi.new("WGPUBindGroupDescriptor *", fields)
             )
         except self._fault as fault:
-            raise DeviceError(f"the GPU refused a kernel's buffers: {fault}") from None
+            raise self._unless_lost(
+                fault, DeviceError(f"the GPU refused a kernel's buffers: {fault}")
+            ) from None
         return self._own("BindGroup", group)
 
     def write(self, buffer: Handle, data: bytes, start: int = 0) -> None:
@@ -163,10 +186,14 @@ class Native:
         try:
             self._checked.wgpuQueueWriteBuffer(self._queue, buffer, start, data, len(data))
         except self._fault as fault:
-            raise _lost(fault) from None
+            raise self.lose(fault) from None
 
     def encode(self, commands: Iterable[Any]) -> Encoded:
-        lib, null = self._lib, self._ffi.NULL
+        lib, null, commands = self._lib, self._ffi.NULL, list(commands)
+        end = len(commands)
+        while end and type(commands[end - 1]) is Copy:  # The last of them may fetch the count.
+            end -= 1
+        commands.insert(end, self._count)
         encoder = lib.wgpuDeviceCreateCommandEncoder(self._device, null)
         for kind, run in itertools.groupby(commands, type):
             if kind is Copy:
@@ -178,25 +205,34 @@ class Native:
             # Submitting an invalid command buffer aborts the process in wgpu-native.
             finished = self._checked.wgpuCommandEncoderFinish(encoder, null)
         except self._fault as fault:
-            raise _lost(fault) from fault
+            raise self._unless_lost(fault, DeviceError(f"the GPU refused a command: {fault}")) from fault
         lib.wgpuCommandEncoderRelease(encoder)
+        self._encoded += 1
         return Encoded(self._own("CommandBuffer", finished))
+
+    def encode_ahead(self, commands: Iterable[Any]) -> Encoded | None:
+        """For commands that may never be submitted. None once too many have not been."""
+        return self.encode(commands) if self._encoded - self.sent < self._backend.max_unsubmitted else None
 
     def submit(self, commands: list[Command]) -> None:
         """Empties the list. An interruption leaves it either all submitted or all there."""
+        if self.loss:
+            raise self.lose(None)
         encoded: list[Any] = []
         try:
             for is_encoded, run in itertools.groupby(commands, Encoded.__instancecheck__):
                 parts = list(run)
                 encoded += parts if is_encoded else [self.encode(parts)]
-        except DeviceError:
-            commands.clear()
-            raise
-        handles = [part.handle for part in encoded]
-        try:
-            self._lib.wgpuQueueSubmit(self._queue, len(handles), handles)
-        finally:
-            commands.clear()
+            handles = [part.handle for part in encoded or [self.encode(())]]  # Writes must be counted too.
+            count = len(handles)
+            with self._submitting as submit:
+                try:  # Python looks for signals only after a call, so none comes between these lines.
+                    self.sent += count
+                    submit(self._queue, count, handles)
+                finally:
+                    commands.clear()
+        except (DeviceError, Aborted) as fault:
+            raise self.lose(fault) from None
         self.release_dropped()
 
     def _encode_pass(self, encoder: Handle, dispatches: Any) -> None:
@@ -226,7 +262,7 @@ class Native:
                 buffer, mode, 0, size, (*callback, self._ffi.cast("void *", ticket), null)
             )
         except self._fault as fault:
-            raise _lost(fault) from None
+            raise self.lose(fault) from None
         return mapping
 
     def _answer(self, status: int, _message: Any, ticket: Any, _unused: Any) -> None:
@@ -236,16 +272,19 @@ class Native:
         """Polls rather than blocks, so that Ctrl-C gets through."""
         start = time.perf_counter()
         while mapping.status is None:
+            if self.loss:
+                raise self.lose(None)
             try:
-                self._poll()
-            except self._fault as fault:
-                raise _lost(fault) from None
+                with self._polling as poll:
+                    poll()
+            except Aborted as fault:
+                raise self.lose(fault) from None
             if self._interruptions:
                 raise self._interruptions.pop()
             if mapping.status is None and (waited := time.perf_counter() - start) > _SPIN_SECONDS:
                 time.sleep(min(waited / 100, _SPIN_SECONDS))  # A long wait leaves the CPU to others.
         if mapping.status != self._lib.WGPUMapAsyncStatus_Success:
-            raise _lost("a buffer could not be mapped")
+            raise self.lose("a buffer could not be mapped")
 
     def mapped_bytes(self, buffer: Handle, mode: int, size: int) -> Any:
         """A Python buffer that dangles after `unmap`."""
@@ -253,12 +292,8 @@ class Native:
         locate = lib.wgpuBufferGetMappedRange if mode == MAP_WRITE else lib.wgpuBufferGetConstMappedRange
         address = locate(buffer, 0, size)
         if not address:
-            raise _lost("a mapped buffer has no memory")
+            raise self.lose("a mapped buffer has no memory")
         return self._ffi.buffer(address, size)
 
     def unmap(self, buffer: Handle) -> None:
         self._lib.wgpuBufferUnmap(buffer)
-
-
-def _lost(cause: object) -> DeviceError:
-    return DeviceError(f"the GPU failed or was lost, and its data with it; restart the process ({cause})")

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from ..errors import InvalidArgumentError
-from .native import COPY_DST, COPY_SRC, MAP_READ, MAP_WRITE, STORAGE, Copy, Handle, Mapping, Native
+from .native import COPY_DST, COPY_SRC, MAP_READ, MAP_WRITE, Copy, Handle, Mapping, Native
 from .stream import Stream
 
 Reads = Sequence[tuple[Handle, int, torch.Tensor]]
@@ -31,6 +31,9 @@ class _Piece(NamedTuple):
     staged_at: int
 
 
+_Flight = tuple[Handle, Mapping, int, list[_Piece], int]
+
+
 def _words(nbytes: int) -> int:
     return -(-nbytes // 4) * 4
 
@@ -44,7 +47,6 @@ class Staging:
         self._native, self._stream = native, stream
         self._outgoing: deque[tuple[Handle, Mapping]] = deque()
         self._incoming: list[Handle] = []
-        self._marker = native.create_buffer(4, STORAGE | COPY_SRC)
         self._unsubmitted = 0
 
     def upload(self, tensor: torch.Tensor, buffer: Handle, first: int = 0) -> None:
@@ -87,29 +89,35 @@ class Staging:
 
     def start_download(self, reads: Reads) -> Callable[[], None]:
         """What it returns finishes the download, and does not wait for work that was queued in between."""
-        in_flight: deque[tuple[Handle, Mapping, int, list[_Piece]]] = deque()
+        native, in_flight = self._native, deque[_Flight]()
         for copies, pieces in _chunks(reads):
             if len(in_flight) == RING:
                 self._land(*in_flight.popleft())
-            native = self._native
             staging = (
-                self._incoming.pop() if self._incoming else native.create_buffer(CHUNK, MAP_READ | COPY_DST)
-            )
-            self._stream.submit(
-                *(Copy(source, start, staging, at, size) for source, start, at, size in copies)
+                self._incoming.pop()
+                if self._incoming
+                else native.create_buffer(CHUNK + 4, MAP_READ | COPY_DST)
             )
             used = sum(copy[-1] for copy in copies)
-            in_flight.append((staging, native.request_map(staging, MAP_READ, used), used, pieces))
+            self._stream.submit(
+                *(Copy(source, start, staging, at, size) for source, start, at, size in copies),
+                Copy(native.counter, 0, staging, used, 4),
+            )
+            in_flight.append(
+                (staging, native.request_map(staging, MAP_READ, used + 4), used, pieces, native.sent)
+            )
         return functools.partial(self._land_all, in_flight)
 
-    def _land_all(self, chunks: Iterable[tuple[Handle, Mapping, int, list[_Piece]]]) -> None:
+    def _land_all(self, chunks: Iterable[_Flight]) -> None:
         for chunk in chunks:
             self._land(*chunk)
         self._stream.note_idle()
 
-    def _land(self, staging: Handle, mapping: Mapping, used: int, pieces: list[_Piece]) -> None:
+    def _land(self, staging: Handle, mapping: Mapping, used: int, pieces: list[_Piece], sent: int) -> None:
         self._wait(mapping)
-        mapped = self._native.mapped_bytes(staging, MAP_READ, used)
+        mapped = self._native.mapped_bytes(staging, MAP_READ, used + 4)
+        if int.from_bytes(mapped[used:], "little") != sent % 2**32:
+            raise self._native.lose("the driver dropped work, and reported it done")
         for tensor, start, size, at in pieces:
             if size > _DIRECT_LIMIT:
                 _bytes(tensor, start, size).copy_(
@@ -129,7 +137,7 @@ class Staging:
             raise
 
     def wait_idle(self) -> None:
-        self.download([(self._marker, 0, torch.empty(4, dtype=torch.uint8, device="cpu"))])
+        self.download([])
 
 
 _Chunk = tuple[list[tuple[Handle, int, int, int]], list[_Piece]]
@@ -151,4 +159,4 @@ def _chunks(reads: Reads) -> list[_Chunk]:
             chunks[-1][1].append(_Piece(tensor, done, size, used + skew))
             used += _words(skew + size)
             done += size
-    return chunks
+    return chunks or [([], [])]  # Even a read of nothing waits, and proves that the work ran.

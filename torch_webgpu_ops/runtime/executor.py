@@ -120,6 +120,6 @@ class _Replay:
             gap, first = max(zip(map(operator.sub, edges[1:], edges), edges, strict=False))
             self._steady = slice(first + 1, first + gap)
             if gap > _LEAST_AHEAD:
-                self._ahead = gpu.native.encode(dispatches[self._steady])
+                self._ahead = gpu.native.encode_ahead(dispatches[self._steady])
         else:
             self._changes.clear()
