@@ -115,7 +115,7 @@ def test_an_exception_anywhere_in_a_backward_pass_reaches_the_caller():
             lambda x: hooked(x, lambda y: y.grad_fn.register_prehook(fail)),
             lambda x: hooked(x, lambda y: x.register_post_accumulate_grad_hook(fail)),
             lambda x: hooked(x.cpu(), lambda y: y.register_hook(fail)),
-            lambda x: checkpoint(hooked, x, lambda y: y.requires_grad and y.register_hook(fail), use_reentrant=True),
+            lambda x: checkpoint(unpacked, x, use_reentrant=True),
             lambda x: recomputed(x, True),
             lambda x: recomputed(x, False),
             Failing.apply,
@@ -134,9 +134,9 @@ def test_ctrl_c_stops_training_at_any_moment_and_a_checkpoint_can_be_saved():
         from torch.utils.checkpoint import checkpoint
         wg.register_device()
         signal.signal(signal.SIGALRM, signal.default_int_handler)
-        assert signal.getsignal(signal.SIGINT) is signal.getsignal(signal.SIGALRM) is signal.default_int_handler
-        model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1)).to("webgpu")
-        model[0].weight.register_hook(lambda gradient: gradient * 1)
+        assert set(map(signal.getsignal, [signal.SIGINT, signal.SIGALRM])) == {signal.default_int_handler}
+        model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+        model.to("webgpu")[0].weight.register_hook(lambda gradient: gradient * 1)
         optimizer, x = torch.optim.SGD(model.parameters(), 0.01), torch.randn(4, 8, device="webgpu")
 
         def step():

@@ -33,6 +33,11 @@ class BadIndexError(WebGPUError, IndexError):
     """A kernel met an index out of range."""
 
 
+FOREIGN_STORAGE = (
+    "this webgpu storage has no buffer, because it is a slice of another or came through DLPack; "
+    "slice the tensor instead, or go through .cpu()"
+)
+
 # What a kernel reports, by number.
 BAD_INDEX, ZERO_DIVISOR, BAD_VOCAB_SIZE, BAD_PROBABILITY = 1, 2, 3, 4
 FAULTS: dict[int, tuple[type[WebGPUError], str]] = {

@@ -48,6 +48,7 @@ _NAMES = {
         "set_neg": "torch:_C._set_neg",
         "set_up_device": "torch.utils.backend_registration:_setup_privateuseone_for_python_backend",
         "storage_use_count": "torch:_C._storage_Use_Count",
+        "suggest_memory_format": "torch._prims_common:suggest_memory_format",
         "swap_storage_bytes": "torch:UntypedStorage._byteswap",
         "tree_leaves": "torch.utils._pytree:tree_leaves",
         "tree_map": "torch.utils._pytree:tree_map",
@@ -56,6 +57,7 @@ _NAMES = {
     },
     COMPILER: {
         "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
+        "default_partition": "torch._functorch.partitioners:default_partition",
         "make_boxed_func": "torch._functorch.aot_autograd:make_boxed_func",
     },
     MODELS: {

@@ -1,14 +1,16 @@
 """The entry point that torch.compile finds."""
 
 import functools
+import operator
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import CheckpointPolicy
 
 from ..device.storage import is_on_device
-from ..torch_private import aot_autograd, make_boxed_func, tree_leaves
+from ..torch_private import aot_autograd, default_partition, make_boxed_func, tree_leaves
 from .graph import CompiledGraph
 
 
@@ -25,6 +27,15 @@ def _compile_aten(module: torch.fx.GraphModule, example_inputs: Sequence[Any]) -
     return make_boxed_func(CompiledGraph(module))
 
 
+def _partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """A checkpoint keeps what was drawn at random, because torch can draw it again only on its own devices."""
+    for node in joint.graph.nodes:
+        if "recompute" in node.meta and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            for kept in (node, *(user for user in node.users if user.target is operator.getitem)):
+                kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return default_partition(joint, *args, **kwargs)
+
+
 def compile_graph(
     module: torch.fx.GraphModule, example_inputs: Sequence[Any], **options: Any
 ) -> Callable[..., Any]:
@@ -33,6 +44,8 @@ def compile_graph(
     if not any(map(is_on_device, values)):
         _warn_once()
         return module.forward
-    backend = aot_autograd(fw_compiler=_compile_aten, keep_inference_input_mutations=True)
+    backend = aot_autograd(
+        fw_compiler=_compile_aten, partition_fn=_partition, keep_inference_input_mutations=True
+    )
     compiled: Callable[..., Any] = backend(module, example_inputs)
     return compiled

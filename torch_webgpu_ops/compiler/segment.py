@@ -19,6 +19,7 @@ from ..runtime.program import Call
 from ..runtime.program_cache import find, make
 from ..runtime.settings import current_settings
 from ..runtime.signature import Signature, describe, describe_tensor
+from ..runtime.tensors import is_flagged
 from .capture import Capture, Foreign
 
 # Making a long graph's program costs more than several eager runs of it. So if call after call fits none of
@@ -33,7 +34,7 @@ def _is_static(node: Node) -> bool:
 
 
 def _describe(value: Any, index: int) -> Signature:
-    if is_on_device(value):
+    if is_on_device(value) and not is_flagged(value):
         return describe_tensor(value, index, value.storage_offset())
     is_cpu_number = isinstance(value, torch.Tensor) and value.is_cpu and value.dim() == 0
     tokens: list[Any] = []

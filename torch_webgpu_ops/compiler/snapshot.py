@@ -9,6 +9,7 @@ import torch
 
 from ..device.storage import buffer_of, is_on_device
 from ..runtime.signature import Signature, describe, describe_tensor, separate
+from ..runtime.tensors import is_flagged
 from .state import Cell, State, Tensors
 
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -25,7 +26,7 @@ class Held:
 
 
 def _is_tensor(value: Any) -> bool:
-    return type(value) in _TENSORS and is_on_device(value)
+    return type(value) in _TENSORS and is_on_device(value) and not is_flagged(value)
 
 
 class Snapshot:
@@ -81,7 +82,7 @@ class Snapshot:
             if type(new) is int:
                 self.numbers[start] = new
             elif (
-                is_on_device(new)
+                _is_tensor(new)
                 and (new.dtype, new.ndim) == (old.dtype, old.ndim)
                 and self.tensors.exchange(old, new)
             ):

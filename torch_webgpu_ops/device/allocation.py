@@ -10,7 +10,7 @@ from ..errors import InvalidArgumentError
 from ..lowering.recorder import require_first_device
 from ..lowering.table import aten
 from ..torch_private import untyped
-from .storage import NAME, allocate, as_bytes, empty_like, point, span
+from .storage import NAME, allocate, as_bytes, empty_like, point, require_ours, span
 
 
 @functools.lru_cache(maxsize=256)
@@ -47,6 +47,7 @@ def _set(
         raise InvalidArgumentError(
             f"set_: the storage is on {storage.device}; expected one of a {NAME} tensor"
         )
+    require_ours(storage)
     model = torch.empty_strided(size, stride, device="meta") if stride else torch.empty(size, device="meta")
     if model.numel() and (offset + span(model)) * tensor.itemsize > storage.nbytes():
         # Torch cannot grow such a storage in place, so older views stay on the old one.
@@ -72,6 +73,8 @@ def _set_empty(tensor: torch.Tensor) -> torch.Tensor:
 KERNELS: dict[Any, Any] = {
     aten.empty.memory_format: _empty,
     aten.empty_strided.default: _empty_strided,
+    # Python cannot mark a tensor as one that needs no memory, so forward-mode gradients get real zeros.
+    aten._efficientzerotensor.default: lambda size, **options: torch.zeros(size, **options),
     aten.resize_.default: _resize,
     aten.set_.source_Storage_storage_offset: _set,
     aten.set_.source_Storage: _set_whole,

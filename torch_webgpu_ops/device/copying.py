@@ -1,4 +1,7 @@
-"""The ops that copy a tensor: on the device, to it and from it."""
+"""The ops that copy a tensor: on the device, to it and from it.
+
+Torch resolves a conjugated or negated view before most ops, but leaves it to these.
+"""
 
 from typing import Any
 
@@ -6,7 +9,7 @@ import torch
 
 from ..lowering.recorder import require_first_device
 from ..lowering.table import aten
-from ..runtime.tensors import is_block
+from ..runtime.tensors import is_block, is_flagged
 from ..torch_private import is_zero_tensor
 from .cpu_fallback import run_on_cpu
 from .eager import eager_kernel
@@ -18,13 +21,8 @@ _clone_here, _copy_here, _convert_here = map(
 )
 
 
-def _is_flagged(tensor: torch.Tensor) -> bool:
-    """Torch resolves a conjugated or negated view before most ops, but leaves it to copies."""
-    return tensor.is_conj() or tensor.is_neg()
-
-
 def _clone(tensor: torch.Tensor, **options: Any) -> Any:
-    if _is_flagged(tensor):
+    if is_flagged(tensor):
         return torch.empty_like(tensor, **options).copy_(tensor)
     return _clone_here(tensor, **options)
 
@@ -41,7 +39,7 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
         if upload_into(target, source):
             return target
         source = upload(source.to(target.dtype))
-    if _is_flagged(target) or _is_flagged(source):
+    if is_flagged(target) or is_flagged(source):
         run_on_cpu(aten.copy_.default, (target, source), {}, "a view is conjugated or negated")
     else:
         _copy_here(target, source)
@@ -50,7 +48,7 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
 
 def _to_copy(tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
     """A transfer is done when it returns, so `non_blocking` changes nothing."""
-    if device is None and not _is_flagged(tensor):
+    if device is None and not is_flagged(tensor):
         return _convert_here(tensor, **options)
     require_first_device(device)
     is_arriving, is_leaving = not is_on_device(tensor), device is not None and device.type != NAME
@@ -82,5 +80,6 @@ def pin_for_cuda(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
 KERNELS: dict[Any, Any] = {
     aten.clone.default: _clone,
     aten.copy_.default: _copy,
+    aten.copy.default: lambda like, source, non_blocking=False: _copy(torch.empty_like(like), source),
     aten._to_copy.default: _to_copy,
 }

@@ -12,6 +12,8 @@ from ..runtime.tensors import torch_dtype
 from ..torch_private import OpOverload
 
 _FILLS = (aten.fill_, aten.zero_, aten.masked_fill_, aten.index_fill_, aten.index_put_, aten._index_put_impl_)
+_SCATTERS = (*_FILLS[3:], aten.index_add_, aten.index_copy_, aten.scatter_, aten.scatter_add_)
+_READ_AS_A_NUMBER = (aten.masked_fill_, aten.index_fill_)  # Their last argument, which may so be an element.
 
 
 def _bytes(view: View) -> tuple[int, int]:
@@ -23,17 +25,21 @@ def check_overlap(op: OpOverload, target: Any, operands: Sequence[Any]) -> None:
     """Device tensors come as views. Any other overlap is safe: a kernel reads its operands as they were."""
     if not isinstance(target, View):
         raise InvalidArgumentError(f"{op} would write to a tensor on cpu from tensors on webgpu:0")
-    if target.numel == 0 or op.overloadpacket in _FILLS:
+    if target.numel == 0:
         return
-    if any(stride == 0 and size > 1 for size, stride in zip(target.shape, target.strides, strict=True)):
+    repeats = any(stride == 0 and size > 1 for size, stride in zip(target.shape, target.strides, strict=True))
+    if repeats and op.overloadpacket not in _FILLS:
         raise InvalidArgumentError(
             "unsupported operation: more than one element of the written-to tensor refers to a single "
             "memory location. Please clone() the tensor before performing the operation."
         )
-    if torch.Tag.pointwise not in op.tags and op.overloadpacket is not aten.copy_:
+    is_scatter = op.overloadpacket in _SCATTERS
+    if not is_scatter and torch.Tag.pointwise not in op.tags and op.overloadpacket is not aten.copy_:
         return
-    for other in views_in(operands):
-        if other.slot != target.slot or (_bytes(other), other.strides) == (_bytes(target), target.strides):
+    for other in views_in(operands[:-1] if op.overloadpacket in _READ_AS_A_NUMBER else operands):
+        if other.slot != target.slot:
+            continue
+        if not is_scatter and (_bytes(other), other.strides) == (_bytes(target), target.strides):
             continue
         (start, end), (other_start, other_end) = _bytes(target), _bytes(other)
         if start < other_end and other_start < end and other.numel and target.is_block and other.is_block:

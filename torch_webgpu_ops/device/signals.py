@@ -19,7 +19,7 @@ class _Held:
     def __init__(self, handler: Callable[[int, Any], Any]) -> None:
         self.handler = handler
 
-    def __call__(self, number: int, frame: Any) -> None:
+    def __call__(self, number: Any, frame: Any) -> None:
         if threading.get_ident() in asking:  # Sent again from this thread, it would be handled at once.
             _thread.start_new_thread(_thread.interrupt_main, (number,))
         else:

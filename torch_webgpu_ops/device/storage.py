@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..errors import FOREIGN_STORAGE, InvalidArgumentError
 from ..gpu.context import current_gpu
 from ..gpu.pool import Buffer
 from ..torch_private import cpu_kernel, new_storage, new_tensor
@@ -46,8 +47,14 @@ def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
 
 
 def buffer_of(tensor: torch.Tensor) -> Buffer:
-    storage: Any = tensor.untyped_storage()
-    return storage.buffer  # type: ignore[no-any-return]
+    return require_ours(tensor.untyped_storage())
+
+
+def require_ours(storage: Storage) -> Buffer:
+    try:
+        return storage.buffer  # type: ignore[no-any-return]
+    except AttributeError:
+        raise InvalidArgumentError(FOREIGN_STORAGE) from None
 
 
 def is_on_device(value: Any) -> bool:

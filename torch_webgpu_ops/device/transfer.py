@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 
 from ..gpu.context import current_gpu
-from ..runtime.tensors import is_block
+from ..runtime.tensors import is_block, is_flagged
 from ..runtime.transfers import empty_result
-from ..torch_private import set_conj, set_neg
+from ..torch_private import is_zero_tensor, set_conj, set_neg
 from .storage import buffer_of, empty_like, span
 
 _WORD = 4
@@ -44,7 +44,6 @@ def write_bytes(tensor: torch.Tensor, first: int, data: torch.Tensor) -> None:
 
 
 def with_flags_of(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    """Torch marks a view as conjugated or negated, and leaves its bytes alone."""
     set_conj(tensor, model.is_conj())
     set_neg(tensor, model.is_neg())
     return tensor
@@ -62,6 +61,8 @@ def download(tensor: torch.Tensor) -> torch.Tensor:
 def upload(tensor: torch.Tensor) -> torch.Tensor:
     """A device tensor of the same values. Where the CPU's is one block, it has the same strides."""
     tensor = tensor.cpu().resolve_conj().resolve_neg()
+    if is_zero_tensor(tensor):  # It has no memory.
+        return empty_like(tensor).zero_()
     tensor = tensor if is_block(tensor) else tensor.contiguous()
     uploaded = empty_like(tensor)
     write_bytes(uploaded, 0, tensor)
@@ -72,10 +73,10 @@ def upload_into(target: torch.Tensor, source: torch.Tensor) -> bool:
     """False, with nothing done, if the target's words hold other elements too."""
     first = int(target.storage_offset()) * target.itemsize
     ends_on_word = target.nbytes % _WORD == 0 or first + target.nbytes == target.untyped_storage().nbytes()
-    if not is_block(target) or first % _WORD or not ends_on_word or target.is_conj() or target.is_neg():
+    if not is_block(target) or first % _WORD or not ends_on_word or is_flagged(target):
         return False
     is_ready = (source.dtype, source.shape, source.stride()) == (target.dtype, target.shape, target.stride())
-    if not is_ready or source.is_conj() or source.is_neg():
+    if not is_ready or is_flagged(source):
         source = torch.empty_strided(target.shape, target.stride(), dtype=target.dtype, device="cpu").copy_(
             source
         )

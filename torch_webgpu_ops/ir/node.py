@@ -53,13 +53,19 @@ class Node:
     detail: Any = None
 
     __add__, __radd__ = _binary("add"), _binary("add", reflected=True)
-    __sub__, __rsub__ = _binary("subtract"), _binary("subtract", reflected=True)
+    __rsub__ = _binary("subtract", reflected=True)
     __mul__, __rmul__ = _binary("multiply"), _binary("multiply", reflected=True)
     __truediv__, __rtruediv__ = _binary("divide"), _binary("divide", reflected=True)
     __lt__, __gt__ = _binary("less"), _binary("less", reflected=True)
     __le__, __ge__ = _binary("less_equal"), _binary("less_equal", reflected=True)
     __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
     equals, at_least, at_most = _binary("equal"), _binary("maximum"), _binary("minimum")
+
+    def __sub__(self, other: "Node | float") -> "Node":
+        if self.kind == "f32" and isinstance(other, Node) and "constant" not in (self.op, other.op):
+            # Compilers turn x - x into 0, and (x + y) - y into x. They cannot see that a uniform is -1.
+            return self + -other
+        return apply("subtract", self, other)
 
     def __neg__(self) -> "Node":
         return self * -1

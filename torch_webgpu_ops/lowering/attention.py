@@ -15,7 +15,7 @@ _MAX_DEPTH = 512  # Of the kernels. Deeper heads go through torch's products, wh
 def _empty_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any) -> torch.Tensor:
     """Heads lie within positions if they do in the query, so that merging them again is a view."""
     batch, heads, length, _ = query.shape
-    if query.stride(1) < query.stride(2):
+    if query.stride(3) == 1 and query.stride(1) < query.stride(2):
         return query.new_empty(batch, length, heads, value.shape[3]).transpose(1, 2)
     return query.new_empty(batch, heads, length, value.shape[3])
 

@@ -80,6 +80,9 @@ def _arange(out: torch.Tensor, *bounds: float, **options: Any) -> None:
 def _linspace(out: torch.Tensor, start: float, end: float, steps: int, **options: Any) -> None:
     if not out.is_floating_point():
         raise NoVariantError("a range of integers has fractional bounds")
+    for bound in (start, end) if steps > 1 else ():
+        held_by(out.dtype, bound)
+    end = end if steps > 1 else start
     index, step = coordinate((steps,), 0).as_kind("f32"), (end - start) / max(steps - 1, 1)
     assign(out, (index < steps / 2).choose(start + index * step, end - (steps - 1 - index) * step))
 

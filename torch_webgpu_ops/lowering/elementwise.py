@@ -1,7 +1,6 @@
 """Elementwise ATen ops, with broadcasting and torch's type promotion, as tables of formulas."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -49,8 +48,8 @@ _ON_NUMBERS: dict[Any, Formula] = {
     aten.abs: formulas.absolute,
     aten.reciprocal: lambda x: 1 / x,
     aten.exp2: lambda x: apply("power", 2, x),
-    aten.log2: lambda x: apply("log", x) / math.log(2),
-    aten.log10: lambda x: apply("log", x) / math.log(10),
+    aten.log2: lambda x: formulas.logarithm(x, 2),
+    aten.log10: lambda x: formulas.logarithm(x, 10),
     aten.tan: lambda x: apply("sin", x) / apply("cos", x),
     aten.pow.Tensor_Tensor: _named("power"),
     aten.pow.Scalar: _named("power"),

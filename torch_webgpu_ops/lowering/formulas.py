@@ -30,6 +30,15 @@ def gelu(x: Node, approximate: str = "none") -> Node:
     return x * 0.5 * (1 + apply("tanh", math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
 
+def logarithm(x: Node, base: int) -> Node:
+    """Exact for a power of the base, or for the float nearest to one."""
+    rough = apply("log", x) / math.log(base)
+    whole = apply("round", rough)
+    miss = absolute(apply("power", base, whole) - x)
+    is_power = miss <= x * (0.0 if base == 2 else 3e-7)
+    return (is_power & whole.cast("bool")).choose(whole, rough)
+
+
 def power(x: Node, exponent: float) -> Node:
     """A small whole exponent becomes products."""
     if exponent in (0.5, -0.5):

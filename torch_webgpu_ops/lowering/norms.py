@@ -7,7 +7,6 @@ import torch
 
 from ..errors import NoVariantError
 from ..ir.node import apply
-from . import formulas
 from .emit import assign, operand
 from .rows import Rows
 from .stand_ins import FLOATS, STAND_INS, define, is_transformed
@@ -26,10 +25,9 @@ def _layer_norm(
     rows = Rows(x, range(-len(shape), 0))
     if not rows.length:
         raise NoVariantError("the rows are empty")
-    value = rows.load(x)
-    mean = rows.mean(value)
-    scale = apply("rsqrt", rows.mean(formulas.power(value - mean, 2)) + eps)
-    result = (value - mean) * scale
+    mean, distance, squares = rows.centred(rows.load(x))
+    scale = apply("rsqrt", squares / rows.length + eps)
+    result = distance * scale
     result = result if weight is None else result * rows.load(weight, torch.float32)
     result = result if bias is None else result + rows.load(bias, torch.float32)
     rows.emit(rows.each_element(out[0], result), rows.each_row(out[1], mean), rows.each_row(out[2], scale))

@@ -10,6 +10,7 @@ from ..errors import NoVariantError
 from .custom import launch_op
 from .emit import assign, operand
 from .table import aten, lowers
+from .tape import ACTIVE
 
 _MODES, _PADDINGS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
 
@@ -17,6 +18,12 @@ _MODES, _PADDINGS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "ref
 @lowers(aten.mm.default, aten.bmm.default, aten.mv, aten.dot)
 def _product(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
     launch_op("fused_matmul", [out], a, b)
+
+
+def _unrounded(out: torch.Tensor) -> torch.Tensor:
+    """Room for a product that more is to be added to. Copies of older manifests cannot widen theirs."""
+    widens = ACTIVE.get().graph.target.manifest("fused_matmul").outputs[0].widens
+    return out.new_empty(out.shape, dtype=torch.float32 if widens else out.dtype)
 
 
 @lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv)
@@ -32,9 +39,9 @@ def _add_product(
         raise NoVariantError("the kernels take floating-point tensors of one dtype")
     if beta == 0 or (beta == 1 and b.dim() > 1 and addend.shape == out.shape[-1:]):
         return launch_op("fused_matmul", [out], a, b, alpha, bias=addend if beta else None)
-    product = out.new_empty(out.shape)
+    product = _unrounded(out)
     launch_op("fused_matmul", [product], a, b, alpha)
-    assign(out, operand(product, out.shape, out.dtype) + operand(addend, out.shape, out.dtype) * beta)
+    assign(out, operand(product, out.shape, torch.float32) + operand(addend, out.shape, out.dtype) * beta)
 
 
 @lowers(aten.convolution)
@@ -70,8 +77,10 @@ def _convolution(
     )
     windows = x.as_strided((*x.shape[:2], *kernel, *out.shape[2:]), (*x.stride()[:2], *taps, *places))
     columns = windows.reshape(x.shape[0], groups, -1, math.prod(out.shape[2:]))
-    product = torch.ops.webgpu.fused_matmul(weight.reshape(groups, weight.shape[0] // groups, -1), columns)
-    value = operand(product.view(out.shape), out.shape, out.dtype)
+    rows = weight.reshape(groups, weight.shape[0] // groups, -1)
+    product = out.new_empty(out.shape) if bias is None else _unrounded(out)
+    launch_op("fused_matmul", [product.view(x.shape[0], *rows.shape[:2], columns.shape[-1])], rows, columns)
+    value = operand(product, out.shape, product.dtype)
     assign(out, value if bias is None else value + operand(bias.view(-1, *[1] * axes), out.shape, out.dtype))
 
 

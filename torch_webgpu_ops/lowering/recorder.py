@@ -17,9 +17,10 @@ from ..planner.late import as_number, holds_late, pinned
 from ..runtime.signature import CpuNumber
 from ..runtime.tensors import torch_dtype
 from ..torch_private import OpOverload, TorchDispatchMode, schema_of, tree_leaves, tree_map, tree_map_only
+from .rehearsal import require_scalars_to_fit
 from .stand_ins import STAND_INS
 from .symbolic import for_torch
-from .table import LOWERINGS, SHAPE_RULES, aten, functional_twin, is_composite, out_names
+from .table import LAYOUTS, LOWERINGS, SHAPE_RULES, aten, functional_twin, is_composite, out_names
 from .tape import ACTIVE, Tape, view_of
 
 _META = torch.device("meta")
@@ -153,6 +154,9 @@ class _Recorder(TorchDispatchMode):
             raise NoVariantError("its result is not a dense tensor on the device")
         if op in LOWERINGS:
             out = self._infer(op, args, kwargs)
+            require_scalars_to_fit(op, out, args, kwargs)
+            if op in LAYOUTS:
+                out = LAYOUTS[op](op, out, args, kwargs)
             if not schema_of(op).is_mutable:
                 out = tree_map_only(torch.Tensor, _on_own_storage, out)
             with self:

@@ -93,10 +93,9 @@ def _spread(
     keepdim: bool = False,
 ) -> None:
     rows = Rows(x, dim)
-    value = rows.load(x)
-    mean = rows.mean(value)
+    mean, _, squares = rows.centred(rows.load(x))
     freedom = max(rows.length - (1 if correction is None else correction), 0)
-    variance = over_row("add", formulas.power(value - mean, 2)) / freedom
+    variance = squares / freedom
     results = apply("sqrt", variance) if takes_root else variance, mean
     rows.emit(*map(rows.each_row, out if isinstance(out, tuple) else [out], results))
 

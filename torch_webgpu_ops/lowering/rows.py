@@ -58,6 +58,16 @@ class Rows:
     def mean(self, value: Node) -> Node:
         return over_row("add", value) / self.length
 
+    def centred(self, value: Node) -> tuple[Node, Node, Node]:
+        """The mean, each element's distance from it, and the sum of their squares.
+
+        A sum of large values is rounded by more than their spread, so the second pass also mends the mean.
+        """
+        rough = self.mean(value)
+        distance = value - rough
+        error, squares = self.mean(distance), over_row("add", distance * distance)
+        return rough + error, distance - error, (squares - error * error * self.length).at_least(0)
+
     def each_element(self, out: torch.Tensor, value: Node) -> Store:
         return Store.of(self._view(out), value)
 

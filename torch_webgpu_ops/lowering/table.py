@@ -13,6 +13,8 @@ Lowering = Callable[..., None]
 LOWERINGS: dict[OpOverload, Lowering] = {}
 # For our own ops: what lays out their results. Through the dispatcher, a `float` argument would be pinned.
 SHAPE_RULES: dict[OpOverload, Callable[..., Any]] = {}
+# For ops whose shape rule lays a result out unlike the CPU: it takes the op, the results and the arguments.
+LAYOUTS: dict[OpOverload, Callable[..., Any]] = {}
 aten: Any = torch.ops.aten
 PRIVATE = torch.library.Library("webgpu_private", "DEF")  # Ops that stand in for ATen's.
 

@@ -21,30 +21,44 @@ def in_float32(dtypes: Sequence[torch.dtype], half: torch.dtype) -> torch.dtype:
     return torch.float32
 
 
-def _in_widest(dtypes: Sequence[torch.dtype], half: torch.dtype) -> torch.dtype:
+def in_widest(dtypes: Sequence[torch.dtype], half: torch.dtype) -> torch.dtype:
     return functools.reduce(torch.promote_types, dtypes)
 
 
-def _is_cast(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype != torch.float64
+def is_cast(value: Any, device_type: str) -> bool:
+    is_float = isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype != torch.float64
+    return is_float and value.device.type == device_type
 
 
-def autocast_kernel(op: Any, rule: Rule, device_type: str, /, *args: Any, **kwargs: Any) -> Any:
-    torch.set_autocast_enabled(device_type, False)
+def uncast(op: Any, device_type: str, /, *args: Any, **kwargs: Any) -> Any:
     try:
-        if dtypes := [value.dtype for value in args if _is_cast(value)]:
-            dtype = rule(dtypes, torch.get_autocast_dtype(device_type))
-            args = tuple(value.to(dtype) if _is_cast(value) else value for value in args)
+        torch.set_autocast_enabled(device_type, False)
         return op(*args, **kwargs)
     finally:
         torch.set_autocast_enabled(device_type, True)
+
+
+def autocast_kernel(op: Any, rule: Rule, device_type: str, /, *args: Any, **kwargs: Any) -> Any:
+    def is_taken(value: Any) -> bool:  # Our own ops may have their tensors on both sides.
+        return is_cast(value, device_type) or (op in RULES and is_cast(value, "cpu"))
+
+    def cast(value: Any) -> Any:
+        return (
+            list(map(cast, value)) if type(value) is list else value.to(dtype) if is_taken(value) else value
+        )
+
+    items = (item for value in args for item in (value if type(value) is list else [value]))
+    if dtypes := [item.dtype for item in items if is_taken(item)]:
+        dtype = rule(dtypes, torch.get_autocast_dtype(device_type))
+        args = tuple(map(cast, args))
+    return uncast(op, device_type, *args, **kwargs)
 
 
 RULES: dict[Any, Rule] = {
     torch.ops.webgpu.fused_matmul.default: in_half,
     torch.ops.webgpu.quantized_matmul.default: in_half,
     torch.ops.webgpu.grid_sample.default: in_float32,
-    torch.ops.webgpu.add.default: _in_widest,
+    torch.ops.webgpu.add.default: in_widest,
 }
 for _op, _rule in RULES.items():
     LIBRARY.impl(_op, OpaqueWhenCalled(autocast_kernel, _op, _rule, "cpu"), "AutocastCPU")

@@ -34,7 +34,7 @@ class Explanation:
 
 def first_kernel(request: Request, target: Target) -> Step:
     """The kernel's step in the graph that the call would make."""
-    tensors = request.tensors
+    tensors = [None if tensor is None else tensor.resolve_conj().resolve_neg() for tensor in request.tensors]
     results = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in request.outputs()]
     count = len(tensors) + len(results)
     on_device = {slot for slot, t in enumerate(tensors) if t is not None and t.device.type == "webgpu"}

@@ -156,12 +156,13 @@ class Call:
             if not tensor.optional:
                 raise InvalidArgumentError(f"the tensor {name} is required")
             return
-        if self.types.setdefault(tensor.dtype, layout.dtype) != layout.dtype:
-            raise InvalidArgumentError(f"{name} is {layout.dtype}; expected {self.types[tensor.dtype]}")
-        self._check_dtype(tensor, name, layout)
+        if not (tensor.widens and layout.dtype == "float32"):
+            if self.types.setdefault(tensor.dtype, layout.dtype) != layout.dtype:
+                raise InvalidArgumentError(f"{name} is {layout.dtype}; expected {self.types[tensor.dtype]}")
+            self._check_dtype(tensor, name, layout)
+            scope["dtypes"][tensor.dtype] = DTYPES[layout.dtype].scalar
         if not tensor.strided and layout.numel and (layout.lead or not layout.is_dense):
             raise NoVariantError(f"{name} is not dense, and the kernels do not follow strides")
-        scope["dtypes"][tensor.dtype] = DTYPES[layout.dtype].scalar
         scope["tensorDtypes"][name] = layout.dtype
         scope["shapes"][name] = list(layout.shape)
         scope["ranks"][name] = len(layout.shape)

@@ -151,7 +151,7 @@ class _Loader:
         return migrated(manifest)
 
     def _tensor(self, name: str, node: Node, names: Names) -> Tensor:
-        node.only("id role onnx dtype rank shape optional strided variadic port groupedAxis")
+        node.only("id role onnx dtype rank shape optional strided variadic port groupedAxis widens")
         port = node.get("port", False)
         has_cost = isinstance(port.value, dict)
         is_port = has_cost or port.expect(bool)
@@ -169,6 +169,7 @@ class _Loader:
             variadic=node.get("variadic", False).expect(bool),
             port=is_port,
             loads=names.optional(port.only("loads"), "loads") if has_cost else None,
+            widens=node.get("widens", False).expect(bool),
             grouped_axis=node["groupedAxis"].expect(int) if "groupedAxis" in node else None,
         )
 

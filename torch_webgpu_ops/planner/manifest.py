@@ -24,6 +24,7 @@ class Tensor:
     port: bool = False  # Its kernels reach it only through `load_x` or `store_x`.
     loads: Expression | None = None  # Of a port: how many elements a variant reads in all, repeats included.
     grouped_axis: int | None = None  # Each entry along it may serve several of the first input's in a row.
+    widens: bool = False  # It may also be float32, whatever its type variable is.
 
 
 @dataclass(frozen=True)

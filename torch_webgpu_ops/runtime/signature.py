@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Size, Tensor, dtype
 from torch.nn import Parameter
 
-from ..errors import InvalidArgumentError
+from ..errors import FOREIGN_STORAGE, InvalidArgumentError
 from ..ir.view import View
 from .tensors import dtype_name
 
@@ -68,6 +68,8 @@ def describe(values: Iterable[Any], tokens: list[Any], handles: list[Any]) -> No
 
 
 def _describe_cpu_number(tensor: Tensor, tokens: list[Any]) -> None:
+    if tensor.device.type == "webgpu":
+        raise InvalidArgumentError(FOREIGN_STORAGE)
     if tensor.dim() or not tensor.is_cpu:
         raise InvalidArgumentError(
             "Expected all tensors to be on the same device, but found at least two devices, "

@@ -4,6 +4,7 @@ import functools
 
 import torch
 
+from ..errors import NoVariantError
 from ..ir.view import View
 from ..planner.late import as_number, as_numbers
 
@@ -18,7 +19,14 @@ def torch_dtype(name: str) -> torch.dtype:
     return dtype
 
 
+def is_flagged(tensor: torch.Tensor) -> bool:
+    """Torch marks a view as conjugated or negated, and leaves its bytes alone."""
+    return tensor.is_conj() or tensor.is_neg()
+
+
 def view_in(tensor: torch.Tensor, slot: int) -> View:
+    if is_flagged(tensor):
+        raise NoVariantError("a view is conjugated or negated")
     shape, strides = as_numbers(tensor.shape), as_numbers(tensor.stride())
     return View(slot, dtype_name(tensor.dtype), shape, strides, as_number(tensor.storage_offset()))
 

@@ -1,0 +1,30 @@
+"""The ops whose result the CPU lays out otherwise than their shape rule does."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..torch_private import suggest_memory_format
+from .rehearsal import laid_out_as_on_cpu
+from .table import LAYOUTS, aten, overloads
+
+_ASKED_OF_THE_CPU = """
+    logaddexp logical_and logical_or logical_xor xlogy log_sigmoid_forward constant_pad_nd nll_loss2d_forward
+    native_batch_norm _native_batch_norm_legit_no_training
+    hardtanh_backward mse_loss_backward _log_softmax_backward_data _softmax_backward_data
+"""
+for _name in _ASKED_OF_THE_CPU.split():
+    LAYOUTS.update(dict.fromkeys(overloads(getattr(aten, _name)), laid_out_as_on_cpu))
+LAYOUTS[aten.pow.Scalar] = laid_out_as_on_cpu
+
+
+def _convolution(op: Any, out: torch.Tensor, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.Tensor:
+    """Channels lie last if they do in the input or in the weight."""
+    for memory_format in map(suggest_memory_format, args[:2]):
+        if memory_format != torch.contiguous_format:
+            return torch.empty_like(out, memory_format=memory_format)
+    return out
+
+
+LAYOUTS[aten.convolution.default] = _convolution

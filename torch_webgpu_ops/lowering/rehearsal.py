@@ -1,0 +1,74 @@
+"""Asks the CPU, on miniatures of a call's tensors, what torch's shape rules do not know."""
+
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..errors import NoVariantError
+from ..planner.late import as_number, hint, traced
+from ..torch_private import OpOverload, schema_of, tree_leaves, tree_map
+from .tape import view_of
+
+
+def _miniature(value: Any) -> Any:
+    """Zeros, at most two along each axis, and the axes in the same order in memory."""
+    if not isinstance(value, torch.Tensor) or not value.is_meta:
+        return value if isinstance(value, torch.Tensor) else hint(as_number(value))
+    view = view_of(value)
+    shape = [2 if size > 1 else 1 for size in view.shape]
+    stored = [size if stride else 1 for size, stride in zip(shape, view.strides, strict=True)]
+    return (
+        torch.empty_permuted(stored, view.memory_order, dtype=value.dtype, device="cpu").zero_().expand(shape)
+    )
+
+
+def _named(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {own.name: value for own, value in zip(schema_of(op).arguments, args, strict=False)} | dict(kwargs)
+
+
+def _holds(dtype: torch.dtype, number: Any) -> bool:
+    if dtype == torch.bool or dtype.is_complex or isinstance(number, complex):
+        return False
+    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    return bool(limits.min <= number <= limits.max)
+
+
+@traced
+def _overflows(op: Any, name: str, number: Any) -> int:
+    try:
+        op(**{name: number})
+    except Exception as fault:  # Any other fault is the miniature's.
+        return int("without overflow" in str(fault))
+    return 0
+
+
+def require_scalars_to_fit(op: OpOverload, out: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Some ops refuse a number that their dtype cannot hold, and others wrap it or round it."""
+    named, results = _named(op, args, kwargs), tree_leaves(out)
+    if not args or not torch.is_tensor(args[0]) or "size" in named or op.namespace != "aten":
+        return
+    for own in schema_of(op).arguments:
+        number = as_number(named.get(own.name))
+        is_scalar = "number" in str(own.type) and number is not None and not isinstance(number, bool)
+        if is_scalar and not _holds(
+            args[0].dtype if results[0].dtype == torch.bool else results[0].dtype, number
+        ):
+            small = functools.partial(
+                op, **tree_map(_miniature, named | {"device": None} if "device" in named else named)
+            )
+            if _overflows(small, own.name, number):
+                raise NoVariantError(f"{own.name} does not fit the dtype")
+
+
+def laid_out_as_on_cpu(op: OpOverload, out: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """For an op whose shape rule orders the axes of its first result otherwise."""
+    first = out[0] if isinstance(out, tuple) else out
+    if not all(value.is_contiguous() for value in tree_leaves(args) if torch.is_tensor(value)):
+        with contextlib.suppress(RuntimeError, IndexError):  # Not every call can be shrunk.
+            model = tree_leaves(op(*tree_map(_miniature, args), **tree_map(_miniature, kwargs)))[0]
+            order = sorted(range(model.dim()), key=lambda axis: -model.stride(axis))
+            first = torch.empty_permuted(first.shape, order, dtype=first.dtype, device="meta")
+    return (first, *out[1:]) if isinstance(out, tuple) else first
