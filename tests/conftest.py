@@ -30,6 +30,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--all-opinfo", action="store_true", help="run all of torch's OpInfo samples, not a share"
     )
+    parser.addoption("--twists", type=int, metavar="N", help="each twist of each op N times, not a share")
     parser.addoption("--fuzz", type=int, default=600, metavar="N", help="mutated manifests to load")
 
 

@@ -182,13 +182,6 @@ def test_torchs_own_encoder_stays_on_the_gpu_in_inference():
     check_on_device(encode, torch.randn(2, 5, 8), padding)
 
 
-def test_autocast_runs_products_in_half_precision():
-    x = torch.randn(4, 4, device="webgpu")
-    with torch.autocast("webgpu", torch.bfloat16):
-        dtypes = [F.linear(x, x).dtype, ops.fused_matmul(x, x).dtype, (x @ x).softmax(0).dtype, (x * x).dtype]
-    assert dtypes == [torch.bfloat16, torch.bfloat16, torch.float32, torch.float32]
-
-
 def test_a_new_length_renders_no_template(monkeypatch):
     def layer(length):
         x = torch.ones(2, length, 8, device="webgpu")

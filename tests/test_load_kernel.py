@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from support import ROOT, check_compiled, on_gpu, ops
+from support import ROOT, check_compiled, check_on_device, on_gpu, ops
 
 import torch_webgpu_ops as wg
 
@@ -39,6 +39,39 @@ def test_a_kernel_is_an_op_with_variants(device):
         scale(x.double().to(device))
     with pytest.raises(wg.WebGPUError, match="has no gradient"):
         scale(x.requires_grad_()).sum().backward()
+
+
+def test_a_whole_float_counts_as_an_integer_only_where_one_is_needed(edited):
+    scale = edited(
+        ('{"default": 256}', '{"default": 256.0}, "HALVES": {"default": 2.0}'),
+        ("@workgroup_size(WORKGROUP_SIZE)", "@workgroup_size({{ tunables.WORKGROUP_SIZE }})"),
+        (
+            "params.factor;",
+            "array<f32, {{ tunables.HALVES }}>(1 / {{ tunables.HALVES }}, 0)[0] * params.factor;",
+        ),
+        prefix="{% for _ in range(tunables.HALVES) %}{% endfor %}",
+    )
+    assert scale(torch.ones(300), factor=3).tolist() == [1.5] * 300
+
+
+@pytest.mark.parametrize("default", ['"1.5"', '{"a": 1}'])
+def test_a_default_that_is_no_number_is_named(edited, default):
+    with pytest.raises(wg.WebGPUError, match=r"attributes\.factor: the default is .*expected a number"):
+        edited(('{"default": 1.0}', f'{{"default": {default}}}'))
+
+
+def test_our_manifests_run_with_every_tunable_written_as_a_float(tmp_path):
+    for path in (ROOT / "specs").glob("*.json"):
+        manifest = json.loads(path.read_text())
+        manifest["tunables"] = json.loads(json.dumps(manifest.get("tunables", {})), parse_int=float)
+        (tmp_path / path.name).write_text(json.dumps(manifest))
+
+    def work(x):
+        attended = torch.nn.functional.scaled_dot_product_attention(x, x, x)
+        return x @ x.mT, x[0, :1] @ x[0].mT, attended, x.cumsum(1), x.softmax(1), x.sort().values, x + x
+
+    with wg.options(specs=tmp_path):
+        check_on_device(work, torch.randn(2, 40, 16))
 
 
 def test_a_kernel_joins_compiled_graphs(edited):

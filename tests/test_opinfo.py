@@ -2,16 +2,13 @@
 
 import itertools
 import random
-import re
 
 import pytest
-import torch
-from support import DEVICE_DTYPES, to_device
+from parity import compare_with_cpu
+from support import DEVICE_DTYPES
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-import torch_webgpu_ops as wg
 from torch_webgpu_ops.lowering.random import KEYED
 from torch_webgpu_ops.lowering.table import LOWERINGS
 
@@ -23,12 +20,6 @@ COMPOSED = set(
     linear matmul nll_loss normalize batch_norm scaled_dot_product_attention to vector_norm
     argsort msort interpolate upsample_nearest upsample_bilinear
     """.split()
-)
-# The calls of lowered ops that docs/device.md lists as having no kernel.
-KNOWN_GAPS = re.compile(
-    "float64|complex|float8|exact remainder|computes power in|kernels take f|transposed or empty"
-    "|only the data tells|aten.(scatter|round).*no kernel|bernoulli|dropout|renorm|rows? (is|are) empty"
-    "|fractional bounds|linspace|own statistics|by frequency|_linalg_svd|adaptive_avg_pool|_aa"
 )
 
 
@@ -47,55 +38,23 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize(("info", "dtype", "count"), cases)
 
 
-def assert_matches(actual, expected, is_pointwise):
-    if not torch.is_tensor(expected):
-        assert actual == pytest.approx(expected, nan_ok=True)
-        return
-    assert actual.device.type == (
-        "webgpu" if expected.is_cpu else expected.device.type
-    )  # Some samples name CUDA.
-    rtol = atol = 0
-    if expected.is_floating_point() or expected.is_complex():
-        # A sum's error goes with the size of its terms, for which the largest result stands in.
-        scale = (
-            1
-            if is_pointwise or not expected.numel()
-            else expected.abs().nan_to_num(0, 0).max().clamp(min=1).item()
-        )
-        rtol = max(2 * torch.finfo(expected.dtype).eps, 1e-5)
-        atol = rtol * scale
-    torch.testing.assert_close(actual.cpu(), expected.cpu(), rtol=rtol, atol=atol, equal_nan=True)
+def comparable(info, op):
+    """The op, with what may differ from one device to another taken out of its results."""
 
+    def function(x, *args, **kwargs):
+        if "grid_sample" in info.name and x.is_cpu:  # The CPU computes coordinates in half precision.
+            return op(x.float(), args[0].float(), *args[1:], **kwargs).to(x.dtype)
+        if info.name in ("sort", "argsort"):  # Ours always is stable.
+            names = dict(zip(("dim", "descending"), args, strict=False))
+            return op(x, **names | kwargs | ({"stable": True} if x.is_cpu else {}))
+        results = op(x, *args, **kwargs)
+        if info.name == "topk":  # Among equal values, any may be chosen.
+            return results[0], x.gather(args[1] if len(args) > 1 else kwargs.get("dim", -1), results[1])
+        if info.name in ("native_layer_norm", "native_group_norm"):  # As on CUDA, statistics may be float32.
+            return results[0], *(statistic.to(x.dtype) for statistic in results[1:])
+        return results[0] if info.name == "native_batch_norm" else results
 
-def check_sample(info, sample, op):
-    arguments = (sample.input, *sample.args), sample.kwargs
-    on_device = to_device(arguments)
-    copies = tree_map_only(
-        torch.Tensor, lambda t: t.clone() if op is not info.op and t is sample.input else t, arguments
-    )
-    try:
-        expected = op(*copies[0], **copies[1])
-    except (RuntimeError, TypeError):
-        return []  # An in-place variant cannot take every sample.
-    with wg.options(fallback="allow"), wg.trace() as calls, torch.device("webgpu"):
-        actual = op(*on_device[0], **on_device[1])
-    if "grid_sample" in info.name:  # The CPU computes coordinates in half precision, and loses pixels.
-        wide = tree_map_only(torch.Tensor, torch.Tensor.float, arguments)
-        expected = op(*wide[0], **wide[1]).to(expected.dtype)
-    elif info.name == "native_batch_norm":  # What the other results hold differs by device.
-        actual, expected = actual[0], expected[0]
-    elif info.name in ("native_layer_norm", "native_group_norm"):  # As on CUDA, statistics may be float32.
-        actual = actual[0], *(statistic.to(expected[1].dtype) for statistic in actual[1:])
-    elif info.name in ("sort", "argsort") and not sample.kwargs.get("stable"):  # Ours always is.
-        names = dict(zip(("dim", "descending"), sample.args, strict=False))
-        expected = op(sample.input, **names | sample.kwargs | {"stable": True})
-    elif info.name == "topk":  # Among equal values, any may be chosen.
-        dim = sample.args[1] if len(sample.args) > 1 else sample.kwargs.get("dim", -1)
-        actual, expected = (actual[0], on_device[0][0].gather(dim, actual[1])), (expected[0],) * 2
-    is_pointwise = isinstance(info, UnaryUfuncInfo | BinaryUfuncInfo)
-    for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
-        assert_matches(ours, theirs, is_pointwise)
-    return [f"{call.op}: {call.reason}" for call in calls if call.variant is None]
+    return function
 
 
 def test_samples_match_the_cpu(info, dtype, count):
@@ -105,9 +64,14 @@ def test_samples_match_the_cpu(info, dtype, count):
     for index, sample in enumerate(samples):
         in_place = info.inplace_variant if index % 3 == 2 and not sample.broadcasts_input else None
         for each in [sample, sample.noncontiguous()][index % 2 if count else 0 :][: 1 if count else 2]:
+            options = {
+                "is_pointwise": isinstance(info, UnaryUfuncInfo | BinaryUfuncInfo),
+                "signs_zeros": False,
+            }
             try:
-                fallbacks = check_sample(info, each, in_place or info.op)
+                compare_with_cpu(
+                    comparable(info, in_place or info.op), each.input, *each.args, **options, **each.kwargs
+                )
             except Exception as fault:
                 fault.add_note(each.summary())
                 raise
-            assert [reason for reason in fallbacks if not KNOWN_GAPS.search(reason)] == []

@@ -27,6 +27,7 @@ _NAMES = {
         "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
         "are_transforms_active": "torch:_C._are_functorch_transforms_active",
         "below_autograd": "torch:_C._AutoDispatchBelowADInplaceOrView",
+        "convolution_format": "torch:_C._conv_determine_backend_memory_format",
         "decomposition_table": "torch._decomp:decomposition_table",
         "dispatch_keys": "torch:_C._dispatch_keys",
         "excluding_key": "torch:_C._SetExcludeDispatchKeyGuard",

@@ -28,7 +28,7 @@ def _compile_aten(module: torch.fx.GraphModule, example_inputs: Sequence[Any]) -
 
 
 def _partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-    """A checkpoint keeps what was drawn at random, because torch can draw it again only on its own devices."""
+    """A checkpoint keeps what was drawn at random: torch can draw it again only on its own devices."""
     for node in joint.graph.nodes:
         if "recompute" in node.meta and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             for kept in (node, *(user for user in node.users if user.target is operator.getitem)):

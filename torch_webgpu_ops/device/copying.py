@@ -39,10 +39,13 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
         if upload_into(target, source):
             return target
         source = upload(source.to(target.dtype))
-    if is_flagged(target) or is_flagged(source):
-        run_on_cpu(aten.copy_.default, (target, source), {}, "a view is conjugated or negated")
-    else:
+    if not (is_flagged(target) or is_flagged(source)):
         _copy_here(target, source)
+    elif target.is_complex() or source.is_complex():
+        run_on_cpu(aten.copy_.default, (target, source), {}, "a complex view is conjugated or negated")
+    else:
+        into, stored = (aten._neg_view(tensor) if tensor.is_neg() else tensor for tensor in (target, source))
+        _copy_here(into, stored if target.is_neg() == source.is_neg() else -stored)
     return target
 
 

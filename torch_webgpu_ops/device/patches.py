@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .. import torch_private
+from ..lowering.layouts import convolution_format
 from .storage import NAME, Storage, allocate, as_bytes
 from .transfer import upload
 
@@ -45,6 +46,8 @@ _PRIVATE: dict[str, Callable[..., Any]] = {
     "write_storage": lambda storage, *args: torch_private.write_storage(storage.cpu(), *args),
     "read_storage": _read_file,
     "swap_storage_bytes": _swap_bytes,
+    # The compiler would trace every convolution's result as contiguous.
+    "convolution_format": convolution_format,
     # Torch's formats numbers in float64, with an op for each question about them.
     "format_tensor": lambda tensor, indent: torch_private.format_tensor(tensor.detach().cpu(), indent),
 }

@@ -112,6 +112,8 @@ for _op, _formula in _COMPARISONS.items():
 
 
 def _subtract(out: torch.Tensor, a: Any, b: Any, alpha: float = 1) -> None:
+    if any(isinstance(value, bool) or getattr(value, "dtype", None) == torch.bool for value in (a, b)):
+        raise NoVariantError("it takes no bools")
     _arithmetic(lambda a, b: a - (b if alpha == 1 else b * alpha), False, out, a, b)
 
 

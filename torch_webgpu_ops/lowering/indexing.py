@@ -13,7 +13,7 @@ from ..ir.view import View
 from ..planner.late import as_numbers
 from .copies import held_by
 from .emit import assign, emit, operand
-from .table import aten, lowers
+from .table import SHAPE_RULES, aten, lowers
 from .tape import view_of
 
 Shape = tuple[int, ...]
@@ -203,3 +203,12 @@ def _index_fill(out: torch.Tensor, base: torch.Tensor, dim: int, index: torch.Te
     shape[dim] = index.numel()
     filler = operand(held_by(out.dtype, value), shape, out.dtype)
     _scatter(out, base, _whole_slices(len(shape), dim, index), tuple(shape), filler, adds=False, wraps=True)
+
+
+def _with_value_here(op: Any, *args: Any) -> Any:
+    """Torch's shape rule lets the value be a CPU tensor only for its own devices."""
+    return op(*args[:-1], torch.empty(args[-1].shape, dtype=args[-1].dtype, device="meta"))
+
+
+for _op in (aten.masked_fill.Tensor, aten.index_fill.int_Tensor, aten.index_fill_.int_Tensor):
+    SHAPE_RULES[_op] = functools.partial(_with_value_here, _op)

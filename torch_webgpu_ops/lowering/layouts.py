@@ -19,12 +19,14 @@ for _name in _ASKED_OF_THE_CPU.split():
 LAYOUTS[aten.pow.Scalar] = laid_out_as_on_cpu
 
 
-def _convolution(op: Any, out: torch.Tensor, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.Tensor:
+def convolution_format(x: torch.Tensor, weight: torch.Tensor, *_: Any) -> Any:
     """Channels lie last if they do in the input or in the weight."""
-    for memory_format in map(suggest_memory_format, args[:2]):
-        if memory_format != torch.contiguous_format:
-            return torch.empty_like(out, memory_format=memory_format)
-    return out
+    own, other = map(suggest_memory_format, (x, weight))
+    return other if own == torch.contiguous_format else own
+
+
+def _convolution(op: Any, out: torch.Tensor, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.Tensor:
+    return torch.empty_like(out, memory_format=convolution_format(*args))
 
 
 LAYOUTS[aten.convolution.default] = _convolution

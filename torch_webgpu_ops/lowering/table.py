@@ -11,7 +11,7 @@ from ..torch_private import OpOverload, OpOverloadPacket, has_kernel, has_kernel
 # It takes the op's results, with their shapes and no content, and then the op's arguments.
 Lowering = Callable[..., None]
 LOWERINGS: dict[OpOverload, Lowering] = {}
-# For our own ops: what lays out their results. Through the dispatcher, a `float` argument would be pinned.
+# What lays out an op's results in place of the dispatcher, which would pin a `float` argument of ours.
 SHAPE_RULES: dict[OpOverload, Callable[..., Any]] = {}
 # For ops whose shape rule lays a result out unlike the CPU: it takes the op, the results and the arguments.
 LAYOUTS: dict[OpOverload, Callable[..., Any]] = {}

@@ -58,6 +58,17 @@ def _attributes(root: Node) -> dict[str, Attribute]:
     return attributes
 
 
+def _refuse_text_as_number(root: Node, manifest: Manifest) -> None:
+    uniforms = (
+        b for v in manifest.variants for p in v.passes for b in p.bindings if isinstance(b, UniformBinding)
+    )
+    passed = {field.value.source.strip() for uniform in uniforms for field in uniform.fields}
+    for section, group in (("attributes", "attrs"), ("tunables", "tunables")):
+        for name, node in root.get(section, {}).items():
+            if f"{group}.{name}" in passed and isinstance(default := _default(node), str | dict):
+                node.fail(f"the default is {default!r}; expected a number, since a uniform takes it")
+
+
 def _requirements(node: Node) -> Requirements:
     node.only("features limits subgroupMatrixConfigs")
     configs = node.get("subgroupMatrixConfigs", [])
@@ -148,6 +159,7 @@ class _Loader:
             variants=tuple(sorted(variants, key=lambda variant: -variant.priority)),
             templates=self.templates,
         )
+        _refuse_text_as_number(root, manifest)
         return migrated(manifest)
 
     def _tensor(self, name: str, node: Node, names: Names) -> Tensor:

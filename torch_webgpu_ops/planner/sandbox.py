@@ -10,13 +10,13 @@ from jinja2 import BaseLoader, StrictUndefined, TemplateSyntaxError, Undefined, 
 from jinja2.environment import TemplateModule
 from jinja2.filters import FILTERS
 from jinja2.runtime import Context, LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import ImmutableSandboxedEnvironment, safe_range
 from jinja2.tests import TESTS
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from .document import unknown
-from .functions import power
+from .functions import power, whole
 from .late import hint, pinned
 from .limits import MAX_NESTING, charge, charged
 
@@ -51,6 +51,10 @@ def _paid_first(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*args, **kwargs)
 
     return metered
+
+
+def _range(*bounds: Any) -> range:
+    return safe_range(*map(whole, bounds))
 
 
 def _format(text: Any, *values: Any) -> str:
@@ -122,7 +126,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             optimized=False,
             auto_reload=False,
         )
-        self.globals = {name: self.globals[name] for name in ("range", "dict", "namespace")}
+        self.globals = {name: self.globals[name] for name in ("dict", "namespace")} | {"range": _range}
         self.filters = _FILTERS | {"charged": charged, "charge": charge}
         for name in ("integer", "float"):  # They would take a late number for neither.
             self.tests[name] = lambda value, test=TESTS[name]: test(hint(value))

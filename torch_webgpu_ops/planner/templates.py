@@ -1,6 +1,7 @@
 """Finds and renders the WGSL templates of one manifest."""
 
 import functools
+import re
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,9 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 DATA_ROOT = _PACKAGE if (_PACKAGE / "wgsl").is_dir() else _PACKAGE.parent
 TEMPLATE_NAMES = frozenset({"env", "source", "range", "dict", "namespace", "self"})
 _MAX_RENDERED = 512
+# Where WGSL takes only integers, a whole float counts as one. Elsewhere its spelling has a meaning.
+_INTEGERS_ONLY = re.compile(r"\d\.0[ui]\b|(?:@workgroup_size\([^)]{1,200}|array<(?:[^<>;]|<\w*>){1,200})")
+_NO_FRACTION = re.compile(r"(?<=\d)\.0(?!\d)")
 
 
 @dataclass(frozen=True)
@@ -125,7 +129,8 @@ class Templates:
 
     def _render(self, template: str, values: dict[str, Any]) -> str:
         try:
-            return self._sandbox.get_template(template).render(values)
+            text = self._sandbox.get_template(template).render(values)
+            return _INTEGERS_ONLY.sub(lambda place: _NO_FRACTION.sub("", place[0]), text)
         except EVALUATION_FAULTS as fault:
             frames = [f for f in traceback.extract_tb(fault.__traceback__) if f.filename in self._sources]
             where = f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else template

@@ -1,0 +1,126 @@
+"""Calls of the ATen ops that have kernels, collected from torch's own samples and their gradients."""
+
+import collections
+import contextlib
+import functools
+import itertools
+import random
+import warnings
+
+import torch
+from support import DEVICE_DTYPES, FLOATS, to_device
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from torch_webgpu_ops.lowering.stand_ins import STAND_INS
+from torch_webgpu_ops.lowering.table import LOWERINGS, aten, out_names, variants
+
+WITH_KERNELS = {op for op in LOWERINGS if op.namespace == "aten"} | set(STAND_INS)
+WITH_KERNELS |= {other for op in WITH_KERNELS for other in variants(op) if not out_names(other)}
+_LARGEST = 2000
+_SAME_ARGUMENTS = {
+    **dict.fromkeys(["lshift", "ilshift", "rshift", "irshift"], "bitwise_left_shift"),
+    **dict.fromkeys(["index_put_impl", "unsafe_index_put"], "index_put"),
+    **{"unsafe_index": "index", "clamp_max": "clamp_min", "lift_fresh_copy": "clone"},
+}
+
+
+class _Collector(TorchDispatchMode):
+    def __init__(self, calls):
+        super().__init__()
+        self.calls = calls
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        tensors = list(filter(torch.is_tensor, tree_leaves((args, kwargs))))
+        is_plain = all(t.layout == torch.strided and t.is_cpu and t.numel() <= _LARGEST for t in tensors)
+        if (
+            op in WITH_KERNELS
+            and is_plain
+            and not any(t.is_complex() or (t.itemsize == 8 and t.is_floating_point()) for t in tensors)
+        ):
+            names = [argument.name for argument in op._schema.arguments]
+            self.calls[op].append(to_device(dict(zip(names, args, strict=False)) | (kwargs or {}), "cpu"))
+        return op(*args, **kwargs or {})
+
+
+def _run(info, sample, rng):
+    function = info.inplace_variant if info.inplace_variant and rng.random() < 0.25 else info.op
+    # Without autograd, the ops that we keep whole arrive whole.
+    with torch.inference_mode(not sample.input.requires_grad if torch.is_tensor(sample.input) else False):
+        results = function(sample.input, *sample.args, **sample.kwargs)
+    for result in tree_leaves(results):
+        if getattr(result, "requires_grad", False):
+            result.backward(torch.randn_like(result), retain_graph=True)
+
+
+def _add_by_hand(calls):
+    with torch.inference_mode(), _Collector(calls):
+        for dtype, is_causal in itertools.product(FLOATS, (False, True)):
+            x, mask = torch.randn(2, 3, 5, 8, dtype=dtype), torch.randn(5, 5, dtype=dtype)
+            aten.scaled_dot_product_attention(x, x + 1, x * 2, None if is_causal else mask, 0.0, is_causal)
+            aten.norm.ScalarOpt_dtype(x, 2, dtype=dtype)
+            aten.norm.ScalarOpt_dim_dtype(x, 1, [1], True, dtype=dtype)
+            aten.sigmoid_backward(x, x.sigmoid())
+            aten.slice_scatter(x, x[:, 1:] * 2, 1, 1)
+            aten._upsample_nearest_exact1d(x[0], [11])
+            aten._native_batch_norm_legit_no_training(
+                x, None, None, mask[0, :3], mask[1, :3].abs(), 0.1, 1e-5
+            )
+
+
+def _family(op):
+    name = op.overloadpacket.__name__.strip("_")
+    return _SAME_ARGUMENTS.get(name, name)
+
+
+def _adapted(op, sibling, named):
+    """The sibling's arguments, with numbers for tensors or tensors for numbers where `op` takes those."""
+    adapted = {}
+    for own, theirs in itertools.zip_longest(op._schema.arguments, sibling._schema.arguments):
+        if own and theirs and theirs.name in named and own.kwarg_only == theirs.kwarg_only:
+            value = named[theirs.name]
+            if str(own.type) == "number" and torch.is_tensor(value):
+                value = value.flatten()[0].item() if value.numel() else 2
+            elif str(own.type) == "Tensor" and not torch.is_tensor(value):
+                value = torch.tensor(value) if isinstance(value, int | float) else None
+            adapted[own.name] = value
+        elif own and not own.has_default_value():
+            adapted[own.name] = None
+    with contextlib.suppress(RuntimeError, TypeError, IndexError):
+        call(op, to_device(adapted, "cpu"))
+        return adapted
+
+
+def call(op, named):
+    """`self` cannot be a keyword."""
+    count = len(
+        list(itertools.takewhile(lambda a: a.name in named and not a.kwarg_only, op._schema.arguments))
+    )
+    names = [argument.name for argument in op._schema.arguments]
+    return op(
+        *(named[name] for name in names[:count]),
+        **{name: named[name] for name in names[count:] if name in named},
+    )
+
+
+@functools.cache
+def collected(samples_each):
+    """For each op, its calls, as arguments by name."""
+    calls, rng = collections.defaultdict(list), random.Random(0)
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+        for info in op_db:
+            if info.name.startswith(("sparse", "fft", "special", "signal", "jiterator", "_refs", "masked.")):
+                continue
+            for dtype in (dtype for dtype in DEVICE_DTYPES if dtype in info.supported_dtypes("cpu")):
+                wants_gradient = dtype.is_floating_point and info.supports_autograd and rng.random() < 0.5
+                samples = list(itertools.islice(info.sample_inputs("cpu", dtype, wants_gradient), 30))
+                for sample in rng.sample(samples, min(samples_each, len(samples))):
+                    with contextlib.suppress(RuntimeError, TypeError), _Collector(calls):
+                        _run(info, sample, rng)
+    _add_by_hand(calls)
+    for op in sorted(WITH_KERNELS - set(calls), key=str):
+        siblings = [other for other in sorted(calls, key=str) if _family(other) == _family(op)]
+        adapted = (_adapted(op, other, named) for other in siblings for named in calls[other])
+        calls[op] = list(filter(None, adapted))
+    return calls

@@ -1,0 +1,117 @@
+"""Every op that has a kernel, on awkward arguments, does all that it does on the CPU and nothing else."""
+
+import random
+
+import pytest
+import torch
+from aten_calls import WITH_KERNELS, call, collected
+from parity import Mismatch, compare_with_cpu
+from support import to_device
+from twists import (
+    TWISTS,
+    edge_scalar,
+    overflowing_parts,
+    permuted,
+    same_twice,
+    small_spread,
+    special_values,
+    zero_tensor,
+)
+
+# Their other results are for their gradients, and are as on CUDA.
+WITH_STATISTICS = (
+    "native_layer_norm native_batch_norm native_batch_norm_legit_no_training log_sigmoid_forward".split()
+)
+# Which of two zeros these give depends on the CPU's vectors, or on torch's decomposition.
+ANY_ZERO = "maximum minimum clamp.Tensor clamp_min.Tensor clamp_max.Tensor softshrink lerp".split()
+# How far an infinity or a NaN spreads depends on the order of their arithmetic. docs/device.md lists them.
+FINITE_ONLY = """
+    scaled_dot_product_attention grid_sampler_2d grid_sampler_3d native_group_norm native_batch_norm
+    native_batch_norm_legit_no_training native_layer_norm_backward softmax_backward_data var_mean std_mean
+    nll_loss_backward multi_margin_loss multilabel_margin_loss_forward
+    upsample_linear1d upsample_bilinear2d upsample_trilinear3d
+""".split()
+LEFT_OUT = {
+    # Scattered sums are rounded after each term, as on the CPU, but in another order.
+    overflowing_parts: "scatter_add index_add index_put index_put_impl unsafe_index_put",
+    small_spread: "softmax_backward_data",  # Its terms cancel, on the CPU in another order.
+    # The CPU refuses these layouts, which its callers never give it.
+    permuted: "native_group_norm",
+    zero_tensor: "native_group_norm",
+    edge_scalar: "linalg_vector_norm norm xlogy",  # An order or a factor of 1e38 overflows on the way.
+}
+
+
+def name_of(op):
+    return op.overloadpacket.__name__.strip("_")
+
+
+def check(op, named, is_compiled=False):
+    name = name_of(op)
+
+    def function(named):
+        results = call(op, named)
+        if name == "topk":  # Among equal values, any may be chosen.
+            return results[0], named["self"].gather(named.get("dim", -1), results[1]) if named[
+                "self"
+            ].dim() else 0
+        return results[0] if name in WITH_STATISTICS else results
+
+    signs = not (name in ANY_ZERO or f"{name}.{op._overloadname}" in ANY_ZERO)
+    return compare_with_cpu(
+        function,
+        named,
+        is_pointwise=torch.Tag.pointwise in op.tags,
+        is_compiled=is_compiled,
+        signs_zeros=signs,
+    )
+
+
+def applies(twist, op):
+    if twist in (special_values, same_twice) and name_of(op) in FINITE_ONLY:
+        return False
+    return name_of(op) not in LEFT_OUT.get(twist, "").split()
+
+
+def cases(op, rounds, seed=0):
+    """Each twist that applies, on that many of the op's calls."""
+    rng, calls = random.Random(f"{op}{seed}"), collected(4)[op]
+    for twist in [twist for twist in TWISTS if applies(twist, op)] * rounds:
+        for named in rng.sample(calls, min(len(calls), 12)):
+            named = to_device(named, "cpu")
+            torch.manual_seed(rng.getrandbits(32))
+            if twist(op, named, rng):
+                yield twist.__name__, named
+                break
+
+
+@pytest.mark.parametrize("op", sorted(WITH_KERNELS, key=str), ids=lambda op: str(op).removeprefix("aten."))
+def test_an_op_does_as_on_the_cpu(op, request):
+    rounds, rng = request.config.getoption("--twists"), random.Random(str(op))
+    every = list(cases(op, rounds or 1))
+    assert every, "there is no call of it"
+    for twist, named in every if rounds else rng.sample(every, min(len(every), 3)):
+        for is_compiled in (False, True)[: 1 + (rng.random() < 0.05)]:
+            try:
+                check(op, named, is_compiled)
+            except Mismatch as fault:
+                fault.add_note(f"{twist}, {is_compiled=}: {named}")
+                raise
+
+
+@pytest.mark.parametrize(
+    ("ours", "difference"),
+    [
+        (lambda x: x * 1.001, "value"),
+        (lambda x: x.abs(), "value"),  # The sign of a zero.
+        (lambda x: x.half(), "dtype"),
+        (lambda x: x.t().contiguous().t(), "strides"),
+        (lambda x: x, "aliases"),
+        (lambda x: (x.clone(), x.add_(1))[0], "value of 1"),
+        (lambda x: x.view(3), "only the device raises"),
+    ],
+)
+def test_the_comparison_notices(ours, difference):
+    x = torch.tensor([[1.5, -0.0], [2.0, 3.0]])
+    with pytest.raises(Mismatch, match=difference):
+        compare_with_cpu(lambda x: x.clone() if x.is_cpu else ours(x), x, is_pointwise=True)
