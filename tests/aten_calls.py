@@ -88,20 +88,16 @@ def _adapted(op, sibling, named):
         elif own and not own.has_default_value():
             adapted[own.name] = None
     with contextlib.suppress(RuntimeError, TypeError, IndexError):
-        call(op, to_device(adapted, "cpu"))
+        args, kwargs = arguments_of(op, to_device(adapted, "cpu"))
+        op(*args, **kwargs)
         return adapted
 
 
-def call(op, named):
-    """`self` cannot be a keyword."""
-    count = len(
-        list(itertools.takewhile(lambda a: a.name in named and not a.kwarg_only, op._schema.arguments))
-    )
-    names = [argument.name for argument in op._schema.arguments]
-    return op(
-        *(named[name] for name in names[:count]),
-        **{name: named[name] for name in names[count:] if name in named},
-    )
+def arguments_of(op, named):
+    """Positional as far as they can be, since `self` cannot be a keyword."""
+    leading = itertools.takewhile(lambda own: own.name in named and not own.kwarg_only, op._schema.arguments)
+    names = [own.name for own in leading]
+    return [named[name] for name in names], {name: named[name] for name in named if name not in names}
 
 
 @functools.cache

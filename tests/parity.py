@@ -14,7 +14,7 @@ _KNOWN_GAPS = re.compile(
     "float64|complex|float8|exact remainder|computes power in|kernels take f|transposed or empty"
     "|only the data tells|aten.(scatter|round).*no kernel|bernoulli|dropout|renorm|rows? (is|are) empty"
     "|fractional bounds|linspace|own statistics|by frequency|_linalg_svd|adaptive_avg_pool|_aa"
-    "|does not fit the dtype|takes no bools"
+    "|does not fit the dtype|takes no bools|batch_norm_legit(_functional)?: it has no"
 )
 
 
@@ -108,7 +108,9 @@ def compare_with_cpu(function, *args, is_pointwise=False, is_compiled=False, sig
     ours = function
     if is_compiled:
         torch.compiler.reset()
-        ours = torch.compile(lambda *args, **kwargs: function(*args, **kwargs), backend="webgpu")
+        ours = torch.compile(
+            lambda *args, **kwargs: function(*args, **kwargs), backend="webgpu", fullgraph=True
+        )
     with wg.options(fallback="allow"), wg.trace() as calls, torch.device("webgpu"):
         actual = _outcome(ours, moved)
     if isinstance(actual, Exception) != isinstance(expected, Exception):

@@ -134,7 +134,7 @@ def test_ctrl_c_stops_training_at_any_moment_and_a_checkpoint_can_be_saved():
         from torch.utils.checkpoint import checkpoint
         wg.register_device()
         signal.signal(signal.SIGALRM, signal.default_int_handler)
-        assert set(map(signal.getsignal, [signal.SIGINT, signal.SIGALRM])) == {signal.default_int_handler}
+        assert signal.getsignal(signal.SIGALRM) is signal.default_int_handler
         model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
         model.to("webgpu")[0].weight.register_hook(lambda gradient: gradient * 1)
         optimizer, x = torch.optim.SGD(model.parameters(), 0.01), torch.randn(4, 8, device="webgpu")

@@ -73,7 +73,7 @@ def test_an_adamw_step_under_a_schedule_lowers_nothing_after_the_second(warm_up,
 
 
 def test_a_hundred_draws_are_one_submit():
-    wg.synchronize()
+    torch.webgpu.empty_cache()  # Or the pool may give idle buffers back meanwhile, and wait for that.
     before = current_gpu().stream.submits
     draws = [torch.rand(64, device="webgpu") for _ in range(100)]
     draws[-1].cpu()

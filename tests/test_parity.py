@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from aten_calls import WITH_KERNELS, call, collected
+from aten_calls import WITH_KERNELS, arguments_of, collected
 from parity import Mismatch, compare_with_cpu
 from support import to_device
 from twists import (
@@ -47,24 +47,17 @@ def name_of(op):
 
 
 def check(op, named, is_compiled=False):
-    name = name_of(op)
+    name, (args, kwargs), dim = name_of(op), arguments_of(op, named), named.get("dim", -1)
 
-    def function(named):
-        results = call(op, named)
+    def function(*args, **kwargs):
+        results = op(*args, **kwargs)
         if name == "topk":  # Among equal values, any may be chosen.
-            return results[0], named["self"].gather(named.get("dim", -1), results[1]) if named[
-                "self"
-            ].dim() else 0
+            return results[0], args[0].gather(dim, results[1])
         return results[0] if name in WITH_STATISTICS else results
 
-    signs = not (name in ANY_ZERO or f"{name}.{op._overloadname}" in ANY_ZERO)
-    return compare_with_cpu(
-        function,
-        named,
-        is_pointwise=torch.Tag.pointwise in op.tags,
-        is_compiled=is_compiled,
-        signs_zeros=signs,
-    )
+    options = {"is_pointwise": torch.Tag.pointwise in op.tags, "is_compiled": is_compiled}
+    options["signs_zeros"] = name not in ANY_ZERO and f"{name}.{op._overloadname}" not in ANY_ZERO
+    return compare_with_cpu(function, *args, **options, **kwargs)
 
 
 def applies(twist, op):
@@ -91,12 +84,14 @@ def test_an_op_does_as_on_the_cpu(op, request):
     every = list(cases(op, rounds or 1))
     assert every, "there is no call of it"
     for twist, named in every if rounds else rng.sample(every, min(len(every), 3)):
-        for is_compiled in (False, True)[: 1 + (rng.random() < 0.05)]:
-            try:
-                check(op, named, is_compiled)
-            except Mismatch as fault:
-                fault.add_note(f"{twist}, {is_compiled=}: {named}")
-                raise
+        try:
+            is_refused = check(op, named) is None
+            # Torch rewrites an in-place op for every compiler, and some refusals go with that.
+            if rng.random() < 0.1 and not (is_refused and op._schema.is_mutable):
+                check(op, named, is_compiled=True)
+        except Mismatch as fault:
+            fault.add_note(f"{twist}: {named}")
+            raise
 
 
 @pytest.mark.parametrize(

@@ -29,14 +29,14 @@ class _Mirror:
         end = max(
             start + span(tensor) * tensor.itemsize for start, tensor in zip(starts, tensors, strict=True)
         )
-        self._owner, self._first = tensors[0], min(starts) // _ALIGNMENT * _ALIGNMENT
-        self._data = read_bytes(self._owner, self._first, -(-(end - self._first) // _ALIGNMENT) * _ALIGNMENT)
+        self._owner, self.first = tensors[0], min(starts) // _ALIGNMENT * _ALIGNMENT
+        self.data = read_bytes(self._owner, self.first, -(-(end - self.first) // _ALIGNMENT) * _ALIGNMENT)
         self.copies = {}
         for start, tensor in zip(starts, tensors, strict=True):
             host = torch.empty(0, dtype=tensor.dtype, device="cpu")
             host.set_(
-                self._data.untyped_storage(),
-                (start - self._first) // tensor.itemsize,
+                self.data.untyped_storage(),
+                (start - self.first) // tensor.itemsize,
                 tensor.shape,
                 tensor.stride(),
             )
@@ -46,12 +46,12 @@ class _Mirror:
         """Its elements alone: another thread may have changed those around them meanwhile."""
         host = self.copies[id(tensor)]
         if is_block(host) and host.nbytes == tensor.untyped_storage().nbytes():
-            return write_bytes(self._owner, self._first, self._data)
+            return write_bytes(self._owner, self.first, self.data)
         with current_gpu().lock:
             fresh = _Mirror([tensor])
             once = tuple(slice(None if stride else 1) for stride in tensor.stride())
             fresh.copies[id(tensor)][once].copy_(host[once].detach())
-            write_bytes(tensor, fresh._first, fresh._data)
+            write_bytes(tensor, fresh.first, fresh.data)
 
 
 @functools.cache

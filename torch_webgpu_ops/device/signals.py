@@ -3,9 +3,9 @@
 Every handler is wrapped underneath the `signal` module, which goes on showing the program's own.
 """
 
-import _thread
 import importlib
 import threading
+from _thread import interrupt_main, start_new_thread
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +21,7 @@ class _Held:
 
     def __call__(self, number: Any, frame: Any) -> None:
         if threading.get_ident() in asking:  # Sent again from this thread, it would be handled at once.
-            _thread.start_new_thread(_thread.interrupt_main, (number,))
+            start_new_thread(interrupt_main, (number,))
         else:
             self.handler(number, frame)
 
