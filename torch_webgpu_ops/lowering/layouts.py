@@ -10,7 +10,7 @@ from .rehearsal import laid_out_as_on_cpu
 from .table import LAYOUTS, aten, overloads
 
 _ASKED_OF_THE_CPU = """
-    logaddexp logical_and logical_or logical_xor xlogy log_sigmoid_forward constant_pad_nd nll_loss2d_forward
+    logaddexp logical_and logical_or logical_xor xlogy log_sigmoid_forward constant_pad_nd roll nll_loss2d_forward
     native_batch_norm _native_batch_norm_legit_no_training
     hardtanh_backward mse_loss_backward _log_softmax_backward_data _softmax_backward_data
 """
@@ -26,6 +26,9 @@ def convolution_format(x: torch.Tensor, weight: torch.Tensor, *_: Any) -> Any:
 
 
 def _convolution(op: Any, out: torch.Tensor, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.Tensor:
+    if out.dim() == 3:  # It counts as an image of one row, whose input has been made contiguous.
+        memory_format = suggest_memory_format(args[1].unsqueeze(2))
+        return torch.empty_like(out.unsqueeze(2), memory_format=memory_format).squeeze(2)
     return torch.empty_like(out, memory_format=convolution_format(*args))
 
 
