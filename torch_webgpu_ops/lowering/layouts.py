@@ -10,8 +10,8 @@ from .rehearsal import laid_out_as_on_cpu
 from .table import LAYOUTS, aten, overloads
 
 _ASKED_OF_THE_CPU = """
-    logaddexp logical_and logical_or logical_xor xlogy log_sigmoid_forward constant_pad_nd roll nll_loss2d_forward
-    native_batch_norm _native_batch_norm_legit_no_training
+    logaddexp logical_and logical_or logical_xor xlogy log_sigmoid_forward nll_loss2d_forward
+    native_batch_norm _native_batch_norm_legit_no_training constant_pad_nd roll
     hardtanh_backward mse_loss_backward _log_softmax_backward_data _softmax_backward_data
 """
 for _name in _ASKED_OF_THE_CPU.split():
