@@ -122,6 +122,11 @@ def compare_with_cpu(function, *args, is_pointwise=False, is_compiled=False, sig
         call for call in calls if not call.variant and not _KNOWN_GAPS.search(f"{call.op}: {call.reason}")
     ]:
         raise Mismatch(f"it falls back: {fallbacks[0]}")
+    for ours, theirs in zip(actual[0], expected[0], strict=True):  # Some samples name CUDA.
+        if torch.is_tensor(theirs) and ours.device.type != (
+            "webgpu" if theirs.is_cpu else theirs.device.type
+        ):
+            raise Mismatch(f"a result is on {ours.device}")
     exact = _in_float64(function, arguments)
     for index, (ours, theirs) in enumerate(
         zip(actual[0] + actual[1], expected[0] + expected[1], strict=True)

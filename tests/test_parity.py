@@ -100,6 +100,7 @@ def test_an_op_does_as_on_the_cpu(op, request):
         (lambda x: x * 1.001, "value"),
         (lambda x: x.abs(), "value"),  # The sign of a zero.
         (lambda x: x.half(), "dtype"),
+        (lambda x: x.cpu(), "a result is on cpu"),
         (lambda x: x.t().contiguous().t(), "strides"),
         (lambda x: x, "aliases"),
         (lambda x: (x.clone(), x.add_(1))[0], "value of 1"),
