@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from torch_webgpu_ops.lowering.stand_ins import STAND_INS
-from torch_webgpu_ops.lowering.table import LOWERINGS, aten, out_names, variants
+from torch_webgpu_ops.lowering.table import LOWERINGS, aten, by_name, out_names, variants
 
 WITH_KERNELS = {op for op in LOWERINGS if op.namespace == "aten"} | set(STAND_INS)
 WITH_KERNELS |= {other for op in WITH_KERNELS for other in variants(op) if not out_names(other)}
@@ -39,8 +39,7 @@ class _Collector(TorchDispatchMode):
             and is_plain
             and not any(t.is_complex() or (t.itemsize == 8 and t.is_floating_point()) for t in tensors)
         ):
-            names = [argument.name for argument in op._schema.arguments]
-            self.calls[op].append(to_device(dict(zip(names, args, strict=False)) | (kwargs or {}), "cpu"))
+            self.calls[op].append(to_device(by_name(op, args, kwargs or {}), "cpu"))
         return op(*args, **kwargs or {})
 
 

@@ -1,6 +1,6 @@
 """PyTorch on any GPU, through WebGPU. Importing this registers `torch.ops.webgpu.*` and touches no GPU."""
 
-from . import torch_private as _torch_private
+from .device import register_device
 from .errors import NoVariantError, WebGPUError
 from .gpu import context as _context
 from .gpu.adapter import AdapterInfo as _AdapterInfo
@@ -28,12 +28,3 @@ __all__ = [
 def adapter_info() -> _AdapterInfo:
     """The adapter in use: `.name`, `.backend`, `.api`, `.is_software`, `.features` and `.limits`."""
     return _context.current_gpu().info
-
-
-def register_device() -> None:
-    """From here on "webgpu" is a torch device. Safe to call twice."""
-    _torch_private.require(_torch_private.DEVICE)
-    with _torch_private.needed_by(_torch_private.DEVICE):
-        from .device.registration import register
-
-    register()

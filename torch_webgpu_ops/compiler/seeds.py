@@ -6,8 +6,7 @@ from torch.fx import Graph, Node
 
 from ..device.storage import is_on_device
 from ..lowering.random import KEYED, draw_key
-from ..lowering.table import aten
-from ..torch_private import schema_of
+from ..lowering.table import aten, by_name
 
 _UNIFORM, _NORMAL, _WHOLE = (
     KEYED[op] for op in (aten.uniform_.default, aten.normal_.default, getattr(aten.random_, "from"))
@@ -42,8 +41,7 @@ def _keyed(graph: Graph, node: Node) -> Node:
         chosen.meta["val"] = node.meta["val"]
         return chosen
     (op, options), traced = _DRAWS[node.target], node.meta["val"]
-    names = (argument.name for argument in schema_of(node.target).arguments)
-    given = dict(zip(names, node.args, strict=False)) | node.kwargs
+    given = by_name(node.target, node.args, node.kwargs)
     where = {"dtype": traced.dtype, "device": traced.device}
     if "size" in given:
         empty = graph.call_function(aten.empty.memory_format, (given["size"],), where)

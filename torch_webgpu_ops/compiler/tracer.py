@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .. import torch_private
-from ..device.storage import NAME, buffer_of, is_on_device
+from ..device.storage import DEVICE, NAME, buffer_of, is_on_device
 from ..device.transfer import download, upload
 from ..errors import NoVariantError, WebGPUError
 from ..ir.graph import Graph
@@ -26,7 +26,6 @@ from ..runtime.tensors import torch_dtype, view_in
 from ..torch_private import TorchDispatchMode, make_wrapper, no_torch_function, schema_of, tree_leaves
 from .splice import Splicer
 
-_DEVICE = torch.device("privateuseone", 0)
 _READS = (aten.item, aten.is_nonzero, aten._local_scalar_dense, aten.equal, aten.nonzero, aten._assert_async)
 _READ_BACK = "its Python looks at a value that is on the GPU"
 
@@ -38,7 +37,7 @@ class Traced(torch.Tensor):
     def __new__(cls, place: View) -> Any:
         shape, strides = (list(map(for_torch, numbers)) for numbers in (place.shape, place.strides))
         dtype = torch_dtype(place.dtype)
-        tensor = make_wrapper(cls, shape, strides, for_torch(place.offset), dtype=dtype, device=_DEVICE)
+        tensor = make_wrapper(cls, shape, strides, for_torch(place.offset), dtype=dtype, device=DEVICE)
         tensor.place = place
         return tensor
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..errors import InvalidArgumentError
-from ..lowering.table import aten
+from ..lowering.table import aten, by_name
 from ..ops.autocast import RULES, autocast_kernel, in_float32, in_half, in_widest, is_cast, uncast
 from ..runtime.opaque import OpaqueWhenCalled
 from ..torch_private import has_kernel, has_kernel_for_key, schema_of
@@ -37,9 +37,9 @@ _IN_WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put sc
 
 def _to_float32(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     """It takes its input as it is, and gives float32 unless the caller names a dtype."""
-    names = [argument.name for argument in schema_of(op).arguments]
-    if is_cast(args[0], NAME) and (dict(zip(names, args, strict=False)) | kwargs).get("dtype") is None:
-        args, kwargs = args[: names.index("dtype")], kwargs | {"dtype": torch.float32}
+    if is_cast(args[0], NAME) and by_name(op, args, kwargs).get("dtype") is None:
+        place = [argument.name for argument in schema_of(op).arguments].index("dtype")
+        args, kwargs = args[:place], kwargs | {"dtype": torch.float32}
     return uncast(op, NAME, *args, **kwargs)
 
 

@@ -10,6 +10,7 @@ import torch
 from ..errors import NoVariantError
 from ..gpu.context import current_gpu
 from ..lowering.recorder import op_name
+from ..lowering.table import by_name
 from ..runtime.custom_ops import OPS
 from ..runtime.fallback import permit_fallback, refuse_if_forced, require_reference
 from ..runtime.settings import current_settings
@@ -62,9 +63,7 @@ def _written_names(op: OpOverload) -> list[str]:
 
 
 def written_tensors(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
-    named = {
-        argument.name: value for argument, value in zip(schema_of(op).arguments, args, strict=False)
-    } | dict(kwargs)
+    named = by_name(op, args, kwargs)
     return [
         value
         for value in tree_leaves([named.get(name) for name in _written_names(op)])

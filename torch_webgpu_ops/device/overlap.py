@@ -11,8 +11,9 @@ from ..lowering.table import aten
 from ..runtime.tensors import torch_dtype
 from ..torch_private import OpOverload
 
-_FILLS = (aten.fill_, aten.zero_, aten.masked_fill_, aten.index_fill_, aten.index_put_, aten._index_put_impl_)
-_SCATTERS = (*_FILLS[3:], aten.index_add_, aten.index_copy_, aten.scatter_, aten.scatter_add_)
+_INDEXED_FILLS = (aten.index_fill_, aten.index_put_, aten._index_put_impl_)
+_FILLS = (aten.fill_, aten.zero_, aten.masked_fill_, *_INDEXED_FILLS)
+_SCATTERS = (*_INDEXED_FILLS, aten.index_add_, aten.index_copy_, aten.scatter_, aten.scatter_add_)
 _READ_AS_A_NUMBER = (aten.masked_fill_, aten.index_fill_)  # Their last argument, which may so be an element.
 
 

@@ -12,7 +12,7 @@ from ..torch_private import cpu_kernel, new_storage, new_tensor
 
 NAME = "webgpu"
 Storage = Any  # A torch.UntypedStorage with the attribute `buffer`.
-_DEVICE = torch.device("privateuseone", 0)
+DEVICE = torch.device("privateuseone", 0)
 point = cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)  # At a storage, an offset and a shape.
 # Torch and its users tell storages apart by address. These are never reused, and no process maps them.
 _next_address = [1 << 62]
@@ -22,7 +22,7 @@ def storage_of(buffer: Buffer, nbytes: int) -> Storage:
     """The caller holds the GPU's lock."""
     address = _next_address[0]
     _next_address[0] += buffer.size
-    storage: Storage = new_storage(address, _DEVICE, nbytes)
+    storage: Storage = new_storage(address, DEVICE, nbytes)
     storage.buffer = buffer
     return storage
 
@@ -41,7 +41,7 @@ def tensor_on(storage: Any, dtype: torch.dtype, offset: int, *layout: Sequence[i
 
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
-    if storage.device == _DEVICE:
+    if storage.device == DEVICE:
         return tensor_on(storage, torch.uint8, 0, (storage.nbytes(),))
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
@@ -58,7 +58,7 @@ def require_ours(storage: Storage) -> Buffer:
 
 
 def is_on_device(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.device == _DEVICE
+    return isinstance(value, torch.Tensor) and value.device == DEVICE
 
 
 def names_another_device(kwargs: Mapping[str, Any]) -> bool:

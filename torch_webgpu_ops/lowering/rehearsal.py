@@ -10,6 +10,7 @@ import torch
 from ..errors import NoVariantError
 from ..planner.late import as_number, hint, traced
 from ..torch_private import OpOverload, schema_of, tree_leaves, tree_map
+from .table import by_name
 from .tape import view_of
 
 
@@ -23,10 +24,6 @@ def _miniature(value: Any) -> Any:
     return (
         torch.empty_permuted(stored, view.memory_order, dtype=value.dtype, device="cpu").zero_().expand(shape)
     )
-
-
-def _named(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    return {own.name: value for own, value in zip(schema_of(op).arguments, args, strict=False)} | dict(kwargs)
 
 
 def _holds(dtype: torch.dtype, number: Any) -> bool:
@@ -47,18 +44,18 @@ def _overflows(op: Any, name: str, number: Any) -> int:
 
 def require_scalars_to_fit(op: OpOverload, out: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     """Some ops refuse a number that their dtype cannot hold, and others wrap it or round it."""
-    named, results = _named(op, args, kwargs), tree_leaves(out)
-    if not args or not torch.is_tensor(args[0]) or "size" in named or op.namespace != "aten":
+    if not args or not torch.is_tensor(args[0]) or op.namespace != "aten":
         return
+    named, dtype = by_name(op, args, kwargs), tree_leaves(out)[0].dtype
+    if "size" in named:
+        return
+    if "device" in named:
+        named["device"] = None
     for own in schema_of(op).arguments:
         number = as_number(named.get(own.name))
         is_scalar = "number" in str(own.type) and number is not None and not isinstance(number, bool)
-        if is_scalar and not _holds(
-            args[0].dtype if results[0].dtype == torch.bool else results[0].dtype, number
-        ):
-            small = functools.partial(
-                op, **tree_map(_miniature, named | {"device": None} if "device" in named else named)
-            )
+        if is_scalar and not _holds(args[0].dtype if dtype == torch.bool else dtype, number):
+            small = functools.partial(op, **tree_map(_miniature, named))
             if _overflows(small, own.name, number):
                 raise NoVariantError(f"{own.name} does not fit the dtype")
 

@@ -1,7 +1,7 @@
 """Which function lowers which ATen op."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,11 @@ PRIVATE = torch.library.Library("webgpu_private", "DEF")  # Ops that stand in fo
 def is_composite(op: OpOverload) -> bool:
     """Whether torch defines it by other ops on every device, gradient included."""
     return bool(has_kernel_for_key(op.name(), torch.DispatchKey.CompositeImplicitAutograd))
+
+
+def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that a call gives, without the defaults."""
+    return {own.name: value for own, value in zip(schema_of(op).arguments, args, strict=False)} | dict(kwargs)
 
 
 def out_names(op: OpOverload) -> list[str]:

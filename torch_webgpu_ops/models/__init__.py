@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from .. import torch_private
+from ..device import register_device
 from ..errors import WebGPUError
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -16,12 +17,8 @@ def _prepare(function: str) -> None:
     for package in ("transformers", "gguf", "tqdm"):
         if importlib.util.find_spec(package) is None:
             raise WebGPUError(f"wg.{function} needs {package}; install torch-webgpu-ops[models]")
-    torch_private.require(torch_private.DEVICE)
     torch_private.require(torch_private.MODELS)
-    with torch_private.needed_by(torch_private.DEVICE):
-        from ..device.registration import register
-
-    register()
+    register_device()
 
 
 def optimize(model: Model, quantize: str | None = None) -> Model:

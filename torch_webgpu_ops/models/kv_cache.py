@@ -110,9 +110,8 @@ class Rooms:
         """Before each step."""
         if self._spare <= 0 and self._stock:
             layers = [self._layers[index] for index in self._stock]
-            if layers[
-                0
-            ].is_initialized:  # Or the kernel that moves rooms would compile in the middle of a text.
+            # Or the kernel that moves rooms would compile in the middle of a text.
+            if layers[0].is_initialized:
                 layers[0].key_room[:2].clone()
             for layer in layers:
                 if layer.spare < 1:

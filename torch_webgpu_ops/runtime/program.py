@@ -64,7 +64,7 @@ class Program:
         for index, launch in enumerate(launches):
             for window in launch.windows:
                 self.users.setdefault(window.tensor, []).append(index)
-        self.may_fault = any(window.tensor == -1 for window in windows)
+        self.may_fault = -1 in self.users
         sizes = tuple(graph.sizes[slot] for slot in made)
         nbytes = _sum([window.size for window in windows])
         placed = [_placed(result, made) for result in results]
