@@ -3,6 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 
+from torch_webgpu_ops.device import counted, draws
 from torch_webgpu_ops.lowering.random import KEYED
 from torch_webgpu_ops.lowering.stand_ins import STAND_INS
 from torch_webgpu_ops.lowering.table import LOWERINGS
@@ -12,11 +13,22 @@ MARKER = "<!-- The rest is written by scripts/op_coverage.py. -->\n"
 FAMILIES = {
     "copies": "Copy, cast and fill",
     "elementwise": "Elementwise",
+    "special": "Special functions",
     "indexing": "Gather and scatter",
+    "scatter_reduce": "Gather and scatter",
+    "selection": "Search and selection",
+    "counted": "Sized by the data: each reads back one count",
     "reductions": "Reductions",
+    "scans": "Reductions",
+    "distances": "Reductions",
     "sorting": "Sorting",
     "norms": "Norms",
     "products": "Products and sampling",
+    "experts": "Products and sampling",
+    "triangular": "Products and sampling",
+    "convolution": "Convolution, pooling and resizing",
+    "pooling": "Convolution, pooling and resizing",
+    "resampling": "Convolution, pooling and resizing",
     "stand_ins": "Kept whole",
     "random": "Random numbers",
     "decomposed": "Decomposed by torch, then fused",
@@ -24,15 +36,20 @@ FAMILIES = {
 
 
 def page() -> str:
-    names = defaultdict(set, stand_ins=set(STAND_INS), random=set(KEYED))
+    names = defaultdict(
+        set, stand_ins=set(STAND_INS), random={*KEYED, *draws.KERNELS}, counted=set(counted.KERNELS)
+    )
     for op, lowering in LOWERINGS.items():
         if op.namespace == "aten":
             names[getattr(lowering, "func", lowering).__module__.rpartition(".")[2]].add(op)
     rows = ["| Family | ATen ops |", "| --- | --- |"]
-    for module, ops in sorted(names.items(), key=lambda item: list(FAMILIES).index(item[0])):
+    families = {family: set() for family in FAMILIES.values()}
+    for module, ops in names.items():
+        families[FAMILIES[module]] |= ops
+    for family, ops in families.items():
         listed = sorted({op.overloadpacket.__name__ for op in ops})
         own = [name for name in listed if not (name.endswith("_") and name[:-1] in listed)]
-        rows.append(f"| {FAMILIES[module]} | {' '.join(f'`{name}`' for name in own)} |")
+        rows.append(f"| {family} | {' '.join(f'`{name}`' for name in own)} |")
     return PAGE.read_text(encoding="utf-8").partition(MARKER)[0] + MARKER + "\n" + "\n".join(rows) + "\n"
 
 

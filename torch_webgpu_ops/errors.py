@@ -39,7 +39,7 @@ FOREIGN_STORAGE = (
 )
 
 # What a kernel reports, by number.
-BAD_INDEX, ZERO_DIVISOR, BAD_VOCAB_SIZE, BAD_PROBABILITY = 1, 2, 3, 4
+BAD_INDEX, ZERO_DIVISOR, BAD_VOCAB_SIZE, BAD_PROBABILITY, BAD_COUNT, BAD_RANGE, BAD_CHANCE = range(1, 8)
 FAULTS: dict[int, tuple[type[WebGPUError], str]] = {
     BAD_INDEX: (BadIndexError, "index out of range"),
     ZERO_DIVISOR: (InvalidArgumentError, "ZeroDivisionError: integer division by zero"),
@@ -48,4 +48,10 @@ FAULTS: dict[int, tuple[type[WebGPUError], str]] = {
         InvalidArgumentError,
         "multinomial: a row has inf, nan, a negative value or only zeros",
     ),
+    BAD_COUNT: (
+        InvalidArgumentError,
+        "the repeats or the mask ask for another number of elements than there is",
+    ),
+    BAD_RANGE: (InvalidArgumentError, "histc: the range of the values is not finite"),
+    BAD_CHANCE: (InvalidArgumentError, "a probability is outside [0, 1]"),
 }

@@ -54,6 +54,7 @@ _NAMES = {
         "tree_leaves": "torch.utils._pytree:tree_leaves",
         "tree_map": "torch.utils._pytree:tree_map",
         "tree_map_only": "torch.utils._pytree:tree_map_only",
+        "without_modes": "torch.utils._python_dispatch:_disable_current_modes",
         "write_storage": "torch:UntypedStorage._write_file",
     },
     COMPILER: {

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from ..device.storage import is_on_device
 from ..torch_private import aot_autograd, default_partition, make_boxed_func, tree_leaves
 from .graph import CompiledGraph
+from .layout import VISIBLE_RESULTS, sees_strides
 
 
 @functools.cache
@@ -33,7 +34,10 @@ def _partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         if "recompute" in node.meta and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             for kept in (node, *(user for user in node.users if user.target is operator.getitem)):
                 kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    return default_partition(joint, *args, **kwargs)
+    forward, backward = default_partition(joint, *args, **kwargs)
+    if not any(map(sees_strides, backward.graph.nodes)):
+        forward.meta[VISIBLE_RESULTS] = kwargs["num_fwd_outputs"]
+    return forward, backward
 
 
 def compile_graph(

@@ -10,6 +10,7 @@ from torch.fx.node import map_arg
 
 from .capture import RESHAPES, Unrecordable
 from .hoist import host_work_first
+from .layout import VISIBLE_RESULTS, keep_channels_last
 from .seeds import key_random_ops
 from .segment import Segment
 
@@ -27,6 +28,7 @@ class CompiledGraph:
     def __init__(self, module: GraphModule) -> None:
         graph = copy.deepcopy(module.graph)
         key_random_ops(graph)
+        keep_channels_last(graph, module.meta.get(VISIBLE_RESULTS))
         self._arguments = graph.find_nodes(op="placeholder")
         self._constants = {
             node: operator.attrgetter(node.target)(module) for node in graph.find_nodes(op="get_attr")

@@ -7,6 +7,7 @@ from torch.fx import Graph, Node
 from ..device.storage import is_on_device
 from ..lowering.random import KEYED, draw_key
 from ..lowering.table import aten, by_name
+from ..torch_private import tree_leaves
 
 _UNIFORM, _NORMAL, _WHOLE = (
     KEYED[op] for op in (aten.uniform_.default, aten.normal_.default, getattr(aten.random_, "from"))
@@ -22,22 +23,34 @@ _DRAWS: dict[Any, tuple[Any, dict[str, Any]]] = {
         [aten.randint.default, aten.randint.low, aten.randint_like.default, aten.randint_like.low_dtype],
         (_WHOLE, _LIMITS),
     ),
+    aten.bernoulli.p: (KEYED[aten.bernoulli_.float], {"p": 0.5}),
+    aten.bernoulli.Tensor: (KEYED[aten.bernoulli_.Tensor], {"p": None}),
+    aten.bernoulli.default: (KEYED[aten.bernoulli_.Tensor], {"self": None}),
+    aten.exponential.default: (KEYED[aten.exponential_.default], {"lambd": 1.0}),
+    aten.cauchy.default: (KEYED[aten.cauchy_.default], {"median": 0.0, "sigma": 1.0}),
+    aten.geometric.default: (KEYED[aten.geometric_.default], {"p": None}),
+    aten.log_normal.default: (KEYED[aten.log_normal_.default], {"mean": 1.0, "std": 2.0}),
 }
+_WITH_OWN_RESULTS = (aten.multinomial.default, aten.native_dropout.default)
 
 
 def key_random_ops(graph: Graph) -> None:
     for node in list(graph.nodes):
-        is_draw = node.target in _DRAWS or node.target is aten.multinomial.default
-        if is_draw and is_on_device(node.meta.get("val")) and not node.kwargs.get("generator"):
+        is_draw = node.target in _DRAWS or node.target in _WITH_OWN_RESULTS
+        if (
+            is_draw
+            and is_on_device(tree_leaves(node.meta.get("val"))[0])
+            and not node.kwargs.get("generator")
+        ):
             with graph.inserting_before(node):
                 node.replace_all_uses_with(_keyed(graph, node))
             graph.erase_node(node)
 
 
 def _keyed(graph: Graph, node: Node) -> Node:
-    if node.target is aten.multinomial.default:
-        weights, *rest = node.args
-        chosen = graph.call_function(KEYED[node.target], (weights, graph.call_function(draw_key), *rest))
+    if node.target in _WITH_OWN_RESULTS:
+        first, *rest = node.args
+        chosen = graph.call_function(KEYED[node.target], (first, graph.call_function(draw_key), *rest))
         chosen.meta["val"] = node.meta["val"]
         return chosen
     (op, options), traced = _DRAWS[node.target], node.meta["val"]

@@ -18,7 +18,7 @@ from ..errors import NoVariantError, WebGPUError
 from ..ir.graph import Graph
 from ..ir.view import View
 from ..lowering.symbolic import for_torch
-from ..lowering.table import aten, is_composite
+from ..lowering.table import aten, is_composite, is_in_place
 from ..planner.late import as_number, pinned
 from ..planner.layout import BINDING_ALIGNMENT
 from ..runtime.signature import CpuNumber
@@ -138,7 +138,7 @@ class Tracer(TorchDispatchMode):
         results = self._splicer.add(
             op, self._for_graph(args), {k: self._for_graph(v) for k, v in kwargs.items()}
         )
-        return args[0] if schema_of(op).is_mutable else self.for_python(results)
+        return args[0] if is_in_place(op) else self.for_python(results)
 
     def _for_graph(self, value: Any) -> Any:
         if isinstance(value, list | tuple):

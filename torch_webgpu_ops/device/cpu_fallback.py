@@ -17,7 +17,7 @@ from ..runtime.settings import current_settings
 from ..runtime.tensors import is_block
 from ..torch_private import OpOverload, SchemaInfo, schema_of, tree_leaves, tree_map
 from .storage import NAME, is_on_device, names_another_device, span
-from .transfer import read_bytes, upload, with_flags_of, write_bytes
+from .transfer import recall_bytes, upload, with_flags_of, write_bytes
 
 _ALIGNMENT = 16  # Of the widest element. Buffers are larger than their storage by at least the rest of it.
 
@@ -31,7 +31,7 @@ class _Mirror:
             start + span(tensor) * tensor.itemsize for start, tensor in zip(starts, tensors, strict=True)
         )
         self._owner, self.first = tensors[0], min(starts) // _ALIGNMENT * _ALIGNMENT
-        self.data = read_bytes(self._owner, self.first, -(-(end - self.first) // _ALIGNMENT) * _ALIGNMENT)
+        self.data = recall_bytes(self._owner, self.first, -(-(end - self.first) // _ALIGNMENT) * _ALIGNMENT)
         self.copies = {}
         for start, tensor in zip(starts, tensors, strict=True):
             host = torch.empty(0, dtype=tensor.dtype, device="cpu")
@@ -113,9 +113,3 @@ def run_on_cpu(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], r
         return originals[id(value)] if id(value) in originals else upload(value)
 
     return tree_map(on_device, results)
-
-
-def histogram(values: torch.Tensor, *args: Any) -> torch.Tensor:
-    """Libraries count integers on every device but the CPU, which cannot."""
-    wide = values if values.is_floating_point() else values.double()
-    return torch.histc(wide.detach(), *args, out=wide.new_empty(0)).to(values.dtype)

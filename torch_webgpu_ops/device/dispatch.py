@@ -13,6 +13,7 @@ from ..runtime.custom_ops import Op
 from ..runtime.opaque import opaque
 from ..runtime.tensors import view_in
 from ..torch_private import OpOverload, general_kernel, is_forward_mode, schema_of, tree_leaves, tree_map_only
+from .counted import repeated_places, with_places_for_masks
 from .cpu_fallback import run_on_cpu
 from .eager import Kernel, eager_kernel
 from .overlap import check_overlap
@@ -23,7 +24,13 @@ _PLAIN_KEYS = functools.reduce(
     operator.or_,
     map(torch.DispatchKeySet, (torch.DispatchKey.PrivateUse1, torch.DispatchKey.AutogradPrivateUse1)),
 ).raw_repr()
-_TAKE_CPU_INDICES = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+_TAKE_CPU_INDICES = (
+    aten.index,
+    aten.index_put,
+    aten.index_put_,
+    aten._index_put_impl_,
+    aten._unsafe_index_put,
+)
 
 
 def _on_device(values: Any) -> Any:
@@ -33,7 +40,7 @@ def _on_device(values: Any) -> Any:
 
 
 def lowered(op: OpOverload) -> Kernel:
-    run = eager_kernel(op)
+    run = eager_kernel(op, with_places_for_masks if op.overloadpacket in _TAKE_CPU_INDICES else run_on_cpu)
 
     def indexing(tensor: torch.Tensor, *args: Any) -> Any:
         if not is_on_device(tensor):
@@ -49,9 +56,18 @@ def lowered(op: OpOverload) -> Kernel:
 
     if out_names(op):
         return _with_out(op)
+    if op is aten.repeat_interleave.Tensor:
+        return _with_signs_resolved(repeated_places(run))
+    if op is aten.linalg_solve_triangular.default:
+        return _with_signs_resolved(run)
     if any(argument.name == "device" for argument in schema_of(op).arguments):
         return factory
     return indexing if op.overloadpacket in _TAKE_CPU_INDICES else run
+
+
+def _with_signs_resolved(kernel: Kernel) -> Kernel:
+    """Torch resolves a negated view before most ops, but leaves it to these."""
+    return lambda *args, **kwargs: kernel(*tree_map_only(torch.Tensor, torch.resolve_neg, args), **kwargs)
 
 
 def _as_view(tensor: torch.Tensor) -> Any:
@@ -85,7 +101,9 @@ def random(op: OpOverload, keyed: OpOverload) -> Kernel:
     def kernel(out: torch.Tensor, *options: Any, generator: torch.Generator | None = None) -> Any:
         outcome = run(out, draw_key(generator), *options)
         if isinstance(outcome, str):
-            return run_on_cpu(op, (out, *options), {"generator": generator}, reason=outcome)
+            return run_on_cpu(
+                op, (out, *options), {"generator": generator} if generator else {}, reason=outcome
+            )
         return outcome
 
     return kernel

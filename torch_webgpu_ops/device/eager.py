@@ -12,11 +12,12 @@ from ..gpu.context import current_gpu
 from ..ir.graph import Graph
 from ..ir.view import View
 from ..lowering.recorder import record
+from ..lowering.table import is_in_place
 from ..runtime import executor
 from ..runtime.program_cache import find, make
 from ..runtime.settings import current_settings
 from ..runtime.signature import describe
-from ..torch_private import OpOverload, is_profiling, schema_of
+from ..torch_private import OpOverload, is_profiling
 from .cpu_fallback import run_on_cpu
 from .overlap import check_overlap
 from .results import new_results, single_result
@@ -26,15 +27,15 @@ Kernel = Callable[..., Any]
 
 def eager_kernel(op: OpOverload, fall_back: Kernel = run_on_cpu) -> Kernel:
     """`fall_back` takes the op, its arguments, its keywords, and why no kernel takes them."""
-    is_mutable = schema_of(op).is_mutable
+    writes_first = is_in_place(op)
 
     def lower(values: list[Any], names: list[str]) -> tuple[Graph, Sequence[Any]]:
         count = len(values) - len(names)
         args, kwargs = values[:count], dict(zip(names, values[count:], strict=True))
-        if is_mutable:
+        if writes_first:
             check_overlap(op, args[0], args[1:])
         graph, results = record(op, args, kwargs, current_settings().target(current_gpu().profile))
-        return graph, [] if is_mutable else [results] if isinstance(results, View) else results
+        return graph, [] if writes_first else [results] if isinstance(results, View) else results
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         gpu, settings = current_gpu(), current_settings()
@@ -49,7 +50,7 @@ def eager_kernel(op: OpOverload, fall_back: Kernel = run_on_cpu) -> Kernel:
         if isinstance(call, str):
             return fall_back(op, args, kwargs, call)
         with gpu.lock:
-            if is_mutable:
+            if writes_first:
                 result = args[0]
             elif len(call.results) == 1:
                 result = single_result(gpu, call, handles)

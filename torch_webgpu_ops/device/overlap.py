@@ -13,7 +13,16 @@ from ..torch_private import OpOverload
 
 _INDEXED_FILLS = (aten.index_fill_, aten.index_put_, aten._index_put_impl_)
 _FILLS = (aten.fill_, aten.zero_, aten.masked_fill_, *_INDEXED_FILLS)
-_SCATTERS = (*_INDEXED_FILLS, aten.index_add_, aten.index_copy_, aten.scatter_, aten.scatter_add_)
+_SCATTERS = (
+    aten.scatter_reduce_,
+    aten.index_reduce_,
+    aten.put_,
+    *_INDEXED_FILLS,
+    aten.index_add_,
+    aten.index_copy_,
+    aten.scatter_,
+    aten.scatter_add_,
+)
 _READ_AS_A_NUMBER = (aten.masked_fill_, aten.index_fill_)  # Their last argument, which may so be an element.
 
 

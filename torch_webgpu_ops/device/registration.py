@@ -1,6 +1,5 @@
 """Tells torch about the device, through its experimental hooks for back ends written in Python."""
 
-import functools
 import threading
 from typing import Any
 
@@ -14,9 +13,8 @@ from ..lowering.stand_ins import STAND_INS
 from ..lowering.table import LOWERINGS, aten, variants
 from ..runtime.custom_ops import Op, for_each_op
 from ..runtime.opaque import opaque
-from . import allocation, autocast, copying, dispatch, module, queries, rnn_cells, views
+from . import allocation, autocast, copying, counted, dispatch, draws, module, queries, rnn_cells, views
 from .backward import adapt_engine, start_engine
-from .cpu_fallback import histogram
 from .guard import Guard
 from .patches import apply_patches
 from .signals import hold_signals
@@ -24,8 +22,6 @@ from .storage import NAME, Storage, as_bytes
 from .transfer import upload
 
 _KEY, _AUTOGRAD_KEY = "PrivateUse1", "AutogradPrivateUse1"
-# Torch's own definitions of these only call a kernel that the device is to bring. The CPU has them whole.
-_ONLY_ON_THE_CPU = [aten.convolution_backward.default, aten._convolution.default]
 _libraries: dict[str, torch.library.Library] = {}  # A registration lasts as long as its library.
 _lock = threading.Lock()
 
@@ -65,12 +61,12 @@ def _register() -> None:
     kernels = {
         op: dispatch.lowered(op) for op in {*lowered, *(other for op in lowered for other in variants(op))}
     }
-    kernels |= {op: functools.partial(dispatch.without_kernel, op) for op in _ONLY_ON_THE_CPU}
     kernels |= {op: dispatch.random(op, keyed) for op, keyed in random.KEYED.items()}
     kernels |= allocation.KERNELS | copying.KERNELS | queries.KERNELS | views.KERNELS
+    kernels |= counted.KERNELS | draws.KERNELS
     for op, kernel in kernels.items():
         _implement(op, kernel)
-    for op, kernel in (queries.OVERRIDES | rnn_cells.KERNELS | {aten.histc.default: histogram}).items():
+    for op, kernel in (queries.OVERRIDES | rnn_cells.KERNELS).items():
         _implement(op, kernel)
         _implement(op, kernel, _AUTOGRAD_KEY)
     for op, in_parts in STAND_INS.items():

@@ -4,13 +4,14 @@ import ctypes
 import os
 import threading
 import warnings
+from weakref import WeakValueDictionary
 
 from ..errors import DeviceError, NoAdapterError
 from .adapter import Adapter, choose_adapter, list_adapters
 from .faults import Faults
 from .kernels import Kernels
 from .native import Native
-from .pool import Pool
+from .pool import Buffer, Pool
 from .spares import Spares
 from .staging import Staging
 from .stream import Stream
@@ -37,6 +38,7 @@ class Gpu:
         self.staging = Staging(self.native, self.stream)
         self.faults = Faults(self.native, self.staging)
         self.spares = Spares()
+        self.copied: WeakValueDictionary[int, Buffer] = WeakValueDictionary()  # By the id of the handle.
         idle_limit = _SOFTWARE_IDLE_LIMIT if self.info.is_software else _IDLE_LIMIT
         self.pool = Pool(self.native, self.info.limits["maxBufferSize"], idle_limit, self._free_dropped)
 

@@ -20,9 +20,10 @@ class Buffer:
     Work still queued on it is safe: the next borrower's work queues behind that.
     """
 
-    __slots__ = ("__weakref__", "handle", "size")
+    __slots__ = ("__weakref__", "handle", "host_copy", "size")
     handle: Handle
     size: int
+    host_copy: Any  # It counts only while the buffer is among the GPU's `copied`.
 
 
 class _Loan(weakref.ref[Buffer]):

@@ -44,6 +44,7 @@ class Write(Access):
     value: int
     scatter: tuple[int, ...]
     adds: bool
+    combines: str | None = None
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ class Encoding:
 
     def attributes(self) -> dict[str, Any]:
         """For a manifest that takes whole jobs. Users keep copies, so the names are a stored format."""
-        adding = {store.view.slot for store in self._stores if store.accumulates}
+        adding = {store.view.slot for store in self._stores if store.combines}
         scattered = {store.view.slot for store in self._stores if store.scatter}
         values = self._numbers("starts") | {
             "ends": list(itertools.accumulate(job.numel for job in self._jobs)),
@@ -128,7 +128,8 @@ class Encoding:
                 Write(
                     value=code[store.value].id,
                     scatter=tuple(code[node].id for node in store.scatter),
-                    adds=store.accumulates,
+                    adds=store.combines == "add",
+                    combines=store.combines,
                     **self._access(job, store.view),
                 )
                 for store in stores

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ..planner.functions import collapse
-from .node import Node, in_order, kind_of
+from .node import LOOPS, Node, in_order, kind_of
 from .view import View
 
 
@@ -15,16 +15,16 @@ class Store:
     view: View
     value: Node
     scatter: tuple[Node, ...] = ()  # How far an index moves the position, and whether it is in range.
-    accumulates: bool = False
+    combines: str | None = None  # The op that joins the value to what is there, if it does not replace it.
 
     @classmethod
     def of(
-        cls, view: View, value: Node, scatter: tuple[Node, ...] = (), accumulates: bool = False
+        cls, view: View, value: Node, scatter: tuple[Node, ...] = (), combines: str | None = None
     ) -> "Store":
         """The value is converted to the view's dtype."""
         stored = value.cast("bool") if view.dtype == "bool" else value.as_kind(kind_of(view.dtype))
-        is_rounded_anyway = stored.op == "narrow" and stored.detail == view.dtype and not accumulates
-        return cls(view, stored.args[0] if is_rounded_anyway else stored, scatter, accumulates)
+        is_rounded_anyway = stored.op == "narrow" and stored.detail == view.dtype and not combines
+        return cls(view, stored.args[0] if is_rounded_anyway else stored, scatter, combines)
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +83,7 @@ class Job:
     def fits_a_port(self) -> bool:
         """Whether it is one plain expression: it reports no fault, and has no loop."""
         is_plain = len(self.stores) == 1 and not self.row_axes and not self.stores[0].scatter
-        return is_plain and not any(node.op in ("checked", "quotient") for node in self.nodes)
+        return is_plain and not any(node.op in ("checked", *LOOPS) for node in self.nodes)
 
     def is_per_row(self, view: View) -> bool:
         return self.row_axes > 0 and self.row_length != 1 and not any(view.steps[self.outer_axes :])
@@ -95,7 +95,7 @@ class Job:
             args = tuple(new[arg] for arg in node.args)
             new[node] = change(node if args == node.args else Node(node.op, node.kind, args, node.detail))
         stores = (
-            Store(store.view, new[store.value], tuple(new[node] for node in store.scatter), store.accumulates)
+            Store(store.view, new[store.value], tuple(new[node] for node in store.scatter), store.combines)
             for store in self.stores
         )
         return Job(tuple(stores), self.row_axes)

@@ -14,7 +14,8 @@ _FLOAT_OPS = frozenset(
     abs divide power exp expm1 log log1p sqrt rsqrt sin cos tanh erf floor ceil trunc round is_nan
     """.split()
 )
-_INTEGER_OPS = frozenset(["and", "or", "xor", "quotient", "scramble", "shift_left", "shift_right"])
+LOOPS = ("quotient", "shifted_remainder")
+_INTEGER_OPS = frozenset(["and", "or", "xor", "scramble", "shift_left", "shift_right", "whole_part", *LOOPS])
 _TESTS = frozenset(["equal", "less", "less_equal", "is_nan"])
 _FULL_WIDTH = frozenset(["float32", "int32", "uint32", "int64"])
 
@@ -45,6 +46,9 @@ class Node:
     checked   its first argument, and the fault in `detail` is reported unless the second is true
     reduce    its first argument over the row, combined by the op in `detail`, starting from the second
     given     in a port: the value that the kernel stores
+    bits      the 32 bits of its argument, as another kind
+    whole_part         the quotient of two 32-bit integers that are not negative
+    shifted_remainder  its first argument times 2 to its second, modulo its third, which is under 2^24
     """
 
     op: str
@@ -58,8 +62,16 @@ class Node:
     __truediv__, __rtruediv__ = _binary("divide"), _binary("divide", reflected=True)
     __lt__, __gt__ = _binary("less"), _binary("less", reflected=True)
     __le__, __ge__ = _binary("less_equal"), _binary("less_equal", reflected=True)
+    __floordiv__ = _binary("whole_part")
     __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
     equals, at_least, at_most = _binary("equal"), _binary("maximum"), _binary("minimum")
+
+    @staticmethod
+    def of(value: float) -> "Node":
+        return constant(value, "f32" if isinstance(value, float) else "i32")
+
+    def bits_as(self, kind: str) -> "Node":
+        return Node("bits", kind, (self,))
 
     def __sub__(self, other: "Node | float") -> "Node":
         if self.kind == "f32" and isinstance(other, Node) and "constant" not in (self.op, other.op):

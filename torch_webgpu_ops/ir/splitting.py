@@ -72,6 +72,8 @@ def _halve_job(job: Job, limit: int) -> list[Job]:
     if widest * 64 < window(views).numel:  # A cut must matter, or halving would go on to single elements.
         return []
     if widest == view.reach:
+        if job.row_axes or len(job.stores) > 1 or sum(node.detail == view for node in job.loads) > 1:
+            return []  # The parts would have to be joined.
         half = view.reach // 2 + 1
         return [_within_reach(job, view, 0, half), _within_reach(job, view, half, view.reach + 1)]
     axis = spans.index(widest)

@@ -8,6 +8,7 @@ from typing import Any
 from ..planner.layout import DTYPES
 from ..planner.profile import DeviceProfile
 from .job import Job
+from .node import LOOPS
 from .view import FAULT_SLOT, NO_SLOT, View, window
 
 UPLOAD, DOWNLOAD = "<upload>", "<download>"  # Steps that copy their one input, and have no manifest.
@@ -100,8 +101,8 @@ class Step:
             and all(window_bytes(views) <= binding_limit(profile) for views in buffers)
             and sum(len(job.nodes) for job in jobs) <= _MAX_NODES
             and all(len(job.phases) <= MAX_PHASES for job in jobs)
-            # Long division is a loop, and within a row's it could pass Mesa 22's limit on iterations.
-            and not any(node.op == "quotient" for job in jobs if job.row_axes for node in job.nodes)
+            # A loop within a row's could pass Mesa 22's limit on iterations.
+            and not any(node.op in LOOPS for job in jobs if job.row_axes for node in job.nodes)
         )
 
     def _races(self) -> bool:

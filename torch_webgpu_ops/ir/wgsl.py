@@ -37,6 +37,15 @@ def _narrowed(value: str, dtype: str) -> str:
     }.get(dtype, f"({value} << {spare}u) >> {spare}u")
 
 
+def _shifted_remainder(name: str, value: str, shift: str, modulus: str) -> list[str]:
+    return [
+        f"var {name} = {value} % {modulus};",
+        f"for (var left = {shift}; left > 0u; left -= min(left, 8u)) {{",
+        f"  {name} = ({name} << min(left, 8u)) % {modulus};",
+        "}",
+    ]
+
+
 def _lines(lines: Sequence[str], depth: int = 1) -> str:
     return textwrap.indent("".join(f"{line}\n" for line in lines), "  " * depth)
 
@@ -64,6 +73,8 @@ class Printer(Record):
             return f"u32(({args[0]}) {_TESTS[op]} ({args[1]}))"
         if op in ("maximum", "minimum") and is_native_integer:
             return f"{op[:3]}({', '.join(args)})"
+        if op == "whole_part":
+            return f"{kind}(u32({args[0]}) / u32({args[1]}))"
         if op in ("floor", "ceil", "trunc", "round"):
             return f"{op}({args[0]})"
         if op in ("shift_left", "shift_right"):
@@ -107,6 +118,8 @@ class Printer(Record):
                 return f"bitcast<{it.kind}>({self.constants[it.word]})"
             case "convert":
                 return _converted(it.args[0], it.of, it.kind)
+            case "bits":
+                return f"bitcast<{it.kind}>({it.args[0]})"
             case "narrow":
                 return _narrowed(it.args[0], it.detail)
             case "select":
@@ -129,7 +142,10 @@ class Printer(Record):
                 if it.op == "checked":
                     report = f"store_{self._buffer(it)['name']}(0u, {it.detail}u);"
                     lines.append(f"if ({it.args[1]} == 0u) {{ {report} }}")
-                lines.append(f"let v{it.id} = {self.expression(it, lane)};")
+                if it.op == "shifted_remainder":
+                    lines += _shifted_remainder(f"v{it.id}", *it.args)
+                else:
+                    lines.append(f"let v{it.id} = {self.expression(it, lane)};")
             text += f"  {{\n{_lines(lines, 2)}{then(lane)}  }}\n"
         return text
 
@@ -162,10 +178,19 @@ class Printer(Record):
         for lane, value in enumerate(values):
             at = self._place(write, lane, *[f"scatter{n}[{lane}].x"] * bool(write.scatter))
             line = f"store_{buffer['name']}({at}, {value});"
-            if buffer["atomic"]:
+            if write.combines and not write.adds:
+                line = self._combined(write.combines, buffer, at, value)
+            elif buffer["atomic"]:
                 line = f"update_{buffer['name']}({at}, {value}, {str(write.adds).lower()});"
             lines.append(f"if (scatter{n}[{lane}].y != 0u) {{ {line} }}" if write.scatter else line)
         return lines
+
+    def _combined(self, op: str, buffer: Mapping[str, Any], at: str, value: str) -> str:
+        """For elements of one word each."""
+        word, kind = f"&{buffer['name']}[{at}]", buffer["value"]
+        joined = f"bitcast<u32>({self.operation(op, kind, [f'bitcast<{kind}>(old)', value])})"
+        swap = f"atomicCompareExchangeWeak({word}, old, {joined})"
+        return f"loop {{ let old = atomicLoad({word}); if ({swap}.exchanged) {{ break; }} }}"
 
     def port_load(self, block: Block, port: Mapping[str, Any], group: int, first: str, count: str) -> str:
         name, lanes, held = port["name"], port["lanes"], _lanes_type(port)

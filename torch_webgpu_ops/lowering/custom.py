@@ -8,7 +8,7 @@ import torch
 from ..errors import BAD_VOCAB_SIZE
 from ..ir.job import Job, Store
 from ..runtime.custom_ops import OPS, Op, as_returned, as_tuple, for_each_op
-from .emit import assign, kernel_arguments, operand
+from .emit import checked, kernel_arguments, operand
 from .table import SHAPE_RULES, lowers
 from .tape import ACTIVE, meta_tensor, view_of
 
@@ -19,13 +19,6 @@ def launch_op(
     """Fills new, contiguous tensors with the op's results. `job` does the same, and may be fused."""
     request, jobs = OPS[name].request(*args, **kwargs), (job,) if job and job.numel else ()
     request.add_to(ACTIVE.get().graph, *kernel_arguments(request.tensors, outs, request.attrs), jobs)
-
-
-def _checked_sizes(sizes: torch.Tensor) -> torch.Tensor:
-    """The host cannot look at them, so a kernel does."""
-    checked, size = torch.empty_like(sizes), operand(sizes, sizes.shape, sizes.dtype)
-    assign(checked, size.checked(size > 0, BAD_VOCAB_SIZE))
-    return checked
 
 
 def _lower_op(op: Op) -> None:
@@ -39,7 +32,7 @@ def _lower_op(op: Op) -> None:
         target, job = ACTIVE.get().graph.target, None
         target.require_variant(op.name)
         if op.name == "ngram_hash_mapping":
-            args = (*args[:2], _checked_sizes(args[2]), *args[3:])
+            args = (*args[:2], checked(args[2], args[2] > 0, BAD_VOCAB_SIZE), *args[3:])
         elif op.name == "add" and out.dtype != torch.bool and target.variant is None:
             a, b = (operand(tensor, out.shape, out.dtype) for tensor in args)
             job = Job((Store.of(view_of(out), a + b),))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..errors import NoVariantError
+from ..errors import BAD_CHANCE, NoVariantError
 from ..torch_private import (
     OpOverload,
     below_autograd,
@@ -15,22 +15,30 @@ from ..torch_private import (
     python_kernels,
     tree_leaves,
 )
+from . import resampling  # noqa: F401  # What it lowers must not be taken apart.
+from .emit import checked
 from .table import LOWERINGS, aten, is_composite, lowers, overloads
 
+_MEAN = 1  # Among the reductions of a loss.
 _NAMES = """
     celu elu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid_forward mish softplus
     softshrink threshold _prelu_kernel
 
     isinf isneginf isposinf lerp logaddexp logit nan_to_num sgn xlogy
+    heaviside logaddexp2 mvlgamma special_entr special_xlog1py
 
-    diag_embed eye roll stack unfold_copy
+    diag_embed eye roll stack unfold_copy channel_shuffle col2im im2col pixel_shuffle pixel_unshuffle
+    linalg_cross renorm tril_indices triu_indices
 
     aminmax count_nonzero linalg_vector_norm logsumexp mse_loss nansum native_group_norm nll_loss_forward
-    nll_loss2d_forward
+    nll_loss2d_forward huber_loss smooth_l1_loss
 
     elu_backward gelu_backward hardtanh_backward leaky_relu_backward mse_loss_backward
     native_layer_norm_backward nll_loss_backward select_backward sigmoid_backward silu_backward
     slice_backward tanh_backward threshold_backward _log_softmax_backward_data _softmax_backward_data
+    binary_cross_entropy_backward glu_backward hardsigmoid_backward hardswish_backward huber_loss_backward
+    log_sigmoid_backward logit_backward mish_backward native_dropout_backward native_group_norm_backward
+    nll_loss2d_backward softplus_backward unfold_backward _prelu_kernel_backward
 """
 
 
@@ -44,6 +52,26 @@ for _name in _NAMES.split():
     for _op in overloads(getattr(aten, _name)):
         if _op in decomposition_table:
             lowers(_op)(functools.partial(_through, decomposition_table[_op]))
+
+
+def _as_chances(x: torch.Tensor) -> torch.Tensor:
+    return checked(x, (x >= 0) & (x <= 1), BAD_CHANCE)
+
+
+@lowers(aten.binary_cross_entropy)
+def _binary_cross_entropy(out: torch.Tensor, x: torch.Tensor, target: torch.Tensor, *options: Any) -> None:
+    decomposition = decomposition_table[aten.binary_cross_entropy.default]
+    _through(decomposition, out, _as_chances(x), _as_chances(target), *options)
+
+
+@lowers(aten.smooth_l1_loss_backward)
+def _smooth_l1_gradient(
+    out: torch.Tensor, grad: torch.Tensor, x: torch.Tensor, target: torch.Tensor, reduction: int, beta: float
+) -> None:
+    """Torch's decomposition would hide a NaN."""
+    gap = x.float() - target
+    slope = torch.where(gap <= -beta, -1, torch.where(gap >= beta, 1, gap / beta))
+    out.copy_(slope * grad / (x.numel() if reduction == _MEAN else 1))
 
 
 def _taken_apart_when_compiled() -> Iterator[Any]:
@@ -83,9 +111,3 @@ for _op in _taken_apart_when_compiled():
             functools.partial(_through if "nearest" in _op.name() else _on_floats, decomposition_table[_op])
         )
         GRADIENTS[_op] = functools.partial(_differentiable, _op)
-
-
-@lowers(aten.norm)
-def _norm(out: torch.Tensor, x: torch.Tensor, order: Any = 2, dim: Any = (), *_: Any, **options: Any) -> None:
-    norm = torch.linalg.vector_norm(x, 2 if order is None else order, dim or None, dtype=out.dtype)
-    out.copy_(norm.view(out.shape))

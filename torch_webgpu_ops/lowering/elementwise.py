@@ -44,6 +44,9 @@ _ON_NUMBERS: dict[Any, Formula] = {
     aten.floor_divide: lambda a, b: formulas.divide(a, b, "floor"),
     aten.remainder: formulas.remainder,
     aten.fmod: lambda a, b: formulas.remainder(a, b, floors=False),
+    aten.round.decimals: formulas.rounded,
+    aten.frac: lambda x: x - apply("trunc", x),
+    aten.copysign: formulas.copy_sign,
     aten.neg: lambda x: -x,
     aten.abs: formulas.absolute,
     aten.reciprocal: lambda x: 1 / x,
@@ -66,6 +69,8 @@ _ON_ANY: dict[Any, Formula] = {
     aten.sign: formulas.sign,
     aten.maximum: Node.at_least,
     aten.minimum: Node.at_most,
+    aten.fmax: lambda a, b: formulas.is_nan(a).choose(b, formulas.is_nan(b).choose(a, a.at_least(b))),
+    aten.fmin: lambda a, b: formulas.is_nan(a).choose(b, formulas.is_nan(b).choose(a, a.at_most(b))),
     aten.clamp_min: Node.at_least,
     aten.clamp_max: Node.at_most,
     aten.bitwise_and: _named("and"),
@@ -85,6 +90,7 @@ _COMPARISONS: dict[Any, Formula] = {
     aten.gt: lambda a, b: a > b,
     aten.ge: lambda a, b: a >= b,
     aten.isnan: formulas.is_nan,
+    aten.signbit: formulas.sign_bit,
 }
 
 
@@ -105,8 +111,13 @@ def _comparison(formula: Formula, out: torch.Tensor, *args: Any) -> None:
     assign(out, formula(*(operand(value, out.shape, dtype) for value in args)))
 
 
-for _op, _formula in (_ON_NUMBERS | _ON_ANY).items():
-    lowers(_op)(functools.partial(_arithmetic, _formula, _op in _ON_ANY))
+def lower_formulas(table: dict[Any, Formula], takes_bools: bool = False) -> None:
+    for op, formula in table.items():
+        lowers(op)(functools.partial(_arithmetic, formula, takes_bools))
+
+
+lower_formulas(_ON_NUMBERS)
+lower_formulas(_ON_ANY, takes_bools=True)
 for _op, _formula in _COMPARISONS.items():
     lowers(_op)(functools.partial(_comparison, _formula))
 
@@ -207,3 +218,13 @@ def _triangle(is_lower: bool, out: torch.Tensor, x: torch.Tensor, diagonal: int 
 
 lowers(aten.tril)(functools.partial(_triangle, True))
 lowers(aten.triu)(functools.partial(_triangle, False))
+
+
+@lowers(aten.frexp.Tensor)
+def _frexp(out: Any, x: torch.Tensor) -> None:
+    value = operand(x, x.shape, x.dtype)
+    bits = value.bits_as("i32")
+    exponent = (bits & 0x7F800000) // 2**23
+    is_normal = (exponent > 0) & (exponent < 255)
+    assign(out[0], is_normal.choose(((bits & ~0x7F800000) | 0x3F000000).bits_as("f32"), value))
+    assign(out[1], is_normal.choose(exponent - 126, 0))

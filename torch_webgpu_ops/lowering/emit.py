@@ -37,6 +37,14 @@ def assign(out: torch.Tensor, value: Node) -> None:
     emit(Job((Store.of(view_of(out), value),)))
 
 
+def checked(values: torch.Tensor, is_valid: torch.Tensor, fault: int) -> torch.Tensor:
+    """A copy, whose kernel reports the fault unless all are valid. The host cannot look at them."""
+    copy = torch.empty_like(values)
+    value, test = (operand(tensor, values.shape, tensor.dtype) for tensor in (values, is_valid))
+    assign(copy, value.checked(test, fault))
+    return copy
+
+
 def emit(job: Job) -> None:
     tape = ACTIVE.get()
     for view in job.views if job.numel else ():

@@ -14,6 +14,14 @@ def sign(x: Node) -> Node:
     return (x > 0).as_kind(x.kind) - (x < 0).as_kind(x.kind)
 
 
+def sign_bit(x: Node) -> Node:
+    return (x.bits_as("i32") if x.kind == "f32" else x) < 0
+
+
+def copy_sign(size: Node, signed: Node) -> Node:
+    return ((size.bits_as("u32") & 0x7FFFFFFF) | (signed.bits_as("u32") & 0x80000000)).bits_as("f32")
+
+
 def is_nan(x: Node) -> Node:
     return apply("is_nan", x) if x.kind == "f32" else constant(0, "u32")
 
@@ -53,8 +61,6 @@ def power(x: Node, exponent: float) -> Node:
 
 def _divide_integers(a: Node, b: Node, floors: bool) -> tuple[Node, Node]:
     """The quotient and the remainder."""
-    if a.kind == "f32":
-        raise NoVariantError("WGSL has no exact remainder of floats")
     a, b = a.as_kind("i64"), b.as_kind("i64")
     quotient = apply("quotient", a, b.checked(b.cast("bool"), ZERO_DIVISOR))
     rest = a - quotient * b
@@ -64,14 +70,44 @@ def _divide_integers(a: Node, b: Node, floors: bool) -> tuple[Node, Node]:
     return is_over.choose(quotient - 1, quotient), is_over.choose(rest + b, rest)
 
 
+def _float_remainder(a: Node, b: Node) -> Node:
+    """WGSL's own is not exact, so it is taken of the mantissas, as integers."""
+    bits = [absolute(x).bits_as("u32") for x in (a, b)]
+    exponents = [own // 2**23 for own in bits]
+    mantissas = [(own & (2**23 - 1)) | 2**23 for own in bits]
+    shift = exponents[0] - exponents[1].at_most(exponents[0])
+    rest = apply("shifted_remainder", mantissas[0], shift, mantissas[1]).as_kind("f32") * 2.0**-23
+    # A compiler must not multiply the two factors first, which could underflow.
+    size = rest.at_least(0) * (bits[1] & 0x7F800000).bits_as("f32")
+    has_none = ~((absolute(a) < math.inf) & (absolute(b) > 0))
+    return has_none.choose(math.nan, (bits[0] < bits[1]).choose(a, copy_sign(size, a)))
+
+
+def _is_over(rest: Node, divisor: Node) -> Node:
+    return rest.cast("bool") & ((rest < 0) ^ (divisor < 0))
+
+
+def rounded(x: Node, decimals: int = 0) -> Node:
+    scale = 10.0 ** abs(decimals)
+    return apply("round", x / scale) * scale if decimals < 0 else apply("round", x * scale) / scale
+
+
 def divide(a: Node, b: Node, rounding_mode: str | None = None) -> Node:
     if rounding_mode is None:
         return a / b
-    return _divide_integers(a, b, floors=rounding_mode == "floor")[0]
+    if a.kind != "f32":
+        return _divide_integers(a, b, floors=rounding_mode == "floor")[0]
+    rest = _float_remainder(a, b)
+    quotient = (a - rest) / b
+    whole = apply("round", _is_over(rest, b).choose(quotient - 1, quotient))
+    return b.equals(0).choose(a / b, whole.equals(0).choose(copy_sign(whole, a / b), whole))
 
 
 def remainder(a: Node, b: Node, floors: bool = True) -> Node:
-    return _divide_integers(a, b, floors)[1]
+    if a.kind != "f32":
+        return _divide_integers(a, b, floors)[1]
+    rest = _float_remainder(a, b)
+    return _is_over(rest, b).choose(rest + b, rest) if floors else rest
 
 
 def shift(x: Node, amount: Node, bits: int, is_left: bool) -> Node:

@@ -52,13 +52,13 @@ def _scatter(
     axes: Axes,
     shape: Shape,
     value: Node,
-    adds: bool,
+    combines: str | None,
     wraps: bool = False,
 ) -> None:
     if out is not base:
         out.copy_(base)
     view, moved, is_valid = _indexed(torch.atleast_1d(out), axes, shape, wraps)
-    emit(Job((Store.of(view, value, (moved, is_valid), adds),)))
+    emit(Job((Store.of(view, value, (moved, is_valid), combines),)))
 
 
 def _along(rank: int, dim: int, index: torch.Tensor) -> Axes:
@@ -151,11 +151,13 @@ def _index_put(
     axes, shape = _advanced(base, indices)
     while values.dim() > len(shape) and values.shape[0] == 1:
         values = values[0]
-    _scatter(out, base, axes, shape, operand(values, shape, out.dtype), accumulate, wraps=True)
+    _scatter(
+        out, base, axes, shape, operand(values, shape, out.dtype), "add" if accumulate else None, wraps=True
+    )
 
 
-def _scatter_along(
-    adds: bool, out: torch.Tensor, base: torch.Tensor, dim: int, index: torch.Tensor, source: Any
+def scatter_along(
+    combines: str | None, out: torch.Tensor, base: torch.Tensor, dim: int, index: torch.Tensor, source: Any
 ) -> None:
     _require_dtype(source, out)
     if not index.numel():
@@ -165,13 +167,13 @@ def _scatter_along(
     if isinstance(source, torch.Tensor):
         source = torch.atleast_1d(source)[tuple(map(slice, index.shape))]
     value = operand(held_by(out.dtype, source), index.shape, out.dtype)
-    _scatter(out, base, _along(index.dim(), dim, index), tuple(index.shape), value, adds)
+    _scatter(out, base, _along(index.dim(), dim, index), tuple(index.shape), value, combines)
 
 
 lowers(aten.scatter.src, aten.scatter.value, aten.scatter_.src, aten.scatter_.value)(
-    functools.partial(_scatter_along, False)
+    functools.partial(scatter_along, None)
 )
-lowers(aten.scatter_add, aten.scatter_add_)(functools.partial(_scatter_along, True))
+lowers(aten.scatter_add, aten.scatter_add_)(functools.partial(scatter_along, "add"))
 
 
 def _scatter_slices(
@@ -190,7 +192,7 @@ def _scatter_slices(
         raise NoVariantError("the source does not match the indices")
     value = operand(source, shape, out.dtype)
     value = value if alpha == 1 else (value * alpha).cast(view_of(out).dtype)
-    _scatter(out, base, _whole_slices(len(shape), dim, index), tuple(shape), value, adds)
+    _scatter(out, base, _whole_slices(len(shape), dim, index), tuple(shape), value, "add" if adds else None)
 
 
 lowers(aten.index_copy, aten.index_copy_)(functools.partial(_scatter_slices, False))
@@ -202,13 +204,34 @@ def _index_fill(out: torch.Tensor, base: torch.Tensor, dim: int, index: torch.Te
     shape = list(base.shape or (1,))
     shape[dim] = index.numel()
     filler = operand(held_by(out.dtype, value), shape, out.dtype)
-    _scatter(out, base, _whole_slices(len(shape), dim, index), tuple(shape), filler, adds=False, wraps=True)
+    _scatter(
+        out, base, _whole_slices(len(shape), dim, index), tuple(shape), filler, combines=None, wraps=True
+    )
+
+
+@lowers(aten.take)
+def _take(out: torch.Tensor, source: torch.Tensor, index: torch.Tensor) -> None:
+    _gather(out, source.reshape(-1), [index], wraps=True)
+
+
+@lowers(aten.put, aten.put_)
+def _put(
+    out: torch.Tensor, base: torch.Tensor, index: torch.Tensor, source: Any, accumulate: bool = False
+) -> None:
+    if index.numel() != source.numel() or index.dtype != torch.int64:
+        raise NoVariantError("the source does not match the indices")
+    out.copy_(base.reshape(-1).index_put([index.reshape(-1)], source.reshape(-1), accumulate).view(out.shape))
 
 
 def _with_value_here(op: Any, *args: Any) -> Any:
     """Torch's shape rule lets the value be a CPU tensor only for its own devices."""
-    return op(*args[:-1], torch.empty(args[-1].shape, dtype=args[-1].dtype, device="meta"))
+    return op(*args[:-1], args[-1] if args[-1].is_meta else torch.empty_like(args[-1], device="meta"))
 
 
-for _op in (aten.masked_fill.Tensor, aten.index_fill.int_Tensor, aten.index_fill_.int_Tensor):
+for _op in (
+    aten.masked_fill.Tensor,
+    aten.index_fill.int_Tensor,
+    aten.index_fill_.int_Tensor,
+    aten.copysign.Tensor,
+):
     SHAPE_RULES[_op] = functools.partial(_with_value_here, _op)

@@ -1,4 +1,4 @@
-"""Layer norm, RMS norm, and batch norm with stored statistics."""
+"""Layer norm, RMS norm, and batch norm."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from ..errors import NoVariantError
-from ..ir.node import apply
+from ..ir.node import Node, apply
 from .emit import assign, operand
-from .rows import Rows
+from .rows import Rows, over_row
 from .stand_ins import FLOATS, STAND_INS, define, is_transformed
 from .table import aten, lowers
 
@@ -69,19 +69,53 @@ def _rms_norm(
     rows.emit(rows.each_element(out, result if weight is None else result * rows.load(weight, torch.float32)))
 
 
-@lowers(aten._native_batch_norm_legit_no_training)
-def _stored_batch_norm(out: Sequence[torch.Tensor], x: torch.Tensor, *args: Any) -> None:
-    _batch_norm(out, x, *args[:4], False, *args[4:])
+def _by_channel(x: torch.Tensor, values: torch.Tensor | None, default: float) -> Any:
+    return default if values is None else values.view(-1, *[1] * (x.dim() - 2))
 
 
-@lowers(aten.native_batch_norm)
+def _channel_rows(x: torch.Tensor) -> Rows:
+    if x.dim() < 2 or not x.numel() or not x.is_floating_point():
+        raise NoVariantError("the rows are empty, or the tensor has no channels of floats")
+    return Rows(x, [0, *range(2, x.dim())])
+
+
+def _per_channel(rows: Rows, x: torch.Tensor, values: torch.Tensor | None, default: float = 0.0) -> Node:
+    return Node.of(default) if values is None else rows.load(_by_channel(x, values, default), torch.float32)
+
+
+def _with_own_statistics(
+    out: Sequence[torch.Tensor],
+    x: torch.Tensor,
+    weight: Any,
+    bias: Any,
+    *running: Any,
+    momentum: float,
+    eps: float,
+) -> None:
+    rows = _channel_rows(x)
+    mean, distance, squares = rows.centred(rows.load(x))
+    scale = apply("rsqrt", squares / rows.length + eps)
+    result = distance * scale * _per_channel(rows, x, weight, 1.0) + _per_channel(rows, x, bias)
+    statistics = [x.new_empty(x.shape[1], dtype=torch.float32) for _ in running]
+    by_row = zip((*out[1:3], *statistics), (mean, scale, mean, squares / (rows.length - 1)), strict=False)
+    rows.emit(rows.each_element(out[0], result), *(rows.each_row(*pair) for pair in by_row))
+    for kept, own in zip(running, statistics, strict=True):
+        if kept is not None:
+            kept.copy_(own * momentum + kept.float() * (1 - momentum))
+
+
+@lowers(aten.native_batch_norm, aten._native_batch_norm_legit.default)
 def _batch_norm(out: Sequence[torch.Tensor], x: torch.Tensor, *args: Any) -> None:
-    *by_channel, is_training, _, eps = args
-    if is_training or by_channel[2] is None:
-        raise NoVariantError("it takes the batch's own statistics")
+    *by_channel, is_training, momentum, eps = args
+    if any(own is not None and own.shape != x.shape[1:2] for own in by_channel):
+        raise NoVariantError("the channels do not match")
+    if is_training:
+        return _with_own_statistics(out, x, *by_channel, momentum=momentum, eps=eps)
+    if by_channel[2] is None or by_channel[3] is None:
+        raise NoVariantError("there are no statistics")
     weight, bias, mean, variance = (
-        operand(default if values is None else values.view(-1, *[1] * (x.dim() - 2)), x.shape, torch.float32)
-        for values, default in zip(by_channel, (1, 0, 0, 1), strict=True)
+        operand(_by_channel(x, *own), x.shape, torch.float32)
+        for own in zip(by_channel, (1, 0, 0, 1), strict=True)
     )
     assign(
         out[0], (operand(x, x.shape, torch.float32) - mean) * apply("rsqrt", variance + eps) * weight + bias
@@ -89,3 +123,40 @@ def _batch_norm(out: Sequence[torch.Tensor], x: torch.Tensor, *args: Any) -> Non
     if out[1].numel():  # Some versions of torch return the statistics.
         out[1].copy_(by_channel[2])
         out[2].copy_((by_channel[3] + eps).rsqrt())
+
+
+@lowers(aten._native_batch_norm_legit_no_training)
+def _stored_batch_norm(out: Sequence[torch.Tensor], x: torch.Tensor, *args: Any) -> None:
+    _batch_norm(out, x, *args[:4], False, *args[4:])
+
+
+@lowers(aten._native_batch_norm_legit.no_stats)
+def _batch_norm_alone(out: Sequence[torch.Tensor], x: torch.Tensor, *args: Any) -> None:
+    _batch_norm(out, x, *args[:2], None, None, *args[2:])
+
+
+@lowers(aten._native_batch_norm_legit_functional)
+def _batch_norm_on_copies(out: Sequence[torch.Tensor], x: torch.Tensor, *args: Any) -> None:
+    _batch_norm(out, x, *args[:2], *map(torch.Tensor.copy_, out[3:], args[2:4]), *args[4:])
+
+
+@lowers(aten.native_batch_norm_backward)
+def _batch_norm_gradients(out: Any, grad: torch.Tensor, x: torch.Tensor, weight: Any, *args: Any) -> None:
+    *statistics, is_training, eps, wanted = args
+    rows = _channel_rows(x)
+    if any(own is None for own in statistics[2 * is_training :][:2]):
+        raise NoVariantError("there are no statistics")
+    mean, spread = (_per_channel(rows, x, own) for own in statistics[2 * is_training :][:2])
+    scale = spread if is_training else apply("rsqrt", spread + eps)
+    given, normed = rows.load(grad), (rows.load(x) - mean) * scale
+    of_weight, of_bias = over_row("add", given * normed), over_row("add", given)
+    centred = given - (of_bias + normed * of_weight) * (1 / rows.length) if is_training else given
+    stores = [
+        rows.each_row(own, value)
+        for own, value in zip(out[1:], (of_weight, of_bias), strict=True)
+        if own is not None
+    ]
+    if wanted[0]:
+        stores.append(rows.each_element(out[0], centred * scale * _per_channel(rows, x, weight, 1.0)))
+    if stores:
+        rows.emit(*stores)

@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 
-from ..errors import BAD_PROBABILITY, NoVariantError
+from ..errors import BAD_CHANCE, BAD_PROBABILITY, NoVariantError
+from ..ir.job import Job, Store
 from ..ir.node import Node, apply, position
-from ..planner.late import as_numbers
+from ..planner.late import as_number, as_numbers, traced
 from ..planner.layout import dense_strides
 from ..runtime.tensors import dtype_name
-from .emit import assign, operand
+from .emit import assign, emit, operand
 from .table import PRIVATE, SHAPE_RULES, aten, lowers
+from .tape import view_of
 
 _FLOAT32_DIGITS = 24
 
@@ -53,6 +55,48 @@ def _whole(out: torch.Tensor, bits: Node, low: int, high: int | None = None) -> 
     return positive - apply("quotient", positive, high - low) * (high - low) + low
 
 
+def _open_fraction(bits: Node) -> Node:
+    """Strictly between 0 and 1, and as fine near 0 as a float is."""
+    return (_fraction(bits, 0) + (_fraction(bits, 32) + 0.5**25) * 0.5**24).at_most(1 - 0.5**24)
+
+
+def _require(is_usual: Any) -> None:
+    if not is_usual:
+        raise NoVariantError("the distribution or the dtype is unusual")
+
+
+def _bernoulli(out: torch.Tensor, bits: Node, chance: Any = 0.5) -> Node:
+    if not torch.is_tensor(chance):
+        _require(0 <= chance <= 1)
+        return _open_fraction(bits) < operand(chance, out.shape, torch.float32)
+    own = operand(chance, out.shape, torch.float32)
+    return _open_fraction(bits) < own.checked((own >= 0) & (own <= 1), BAD_CHANCE)
+
+
+def _exponential(out: torch.Tensor, bits: Node, rate: float = 1.0) -> Node:
+    """Samplers divide by it, so it is never zero."""
+    _require(out.is_floating_point() and rate > 0)
+    return (-apply("log1p", -_open_fraction(bits)) / rate).at_least(
+        2.0**-24 if out.dtype == torch.float16 else 0
+    )
+
+
+def _cauchy(out: torch.Tensor, bits: Node, median: float = 0.0, sigma: float = 1.0) -> Node:
+    _require(out.is_floating_point() and sigma > 0)
+    angle = (_open_fraction(bits) - 0.5) * 3.1415925  # The float under pi.
+    return apply("sin", angle) / apply("cos", angle) * sigma + median
+
+
+def _geometric(out: torch.Tensor, bits: Node, chance: float) -> Node:
+    _require(0 < chance < 1 and out.dtype != torch.bool)
+    return apply("ceil", apply("log", _open_fraction(bits)) / traced(math.log1p)(-as_number(chance)))
+
+
+def _log_normal(out: torch.Tensor, bits: Node, mean: float = 1.0, std: float = 2.0) -> Node:
+    _require(std > 0)
+    return apply("exp", _normal(out, bits, mean, std))
+
+
 def draw_key(generator: torch.Generator | None = None) -> Any:
     return torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator).item()
 
@@ -61,12 +105,13 @@ def _draw_on_cpu(name: str, out: torch.Tensor, key: int, *options: Any) -> Any:
     return getattr(out, name)(*options, generator=torch.Generator().manual_seed(key))
 
 
-def _define(name: str, draw: Callable[..., Node]) -> Any:
+def _define(method: str, draw: Callable[..., Node], first: str = "Scalar") -> Any:
+    name = method if first == "Scalar" else f"{method}each_"
     PRIVATE.define(
-        f"{name}(Tensor(a!) out, Scalar key, Scalar? first=None, Scalar? second=None) -> Tensor(a!)"
+        f"{name}(Tensor(a!) out, Scalar key, {first}? first=None, Scalar? second=None) -> Tensor(a!)"
     )
     PRIVATE.impl(name, lambda out, *_: out, "Meta")
-    PRIVATE.impl(name, functools.partial(_draw_on_cpu, name), "CPU")
+    PRIVATE.impl(name, functools.partial(_draw_on_cpu, method), "CPU")
     op = getattr(torch.ops.webgpu_private, name).default
 
     @lowers(op)
@@ -100,7 +145,7 @@ def _multinomial(
     speeds = weights.new_empty(weights.shape, dtype=torch.float32)
     bits, weight = _bits(speeds, key), operand(weights, speeds.shape, torch.float32)
     # Among many categories the shortest wait is far below the step of a 24-bit fraction.
-    share = (_fraction(bits, 0) + (_fraction(bits, 32) + 0.5**25) * 0.5**24).at_most(1 - 0.5**24)
+    share = _open_fraction(bits)
     speed = apply("log", weight) - apply("log", -apply("log1p", -share))
     is_valid = (weight >= 0) & (weight < math.inf)
     assign(speeds, speed.checked(is_valid, BAD_PROBABILITY))
@@ -109,10 +154,40 @@ def _multinomial(
     assign(out, operand(chosen, out.shape, torch.int64).checked(fastest > -math.inf, BAD_PROBABILITY))
 
 
+def _dropout_on_cpu(x: torch.Tensor, key: int, chance: float, is_training: bool | None) -> Any:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(key)
+        return aten.native_dropout(x, chance, is_training)
+
+
+PRIVATE.define("dropout(Tensor input, Scalar key, Scalar chance, bool? train) -> (Tensor, Tensor)")
+PRIVATE.impl("dropout", _dropout_on_cpu, "CPU")
+_DROPOUT = torch.ops.webgpu_private.dropout.default
+SHAPE_RULES[_DROPOUT] = lambda x, *_: (torch.empty_like(x), torch.empty_like(x, dtype=torch.bool))
+
+
+@lowers(_DROPOUT)
+def _dropout(out: Any, x: torch.Tensor, key: int, chance: float, is_training: bool | None) -> None:
+    _require(x.is_floating_point())
+    kept = 1.0 if is_training is False else 1 - chance
+    is_kept = _bernoulli(x, _bits(x, key), kept)
+    value = operand(x, x.shape, x.dtype) * is_kept.choose(
+        operand(1 / kept if kept else 0, (), torch.float32), 0
+    )
+    emit(Job((Store.of(view_of(out[0]), value), Store.of(view_of(out[1]), is_kept))))
+
+
 # For each of ATen's ops, ours that takes a key.
 KEYED = {
     aten.uniform_.default: _define("uniform_", _uniform),
     aten.normal_.default: _define("normal_", _normal),
     getattr(aten.random_, "from"): _define("random_", _whole),
+    aten.bernoulli_.float: _define("bernoulli_", _bernoulli),
+    aten.bernoulli_.Tensor: _define("bernoulli_", _bernoulli, "Tensor"),
+    aten.exponential_.default: _define("exponential_", _exponential),
+    aten.cauchy_.default: _define("cauchy_", _cauchy),
+    aten.geometric_.default: _define("geometric_", _geometric),
+    aten.log_normal_.default: _define("log_normal_", _log_normal),
     aten.multinomial.default: _MULTINOMIAL,
+    aten.native_dropout.default: _DROPOUT,
 }

@@ -20,7 +20,17 @@ from ..torch_private import OpOverload, TorchDispatchMode, schema_of, tree_leave
 from .rehearsal import require_scalars_to_fit
 from .stand_ins import STAND_INS
 from .symbolic import for_torch
-from .table import LAYOUTS, LOWERINGS, SHAPE_RULES, aten, functional_twin, is_composite, out_names
+from .table import (
+    LAYOUTS,
+    LOWERINGS,
+    SHAPE_RULES,
+    SYNONYMS,
+    aten,
+    functional_twin,
+    is_composite,
+    is_in_place,
+    out_names,
+)
 from .tape import ACTIVE, Tape, view_of
 
 _META = torch.device("meta")
@@ -133,7 +143,7 @@ class _Recorder(TorchDispatchMode):
 
     def call(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """A step's source is the outermost op that is not merely a name for others."""
-        steps = ACTIVE.get().graph.steps
+        steps, op = ACTIVE.get().graph.steps, SYNONYMS.get(op.name(), op)
         first, result = len(steps), self._lower(op, args, kwargs)
         if not is_composite(op):
             steps[first:] = [replace(step, sources=(op_name(op),)) for step in steps[first:]]
@@ -157,7 +167,7 @@ class _Recorder(TorchDispatchMode):
             require_scalars_to_fit(op, out, args, kwargs)
             if op in LAYOUTS:
                 out = LAYOUTS[op](op, out, args, kwargs)
-            if not schema_of(op).is_mutable:
+            if not is_in_place(op):
                 out = tree_map_only(torch.Tensor, _on_own_storage, out)
             with self:
                 LOWERINGS[op](out, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""Sums, extremes, softmax and cumsum."""
+"""Sums, extremes, and softmax."""
 
 import functools
 import math
@@ -10,10 +10,10 @@ import torch
 from ..errors import NoVariantError
 from ..ir.node import Node, apply
 from . import formulas
-from .emit import launch
 from .rows import Rows, over_row
 from .table import aten, lowers
 
+_BY_OP = {"add": "sum", "multiply": "prod", "maximum": "amax", "minimum": "amin"}
 Dims = int | Sequence[int] | None
 
 
@@ -23,6 +23,12 @@ def _reduction(
     rows = Rows(x, dim)
     if op in ("maximum", "minimum") and not rows.length:
         raise NoVariantError("an empty row has no extreme")
+    if (axis := rows.too_long_along(x)) is not None:
+        halves = out.new_empty((2, *out.shape), dtype=torch.float32 if out.is_floating_point() else out.dtype)
+        for part, half in zip(halves, x.chunk(2, axis), strict=True):
+            _reduction(op, part, half, dim)
+        out.copy_(getattr(halves, _BY_OP[op])(0))
+        return
     rows.emit(rows.each_row(out, over_row(op, rows.load(x, out.dtype))))
 
 
@@ -58,6 +64,11 @@ def _is_in(
         choices = choices.flatten()
     matches = (elements.unsqueeze(-1) if torch.is_tensor(elements) else elements) == choices
     out.copy_(matches.any(-1) != invert)
+
+
+@lowers(aten.trace)
+def _trace(out: torch.Tensor, x: torch.Tensor) -> None:
+    _reduction("add", out, x.diagonal())
 
 
 @lowers(aten.mean)
@@ -131,13 +142,3 @@ def _log_softmax(out: torch.Tensor, x: torch.Tensor, dim: int, half_to_float: bo
     value = rows.load(x)
     peak, _, total = _exponentials(value)
     rows.emit(rows.each_element(out, value - peak - apply("log", total)))
-
-
-@lowers(aten.cumsum)
-def _cumsum(out: torch.Tensor, x: torch.Tensor, dim: int, **_: Any) -> None:
-    shape = out.shape or (1,)
-    dim %= len(shape)
-    lines = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
-    sums = torch.empty(lines, dtype=out.dtype, device="meta")
-    launch("cumsum", [x.to(out.dtype).reshape(lines)], [sums], {})
-    out.copy_(sums.view(out.shape))

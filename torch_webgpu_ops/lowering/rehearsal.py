@@ -46,7 +46,7 @@ def require_scalars_to_fit(op: OpOverload, out: Any, args: Sequence[Any], kwargs
     """Some ops refuse a number that their dtype cannot hold, and others wrap it or round it."""
     if not args or not torch.is_tensor(args[0]) or op.namespace != "aten":
         return
-    named, dtype = by_name(op, args, kwargs), tree_leaves(out)[0].dtype
+    named, dtype = by_name(op, args, kwargs), next(filter(torch.is_tensor, tree_leaves([out, args]))).dtype
     if "size" in named:
         return
     if "device" in named:

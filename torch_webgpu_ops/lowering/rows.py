@@ -13,7 +13,7 @@ from ..planner.late import as_numbers
 from ..planner.layout import dense_strides
 from ..runtime.tensors import dtype_name
 from .emit import broadcast, emit
-from .tape import view_of
+from .tape import ACTIVE, view_of
 
 _RANGES = {
     "f32": (-math.inf, math.inf),
@@ -21,6 +21,10 @@ _RANGES = {
     "u32": (0, 2**32 - 1),
     "i64": (-(2**63), 2**63 - 1),
 }
+
+
+def least_of(kind: str) -> float:
+    return _RANGES[kind][0]
 
 
 def over_row(op: str, value: Node) -> Node:
@@ -50,6 +54,14 @@ class Rows:
 
     def load(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> Node:
         return load(self._view(tensor)).cast(dtype_name(dtype or tensor.dtype))
+
+    def too_long_along(self, tensor: torch.Tensor) -> int | None:
+        """If one row spans more than a binding, the axis on which it spans the most."""
+        view = view_of(tensor)
+        spans = [(view.shape[axis] - 1) * view.strides[axis] for axis in self._along if tensor.dim()]
+        if sum(spans) * tensor.itemsize < ACTIVE.get().graph.target.binding_limit:
+            return None
+        return self._along[spans.index(max(spans))]
 
     def position(self) -> Node:
         """Of an element in its row."""

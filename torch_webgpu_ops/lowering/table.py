@@ -15,6 +15,7 @@ LOWERINGS: dict[OpOverload, Lowering] = {}
 SHAPE_RULES: dict[OpOverload, Callable[..., Any]] = {}
 # For ops whose shape rule lays a result out unlike the CPU: it takes the op, the results and the arguments.
 LAYOUTS: dict[OpOverload, Callable[..., Any]] = {}
+SYNONYMS: dict[str, OpOverload] = {}  # For the names of other libraries' ops.
 aten: Any = torch.ops.aten
 PRIVATE = torch.library.Library("webgpu_private", "DEF")  # Ops that stand in for ATen's.
 
@@ -22,6 +23,11 @@ PRIVATE = torch.library.Library("webgpu_private", "DEF")  # Ops that stand in fo
 def is_composite(op: OpOverload) -> bool:
     """Whether torch defines it by other ops on every device, gradient included."""
     return bool(has_kernel_for_key(op.name(), torch.DispatchKey.CompositeImplicitAutograd))
+
+
+def is_in_place(op: OpOverload) -> bool:
+    """Whether it writes to its first argument, and has no other result."""
+    return bool(schema_of(op).is_mutable and schema_of(op).arguments[0].is_write)
 
 
 def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -85,10 +85,7 @@ def _fill(model: Any, file: File, family: Family) -> None:
         for name, own in places.items():
             weight = _weight(file.tensors[name], model.config, family, model.get_parameter(own[0]).dtype)
             for path, _, attribute in (place.rpartition(".") for place in own):
-                if attribute == "weight":
-                    give_weight(model.get_submodule(path), weight)
-                else:
-                    setattr(model.get_submodule(path), attribute, weight)
+                give_weight(model.get_submodule(path), attribute, weight)
             progress.update(file.tensors[name].n_bytes)
     for name, buffer in model.named_buffers() if _ROPE_DIVISORS in file.tensors else ():
         if name.endswith("inv_freq"):

@@ -1,4 +1,4 @@
-"""A weight in GGUF's blocks that passes for a float matrix, so that any layer can hold it."""
+"""A weight in GGUF's blocks that passes for a float matrix or a stack of them, so any layer can hold it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +7,10 @@ import gguf
 import torch
 
 from ..errors import InvalidArgumentError
-from ..lowering.table import aten, is_composite
+from ..lowering.table import SYNONYMS, aten, is_composite
 from ..ops.expand_blocks import expand_blocks
 from ..ops.gguf_blocks import FORMATS
+from ..ops.grouped_quantized_matmul import grouped_quantized_matmul
 from ..torch_private import make_wrapper, no_torch_function, schema_of, tree_leaves, tree_map_only
 
 PACKABLE = ("q8_0", "q4_0")  # The formats that `gguf` can also encode.
@@ -18,6 +19,8 @@ _PACKED_AT_ONCE = 1 << 22  # Weights. Packing needs several float32 copies of th
 
 def pack(rows: torch.Tensor, format: str) -> torch.Tensor:
     """On the CPU."""
+    if rows.dim() > 2:
+        return torch.stack([pack(matrix, format) for matrix in rows])
     kind, block = gguf.GGMLQuantizationType[format.upper()], FORMATS[format]
     blocks = torch.empty(
         len(rows), rows.shape[1] // block.weights * block.nbytes, dtype=torch.uint8, device="cpu"
@@ -39,8 +42,13 @@ class Packed(torch.Tensor):
     def __new__(
         cls, blocks: torch.Tensor, format: str, dtype: torch.dtype, is_transposed: bool = False
     ) -> Any:
-        order, width = -1 if is_transposed else 1, FORMATS[format].width(blocks)
-        shape, strides = (blocks.shape[0], width)[::order], (width, 1)[::order]
+        order, (*stack, rows, _), width = (
+            -1 if is_transposed else 1,
+            blocks.shape,
+            FORMATS[format].width(blocks),
+        )
+        shape = (*stack, *(rows, width)[::order])
+        strides = (*(rows * width for _ in stack), *(width, 1)[::order])
         return make_wrapper(cls, shape, strides, dtype=dtype, device=blocks.device)
 
     def __init__(
@@ -62,12 +70,13 @@ class Packed(torch.Tensor):
         return Packed(blocks, self.format, dtype or self.dtype, self.is_transposed)
 
     def expanded(self) -> torch.Tensor:
-        rows: torch.Tensor = expand_blocks(self.blocks, self.format, self.dtype)
-        return rows.t() if self.is_transposed else rows
+        rows: torch.Tensor = expand_blocks(self.blocks.flatten(0, -2), self.format, self.dtype)
+        rows = rows.unflatten(0, self.blocks.shape[:-1])
+        return rows.mT if self.is_transposed else rows
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
+        op, kwargs = SYNONYMS.get(op.name(), op), kwargs or {}
         if op in _OPS and (result := _OPS[op](*args, **kwargs)) is not None:
             return result
         if is_composite(op):
@@ -80,11 +89,36 @@ class Packed(torch.Tensor):
 
 def _product(a: torch.Tensor, b: Any, bias: Any = None, *, is_linear: bool = False) -> Any:
     has_plain_bias = bias is None or bias.shape == (b.shape[0 if is_linear else -1],)
-    if isinstance(a, Packed) or not isinstance(b, Packed) or a.dtype != b.dtype or not has_plain_bias:
+    if (
+        isinstance(a, Packed)
+        or not isinstance(b, Packed)
+        or a.dtype != b.dtype
+        or not has_plain_bias
+        or b.dim() > 2
+    ):
         return None
     return torch.ops.webgpu.quantized_matmul.default(
         a, b.blocks, b.format, bias, b.is_transposed != is_linear
     )
+
+
+def _grouped_product(
+    a: torch.Tensor, b: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Any:
+    is_plain = offs is not None and bias is None and out_dtype in (None, a.dtype)
+    if (
+        isinstance(a, Packed)
+        or not isinstance(b, Packed)
+        or (b.dim(), b.dtype) != (3, a.dtype)
+        or not is_plain
+    ):
+        return None
+    return grouped_quantized_matmul(a, b.blocks, offs, b.format, b.is_transposed)
+
+
+def _experts(stack: Any, indices: list[Any]) -> Any:
+    is_plain = isinstance(stack, Packed) and stack.dim() == 3 and len(indices) == 1 and indices[0].dim() <= 1
+    return stack.with_blocks(stack.blocks[indices[0]]) if is_plain else None
 
 
 def _lookup(weight: Packed, indices: torch.Tensor, *training_options: Any) -> Any:
@@ -94,10 +128,11 @@ def _lookup(weight: Packed, indices: torch.Tensor, *training_options: Any) -> An
     return rows.view(*indices.shape, weight.shape[1])
 
 
-def _transposed(weight: Packed, first: int = 0, second: int = 1) -> Packed:
-    return Packed(
-        weight.blocks, weight.format, weight.dtype, weight.is_transposed != bool((first - second) % 2)
-    )
+def _transposed(weight: Packed, first: int = 0, second: int = 1) -> Any:
+    first, second = first % weight.dim(), second % weight.dim()
+    if min(first, second) < weight.dim() - 2:
+        return None
+    return Packed(weight.blocks, weight.format, weight.dtype, weight.is_transposed != (first != second))
 
 
 def _converted(weight: Packed, dtype: Any = None, device: Any = None, **_: Any) -> Any:
@@ -113,7 +148,7 @@ def _overwritten(target: Any, source: torch.Tensor, non_blocking: bool = False) 
         blocks = source.blocks
     elif target.format in PACKABLE:
         whole = source.expand(target.shape)
-        blocks = pack(whole.t() if target.is_transposed else whole, target.format)
+        blocks = pack(whole.mT if target.is_transposed else whole, target.format)
     else:
         raise InvalidArgumentError(f"floats cannot be packed as {target.format}; expected its blocks")
     target.blocks.copy_(blocks)
@@ -130,7 +165,12 @@ _OPS: dict[Any, Callable[..., Any]] = {  # Each gives None for a call that it do
     aten.embedding.default: _lookup,
     aten.t.default: _transposed,
     aten.transpose.int: _transposed,
-    aten.permute.default: lambda weight, order: _transposed(weight, order[0], 0),
+    aten.permute.default: lambda weight, order: _transposed(weight, order[0], 0) if len(order) == 2 else None,
+    aten._grouped_mm.default: _grouped_product,
+    aten.index.Tensor: _experts,
+    aten.select.int: lambda stack, dim, at: (
+        stack.with_blocks(stack.blocks[at]) if (stack.dim(), dim) == (3, 0) else None
+    ),
     aten.detach.default: lambda weight: weight.with_blocks(weight.blocks),
     aten.alias.default: lambda weight: weight.with_blocks(weight.blocks),
     aten.clone.default: lambda weight, **_: weight.with_blocks(weight.blocks.clone()),
@@ -139,25 +179,30 @@ _OPS: dict[Any, Callable[..., Any]] = {  # Each gives None for a call that it do
 }
 
 
+def _packed_in(module: torch.nn.Module) -> dict[str, Packed]:
+    return {name: own for name, own in module.named_parameters(recurse=False) if isinstance(own, Packed)}
+
+
 def _save_blocks(module: torch.nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    if isinstance(weight := state.get(prefix + "weight"), Packed):
-        state[prefix + "weight"] = weight.blocks
+    for name in _packed_in(module):
+        if isinstance(weight := state.get(prefix + name), Packed):
+            state[prefix + name] = weight.blocks
 
 
 def _load_blocks(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    given, own = state.get(prefix + "weight"), module.weight
-    if isinstance(own, Packed) and given is not None and given.dtype == torch.uint8:
-        if given.shape != own.blocks.shape:
-            raise InvalidArgumentError(
-                f"{prefix}weight has blocks of {list(given.shape)}; "
-                f"expected {list(own.blocks.shape)}, in {own.format}"
-            )
-        state[prefix + "weight"] = own.with_blocks(given)
+    for name, own in _packed_in(module).items():
+        if (given := state.get(prefix + name)) is not None and given.dtype == torch.uint8:
+            if given.shape != own.blocks.shape:
+                raise InvalidArgumentError(
+                    f"{prefix}{name} has blocks of {list(given.shape)}; "
+                    f"expected {list(own.blocks.shape)}, in {own.format}"
+                )
+            state[prefix + name] = own.with_blocks(given)
 
 
-def give_weight(module: Any, weight: torch.nn.Parameter) -> None:
+def give_weight(module: Any, name: str, weight: torch.nn.Parameter) -> None:
     """If it is packed, the module's `state_dict` holds the blocks."""
-    if isinstance(weight, Packed) and not isinstance(module.weight, Packed):
+    if isinstance(weight, Packed) and not _packed_in(module):
         module.register_state_dict_post_hook(_save_blocks)
         module.register_load_state_dict_pre_hook(_load_blocks)
-    module.weight = weight
+    setattr(module, name, weight)

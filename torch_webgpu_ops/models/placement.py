@@ -29,27 +29,35 @@ def optimize_in_place(model: Any, quantize: str | None) -> None:
 
 
 def _pack_weights(model: torch.nn.Module, format: str) -> None:
-    holders: dict[int, list[Any]] = {}  # A tied weight has several.
+    holders: dict[int, list[tuple[Any, str]]] = {}  # A tied weight has several.
     for module in model.modules():
         for name, weight in module.named_parameters(recurse=False):
-            holders.setdefault(id(weight), []).append(module if name == "weight" else None)
-    for modules in holders.values():
-        if all(_can_pack(module, format) for module in modules):
-            is_transposed, weight = isinstance(modules[0], Conv1D), modules[0].weight
-            blocks = pack(weight.t() if is_transposed else weight, format).to(NAME)
+            holders.setdefault(id(weight), []).append((module, name))
+    for places in holders.values():
+        if all(_can_pack(*place, format) for place in places):
+            is_transposed, weight = _is_transposed(places[0][0]), getattr(*places[0])
+            blocks = pack(weight.mT if is_transposed else weight, format).to(NAME)
             packed = torch.nn.Parameter(
                 Packed(blocks, format, weight.dtype, is_transposed), requires_grad=False
             )
-            for module in modules:
-                give_weight(module, packed)
+            for place in places:
+                give_weight(*place, packed)
 
 
-def _can_pack(module: Any, format: str) -> bool:
-    if not isinstance(module, torch.nn.Linear | torch.nn.Embedding | Conv1D):
+def _is_transposed(module: Any) -> bool:
+    return isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
+
+
+def _can_pack(module: Any, name: str, format: str) -> bool:
+    weight, has_experts = (
+        getattr(module, name),
+        hasattr(module, "is_transposed"),
+    )  # Transformers marks them so.
+    is_layer = name == "weight" and isinstance(module, torch.nn.Linear | torch.nn.Embedding | Conv1D)
+    if not ((is_layer and weight.dim() == 2) or (has_experts and weight.dim() == 3)):
         return False
-    weight = module.weight
-    if type(weight) is not torch.nn.Parameter or weight.dim() != 2 or not weight.is_floating_point():
+    if type(weight) is not torch.nn.Parameter or not weight.is_floating_point():
         return False
-    width = weight.shape[0 if isinstance(module, Conv1D) else 1]
+    width = weight.shape[-2 if _is_transposed(module) else -1]
     renormalizes = getattr(module, "max_norm", None) is not None  # It would write to the weight.
     return weight.numel() > 0 and width % FORMATS[format].weights == 0 and not renormalizes

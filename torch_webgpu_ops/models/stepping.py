@@ -110,9 +110,6 @@ class Stepper(contextlib.ExitStack):
         step.prefill = None
         if is_idle:
             step.model_kwargs["attention_mask"] = None
-        if self._replay and (settings := private.decoding(self._model)):
-            self.enter_context(settings)
-            self._replay.forget()
         return logits
 
     def _take(self, input_ids: torch.Tensor) -> None:

@@ -60,11 +60,6 @@ def advanced(model: Any, outputs: Any, model_kwargs: dict[str, Any]) -> dict[str
     return model._update_model_kwargs_for_generation(outputs, model_kwargs, is_encoder_decoder)  # type: ignore[no-any-return]
 
 
-def decoding(model: Any) -> contextlib.AbstractContextManager[Any] | None:
-    """Older versions switch a model's settings after the first pass."""
-    return model._optimize_model_for_decode() if hasattr(model, "_optimize_model_for_decode") else None
-
-
 def _needs_no_mask(
     padding: Any, queries: int, keys: int, query_offset: Any, key_offset: Any, window: int | None = None
 ) -> bool:

@@ -1,6 +1,15 @@
 """One file per op: its schema, what it accepts, what it means in torch, and its gradient."""
 
-from . import add, bitshift, expand_blocks, fused_matmul, grid_sample, ngram_hash_mapping, quantized_matmul
+from . import (
+    add,
+    bitshift,
+    expand_blocks,
+    fused_matmul,
+    grid_sample,
+    grouped_quantized_matmul,
+    ngram_hash_mapping,
+    quantized_matmul,
+)
 
 # isort: split
 from . import autocast
@@ -12,6 +21,7 @@ __all__ = [
     "expand_blocks",
     "fused_matmul",
     "grid_sample",
+    "grouped_quantized_matmul",
     "ngram_hash_mapping",
     "quantized_matmul",
 ]

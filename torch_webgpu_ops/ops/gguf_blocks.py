@@ -55,7 +55,7 @@ class Format(NamedTuple):
     decode: Callable[[torch.Tensor], torch.Tensor]
 
     def width(self, packed: torch.Tensor) -> int:
-        return packed.shape[1] // self.nbytes * self.weights
+        return packed.shape[-1] // self.nbytes * self.weights
 
     def expand(self, packed: torch.Tensor) -> torch.Tensor:
         """The rows, in float32."""

@@ -7,6 +7,7 @@ from typing import Any
 from ..errors import ManifestError
 from .call import GLOBAL_NAMES, TENSOR_GROUPS
 from .document import Node, unknown
+from .inheritance import extended
 from .layout import DTYPES
 from .manifest import (
     Attribute,
@@ -32,7 +33,7 @@ _ACCESS = ("uniform", "read-only-storage", "storage")
 
 
 def load_manifest(path: Path) -> Manifest:
-    return _Loader(Node.read(path).only(_MANIFEST_KEYS)).manifest()
+    return _Loader(extended(Node.read(path)).only(_MANIFEST_KEYS)).manifest()
 
 
 def _tensor_nodes(section: Node) -> dict[str, Node]:

@@ -30,6 +30,8 @@ def run(
     if owner is not None:
         # It is taken out meanwhile, so that an interruption keeps no half-updated state.
         replay = kernels.retained.pop(owner, None) or _Replay()
+    for index in call.program.written_inputs if gpu.copied else ():
+        gpu.copied.pop(id(table[index]), None)
     if call.scratch:
         scratch = (
             replay.scratch_for(gpu, call.scratch) if replay else list(map(gpu.pool.acquire, call.scratch))

@@ -8,13 +8,14 @@ from dataclasses import replace
 
 from ...planner.layout import dense_strides
 from ..job import Job
+from ..node import LOOPS
 from ..step import Step
 from ..view import View
 from .composition import compose
 from .flow import Flow
 
 _CHEAP_NODES = 12  # So few operations cost less than a trip through memory, even when repeated.
-_DEAR_OPS = ("reduce", "sin", "cos", "power", "quotient", "scramble")
+_DEAR_OPS = ("reduce", "sin", "cos", "power", "scramble", *LOOPS)
 
 
 def inline_into_elementwise(flow: Flow) -> None:

@@ -1,0 +1,120 @@
+"""The ops whose size only the data tells. Each reads back one count, and the data stays on the GPU."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..errors import InvalidArgumentError
+from ..lowering.table import aten
+from ..planner.layout import DTYPES
+from ..runtime.tensors import dtype_name
+from ..torch_private import OpOverload
+from .cpu_fallback import run_on_cpu
+from .eager import Kernel
+
+_MASKS = (torch.bool, torch.uint8)
+_UNUSUAL = "its arguments are unusual"
+
+
+def _nonzero(x: torch.Tensor) -> torch.Tensor:
+    return torch.nonzero_static(x, size=int(x.count_nonzero()))
+
+
+def _masked_select(x: torch.Tensor, mask: torch.Tensor) -> Any:
+    if mask.dtype != torch.bool:
+        return NotImplemented
+    x, mask = torch.broadcast_tensors(x, mask)
+    return x.reshape(-1)[mask.reshape(-1)]
+
+
+def with_places_for_masks(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], reason: str) -> Any:
+    """For an indexing op that no kernel takes as it is."""
+    x, indices, *rest = args
+    if not any(index is not None and index.dtype in _MASKS for index in indices):
+        return run_on_cpu(op, args, kwargs, reason)
+    places: list[Any] = []
+    for index in indices:
+        if index is None or index.dtype not in _MASKS:
+            places.append(index)
+        elif index.dim() and index.shape == x.shape[len(places) : len(places) + index.dim()]:
+            places += index.nonzero().unbind(1)
+        else:
+            return run_on_cpu(op, args, kwargs, _UNUSUAL)
+    return op(x, places, *rest, **kwargs)
+
+
+def _bincount(x: torch.Tensor, weights: torch.Tensor | None = None, minlength: int = 0) -> Any:
+    if x.dim() != 1 or x.is_floating_point() or x.dtype == torch.bool or minlength < 0:
+        return NotImplemented
+    if weights is not None and (weights.shape, weights.dtype) != (
+        x.shape,
+        torch.float32,
+    ):  # Else it is float64.
+        return NotImplemented
+    if not x.numel():
+        return x.new_zeros(minlength, dtype=torch.int64)
+    x = x.long()
+    if (most := int(torch.where(x.amin() < 0, -1, x.amax()))) < 0:
+        raise InvalidArgumentError("bincount only supports 1-d non-negative integral inputs.")
+    weights = torch.ones_like(x) if weights is None else weights
+    return weights.new_zeros(max(most + 1, minlength)).scatter_add_(0, x, weights)
+
+
+def _runs(
+    x: torch.Tensor, has_inverse: bool = False, has_counts: bool = False, dim: int | None = None
+) -> Any:
+    if dim is not None and not (-x.dim() <= dim < x.dim() and x.numel()):
+        return NotImplemented
+    items, nothing = x.reshape(-1) if dim is None else x.movedim(dim, 0), x.new_empty(0, dtype=torch.int64)
+    differs = (items[1:] != items[:-1]).unsqueeze(-1).flatten(1).any(1)
+    is_first = torch.cat([differs.new_ones(min(len(items), 1)), differs])
+    firsts = is_first.nonzero()[:, 0]
+    inverse = (is_first.cumsum(0) - 1).view(x.shape if dim is None else -1) if has_inverse else nothing
+    counts = firsts.diff(append=firsts.new_full((1,), len(items))) if has_counts else nothing.clone()
+    return items[firsts].movedim(0, dim or 0), inverse, counts
+
+
+def _unique(
+    x: torch.Tensor, is_sorted: bool = True, has_inverse: bool = False, has_counts: bool = False
+) -> Any:
+    in_order, order = x.reshape(-1).sort()
+    values, inverse, counts = _runs(in_order, has_inverse or has_counts, has_counts)
+    if has_inverse or has_counts:
+        inverse = torch.empty_like(order).scatter_(0, order, inverse).view(x.shape)
+    return values, inverse, counts
+
+
+def _or_on_cpu(op: OpOverload, kernel: Kernel) -> Kernel:
+    """The CPU takes what `kernel` does not, and words the errors."""
+
+    def either(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if (dtype := dtype_name(x.dtype)) not in DTYPES:
+            return run_on_cpu(op, (x, *args), kwargs, f"no kernel computes in {dtype}")
+        results = kernel(x, *args, **kwargs)
+        return run_on_cpu(op, (x, *args), kwargs, _UNUSUAL) if results is NotImplemented else results
+
+    return either
+
+
+def repeated_places(run: Kernel) -> Kernel:
+    """`run` needs to be told the size."""
+
+    def kernel(repeats: torch.Tensor, output_size: int | None = None) -> Any:
+        if output_size is None:
+            output_size = int(torch.where((repeats < 0).any(), -1, repeats.sum()))
+        if output_size < 0:
+            raise InvalidArgumentError("repeats can not be negative")
+        return run(repeats, output_size=output_size)
+
+    return kernel
+
+
+_COUNTED: dict[Any, Kernel] = {
+    aten.nonzero.default: _nonzero,
+    aten.masked_select.default: _masked_select,
+    aten.bincount.default: _bincount,
+    aten.unique_consecutive.default: _runs,
+    aten._unique2.default: _unique,
+}
+KERNELS: dict[Any, Any] = {op: _or_on_cpu(op, kernel) for op, kernel in _COUNTED.items()}

@@ -1,0 +1,211 @@
+"""Convolution, its transpose and their gradients, as products of an image's windows and a matrix."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from ..errors import NoVariantError
+from ..planner.ports import GROUP
+from .custom import launch_op
+from .emit import assign, launch, operand
+from .products import unrounded_dtype
+from .rows import Rows, over_row
+from .table import aten, lowers
+from .tape import ACTIVE, view_of
+
+
+class Geometry(NamedTuple):
+    stride: list[int]
+    padding: list[int]  # Before each axis. The size of the result tells what comes after.
+    dilation: list[int]
+    groups: int
+
+    @classmethod
+    def of(cls, axes: int, groups: int, *lists: Sequence[int]) -> "Geometry":
+        stride, padding, dilation = (list(values) * (axes // len(values)) for values in lists)
+        if min(padding) < 0 or min(*stride, *dilation) < 1:
+            raise NoVariantError("a padding is negative, or a step is not positive")
+        return cls(stride, padding, dilation, groups)
+
+    def is_pointwise(self, weight: torch.Tensor, *images: torch.Tensor) -> bool:
+        """Whether the windows are the image itself."""
+        is_plain = self.groups == 1 == max(self.stride) and not any(self.padding)
+        return is_plain and math.prod(weight.shape[2:]) == 1 and images[0].shape[2:] == images[1].shape[2:]
+
+
+def _lines(image: torch.Tensor) -> torch.Tensor:
+    """As [images, positions, channels]."""
+    return image.flatten(2).transpose(1, 2)
+
+
+def _has_channels_last(image: torch.Tensor) -> bool:
+    return view_of(image).steps[1] == 1
+
+
+def _gathered(x: torch.Tensor, groups: int) -> torch.Tensor:
+    """Each element is read many times, so it pays to put a group's channels side by side first."""
+    image = x.movedim(1, -1)
+    return image if _has_channels_last(x) or x.shape[1] // groups % GROUP else image.contiguous()
+
+
+def _launch(
+    y: torch.Tensor, image: torch.Tensor, matrix: torch.Tensor, geometry: Geometry, **rest: Any
+) -> None:
+    operands = [image, matrix] if view_of(y).steps[2] == 1 else [matrix, image]
+    launch("convolution", operands, [y], dict(zip(Geometry.__annotations__, geometry, strict=True)) | rest)
+
+
+def _is_too_large(*tensors: torch.Tensor) -> bool:
+    return any(t.numel() * t.itemsize > ACTIVE.get().graph.target.binding_limit for t in tensors)
+
+
+def _halves(
+    x: torch.Tensor, y: torch.Tensor, reach: int, geometry: Geometry
+) -> list[tuple[torch.Tensor, torch.Tensor, Geometry]]:
+    """Of the images, or else of the rows of `y`, each with the rows of `x` that it needs."""
+    if x.shape[0] > 1:
+        return [(*pair, geometry) for pair in zip(x.chunk(2), y.chunk(2), strict=True)]
+    halves, first = [], -geometry.padding[0]
+    for rows in y.chunk(2, 2) if y.shape[2] > 1 else ():
+        start = min(max(first, 0), x.shape[2] - 1)
+        end = max(first + (rows.shape[2] - 1) * geometry.stride[0] + reach, start + 1)
+        own = Geometry(geometry.stride, [start - first, *geometry.padding[1:]], *geometry[2:])
+        halves.append((x[:, :, start:end], rows, own))
+        first += rows.shape[2] * geometry.stride[0]
+    return halves
+
+
+def _slide(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, geometry: Geometry) -> None:
+    reach = (weight.shape[2] - 1) * geometry.dilation[0] + 1
+    if _is_too_large(x, out) and (halves := _halves(x, out, reach, geometry)):
+        for own_x, own_out, own in halves:
+            _slide(own_out, own_x, weight, own)
+        return
+    if geometry.is_pointwise(weight, x, out) and _lines(out).is_contiguous():
+        return launch_op("fused_matmul", [_lines(out)], _lines(x), weight.flatten(1), trans_b=True)
+    if geometry.is_pointwise(weight, x, out) and out.is_contiguous():
+        return launch_op("fused_matmul", [out.flatten(2)], weight.flatten(1), x.flatten(2))
+    # The matrix is read along the axis that has whole vectors.
+    if weight.shape[1] % GROUP:
+        matrix = weight.movedim(1, -1).movedim(0, -1).contiguous().flatten(0, -2)
+    else:
+        matrix = weight.movedim(1, -1).flatten(1).t()
+    shapes = {"kernel": list(weight.shape[2:]), "sizes": list(out.shape[2:])}
+    _launch(_lines(out), _gathered(x, geometry.groups), matrix, geometry, **shapes)
+
+
+def _phase_filters(weight: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+    """Along a stride of s, the results that lie s apart take every s-th tap, backwards.
+
+    Each of these phases becomes channels of its own: [groups * phases * out, in, *taps].
+    """
+    axes = weight.dim() - 2
+    for stride, dilation in zip(geometry.stride, geometry.dilation, strict=True):
+        weight = weight.movedim(2, -1)
+        if stride > 1 and dilation > 1:
+            weight = F.pad(weight.unsqueeze(-1), (0, dilation - 1)).flatten(-2)
+        if missing := -weight.shape[-1] % stride:
+            weight = F.pad(weight, (0, missing))
+        weight = weight.unflatten(-1, (-1, stride))
+    taps, phases = range(3, 3 + 2 * axes, 2), range(4, 4 + 2 * axes, 2)
+    filters = weight.unflatten(0, (geometry.groups, -1)).flip(*taps).permute(0, *phases, 2, *taps, 1)
+    return filters.contiguous().flatten(0, axes + 1).movedim(-1, 1)
+
+
+def _spread(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, geometry: Geometry) -> None:
+    """The transpose of `_slide`. No window is spent on the gaps that a stride leaves."""
+    filters, axes, strides = _phase_filters(weight, geometry), x.dim() - 2, geometry.stride
+    steps = [
+        dilation if stride == 1 else 1 for stride, dilation in zip(strides, geometry.dilation, strict=True)
+    ]
+    firsts, skipped = zip(*map(divmod, geometry.padding, strides), strict=True)
+    padding = [
+        (n - 1) * step - first for n, step, first in zip(filters.shape[2:], steps, firsts, strict=True)
+    ]
+    own = Geometry([1] * axes, padding, steps, geometry.groups)
+    if max(strides) == 1:
+        return _slide(out, x, filters, own)
+    sizes = [(n + skip + s - 1) // s for n, skip, s in zip(out.shape[2:], skipped, strides, strict=True)]
+    phases = out.new_empty((out.shape[0], *sizes, filters.shape[0]))
+    _slide(phases.movedim(-1, 1), x, filters, own)
+    order = [axis for place in range(1, axes + 1) for axis in (place, place + axes + 1)]
+    woven = phases.unflatten(-1, (geometry.groups, *strides, -1)).permute(0, *order, axes + 1, -1)
+    whole = woven.reshape(out.shape[0], *(n * s for n, s in zip(sizes, strides, strict=True)), out.shape[1])
+    for axis, skip in enumerate(skipped, 1):
+        whole = whole.narrow(axis, skip, out.shape[axis + 1])
+    out.copy_(whole.movedim(-1, 1))
+
+
+@lowers(aten.convolution, aten._convolution.default)
+def _convolution(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: Any, *options: Any) -> None:
+    *steps, transposed, _, groups = options[:6]
+    geometry = Geometry.of(x.dim() - 2, groups, *steps)
+    if not x.shape[1] * weight.numel() or (out.numel() and not x.numel()):
+        raise NoVariantError("the convolution has no channels")
+    if (
+        x.shape[1] != (weight.shape[0] if transposed else weight.shape[1] * groups)
+        or weight.shape[0] % groups
+        or (bias is not None and (bias.shape, bias.dtype) != (out.shape[1:2], out.dtype))
+    ):
+        raise NoVariantError("the channels do not match")
+    if not out.numel():
+        return
+    sums = out if bias is None else torch.empty_like(out, dtype=unrounded_dtype(out))
+    (_spread if transposed else _slide)(sums, x, weight, geometry)
+    if bias is not None:
+        by_channel = operand(bias.view(-1, *[1] * (x.dim() - 2)), out.shape, out.dtype)
+        assign(out, operand(sums, out.shape, sums.dtype) + by_channel)
+
+
+def _correlate(out: torch.Tensor, x: torch.Tensor, grad: torch.Tensor, geometry: Geometry) -> None:
+    """The gradient of `_slide`'s weight."""
+    reach = (out.shape[2] - 1) * geometry.dilation[0] + 1
+    if _is_too_large(x, grad) and (halves := _halves(x, grad, reach, geometry)):
+        parts = [torch.empty_like(out, dtype=unrounded_dtype(out)) for _ in halves]
+        for part, half in zip(parts, halves, strict=True):
+            _correlate(part, *half)
+        out.copy_(parts[0] + parts[1])
+        return
+    if out.shape[1] == 1 and out.shape[0] == geometry.groups:  # One sum for each tap is no product.
+        return _correlate_channels(out, x, grad, geometry)
+    matrix = grad.movedim(1, -1).contiguous().flatten(0, -2)
+    sums = (
+        out.new_empty(out.movedim(1, -1).shape)
+        if not out.movedim(1, -1).is_contiguous()
+        else out.movedim(1, -1)
+    )
+    shapes = {"kernel": list(out.shape[2:]), "sizes": list(grad.shape[2:]), "sumsPixels": True}
+    _launch(sums.flatten(1).t().unsqueeze(0), _gathered(x, geometry.groups), matrix, geometry, **shapes)
+    out.copy_(sums.movedim(-1, 1))
+
+
+def _correlate_channels(out: torch.Tensor, x: torch.Tensor, grad: torch.Tensor, geometry: Geometry) -> None:
+    kernel, sizes, axes = out.shape[2:], grad.shape[2:], x.dim() - 2
+    edges: list[int] = []
+    for extent, size, taps, stride, before, dilation in zip(
+        x.shape[2:], sizes, kernel, *geometry[:3], strict=True
+    ):
+        edges[:0] = before, max((size - 1) * stride + (taps - 1) * dilation + 1 - extent - before, 0)
+    x = F.pad(x, edges)
+    taps, places = ([a * b for a, b in zip(x.stride()[2:], steps, strict=True)] for steps in geometry[2::-2])
+    windows = x.as_strided((*x.shape[:2], *kernel, *sizes), (*x.stride()[:2], *taps, *places))
+    rows = Rows(windows, [0, *range(-axes, 0)])
+    products = rows.load(windows) * rows.load(grad[:, :, *[None] * axes])
+    rows.emit(rows.each_row(out.squeeze(1), over_row("add", products)))
+
+
+@lowers(aten.convolution_backward)
+def _gradients(out: Any, grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *options: Any) -> None:
+    _, *steps, transposed, _, groups, wanted = options
+    geometry = Geometry.of(x.dim() - 2, groups, *steps)
+    if not grad.numel() * x.numel() * weight.numel():
+        raise NoVariantError("the convolution has no channels")
+    if wanted[0]:
+        (_slide if transposed else _spread)(out[0], grad, weight, geometry)
+    if wanted[1]:
+        _correlate(out[1], *((grad, x) if transposed else (x, grad)), geometry)
+    if wanted[2]:
+        out[2].copy_(grad.sum([0, *range(2, grad.dim())]))

@@ -1,0 +1,74 @@
+"""Fills in what a manifest takes from the one that it `extends`, so that tiles are chosen in one place."""
+
+import contextlib
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+
+from .call import TENSOR_GROUPS
+from .document import Node
+from .expression import parse
+from .templates import DATA_ROOT
+
+_MAX_ANCESTORS = 4
+
+
+def extended(root: Node, ancestors: int = 0) -> Node:
+    if "extends" not in root:
+        return root
+    link = root["extends"].only("manifest bindings")
+    name = link["manifest"].identifier() + ".json"
+    paths = [folder / name for folder in (root.file.parent, DATA_ROOT / "specs")]
+    path = next((path for path in paths if path.is_file() and path != root.file), None)
+    if path is None or ancestors == _MAX_ANCESTORS:
+        link.fail(f"it has over {_MAX_ANCESTORS} ancestors" if path else f"no {name} beside it or in specs/")
+    base = extended(Node.read(path), ancestors + 1)
+    whole = {key: value for key, value in root.value.items() if key != "extends"}
+    for section in ("tunables", "derive", "bindings"):
+        whole[section] = base.get(section, {}).expect(dict) | root.get(section, {}).expect(dict)
+    tensors = {*root["inputs"].expect(dict), *root["outputs"].expect(dict)}
+    known = dict.fromkeys(TENSOR_GROUPS, tensors) | {"attrs": set(root.get("attributes", {}).expect(dict))}
+    for key in _meaningless(whole["derive"], known) - root.get("derive", {}).value.keys():
+        del whole["derive"][key]
+    absent = base["inputs"].expect(dict).keys() - tensors - root.get("bindings", {}).value.keys()
+    added = link.get("bindings", []).expect(list)
+    whole["variants"] = [_variant(node, base, list(absent), added) for node in root["variants"]]
+    return replace(root, value=whole)
+
+
+def _meaningless(derive: dict[str, Any], known: dict[str, set[str]]) -> set[str]:
+    """The derived names that come from a tensor or an attribute that the heir lacks."""
+    expressions = {}
+    for name, source in derive.items():
+        with contextlib.suppress(TemplateSyntaxError, RecursionError, ValueError):  # The loader reports it.
+            expressions[name] = parse(str(source))
+    dropped = [
+        name
+        for name, expression in expressions.items()
+        if any(group in known and key not in known[group] for group, key in expression.entries)
+    ]
+    users = defaultdict(list)
+    for name, expression in expressions.items():
+        for used in expression.names:
+            users[used].append(name)
+    for name in dropped:
+        dropped += users.pop(name, ())
+    return set(dropped)
+
+
+def _variant(node: Node, base: Node, absent: list[str], added: list[Any]) -> Any:
+    """One that is `like` a variant of the base has its keys, unless it gives its own."""
+    if "like" not in node:
+        return node.value
+    models = {variant["id"].expect(str): variant for variant in base["variants"]}
+    model = models[node["like"].choice("variant", models)]
+    passes = [
+        item.expect(dict)
+        | {"bindings": [b for b in item["bindings"].expect(list) if b not in absent] + added}
+        for item in model["passes"]
+    ]
+    return (
+        model.value | {"passes": passes} | {key: value for key, value in node.value.items() if key != "like"}
+    )
