@@ -63,6 +63,28 @@ def _add_by_hand(calls):
             aten.sigmoid_backward(x, x.sigmoid())
             aten.slice_scatter(x, x[:, 1:] * 2, 1, 1)
             aten._upsample_nearest_exact1d(x[0], [11])
+            aten._grouped_mm(x[0, 0], x[1].repeat(1, 2, 1)[:, :8], torch.tensor([2, 2, 5], dtype=torch.int32))
+            lengths = aten._weight_norm_interface(x, x[:, :1, :1, :1].contiguous())[1]
+            aten._weight_norm_interface_backward(x * 2, x, x[:, :1, :1, :1].contiguous(), lengths, 0)
+            aten._logcumsumexp(x, 1)
+            volume, window = x.float(), [2, 2, 3]
+            pooled = aten.avg_pool3d(volume, window)
+            aten.avg_pool3d_backward(pooled, volume, window, window, [0] * 3, False, True, None)
+            pooled, chosen = aten.fractional_max_pool3d(volume, window, [1, 2, 3], torch.rand(1, 2, 3))
+            aten.fractional_max_pool3d_backward(pooled, volume, window, [1, 2, 3], chosen)
+            aten._cdist_forward(x.float(), x[:, :, 1:].float(), 1.5, None)
+            aten._pdist_forward(mask.float())
+            for mode in ("bilinear", "bicubic", "lanczos"):
+                if dtype == torch.float32 and hasattr(aten, name := f"_upsample_{mode}2d_aa"):
+                    getattr(aten, f"{name}_backward")(
+                        getattr(aten, name)(x, [7, 3], False), [7, 3], x.shape, False
+                    )
+            for name, axes in itertools.product(("reflection", "replication"), (1, 2, 3)):
+                given, edges = x[0] if axes == 1 else x, [2, 1, 0, 3, 1, 2][: 2 * axes]
+                padded = getattr(aten, f"{name}_pad{axes}d")(given, edges)
+                getattr(aten, f"{name}_pad{axes}d_backward")(padded, given, edges)
+            aten._native_batch_norm_legit(x, None, None, True, 0.1, 1e-5)
+            aten._native_batch_norm_legit_functional(x, *mask[:3, :3], mask[3, :3].abs(), True, 0.1, 1e-5)
             aten._native_batch_norm_legit_no_training(
                 x, None, None, mask[0, :3], mask[1, :3].abs(), 0.1, 1e-5
             )
@@ -105,7 +127,7 @@ def collected(samples_each):
     calls, rng = collections.defaultdict(list), random.Random(0)
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
         for info in op_db:
-            if info.name.startswith(("sparse", "fft", "special", "signal", "jiterator", "_refs", "masked.")):
+            if info.name.startswith(("sparse", "fft", "signal", "jiterator", "_refs", "masked.")):
                 continue
             for dtype in (dtype for dtype in DEVICE_DTYPES if dtype in info.supported_dtypes("cpu")):
                 wants_gradient = dtype.is_floating_point and info.supports_autograd and rng.random() < 0.5

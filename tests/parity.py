@@ -11,10 +11,9 @@ import torch_webgpu_ops as wg
 
 # The calls of lowered ops that docs/device.md lists as having no kernel.
 _KNOWN_GAPS = re.compile(
-    "float64|complex|float8|exact remainder|computes power in|kernels take f|transposed or empty"
-    "|only the data tells|aten.(scatter|round).*no kernel|bernoulli|dropout|renorm|rows? (is|are) empty"
-    "|fractional bounds|linspace|own statistics|by frequency|_linalg_svd|adaptive_avg_pool|_aa"
-    "|does not fit the dtype|takes no bools|batch_norm_legit(_functional)?: it has no"
+    "float64|complex|float8|computes power in|kernels take f|has no channels|rows? (is|are) empty"
+    "|fractional bounds|linspace|by frequency|_linalg_svd|does not fit the dtype"
+    "|takes no bools|multiplies int64"
 )
 
 

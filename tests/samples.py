@@ -69,6 +69,7 @@ def fused_matmul():
         (half, (65, 2, 32), (2, 32, 64), {"trans_batch_a": True}),
         (half, (64, 40), (128, 64), {"trans_a": True, "trans_b": True}),
         (half, (18, 1024), (1024, 64), {"alpha": 0.25}),
+        (torch.bfloat16, (33, 70), (70, 35), {"alpha": 0.5}),
         (torch.bfloat16, (7, 5, 3), (7, 3, 6), {"bias": random_tensor((6,), torch.bfloat16)}),
     ]
     for dtype, a, b, kwargs in products:

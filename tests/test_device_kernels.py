@@ -2,15 +2,17 @@
 
 import math
 
+import gguf
 import pytest
 import torch
 import torch.nn.functional as F
 from samples import packed_weight
-from support import FLOATS, OPS, check_compiled, check_on_device, random_tensor, to_device
+from support import FLOATS, OPS, check_compiled, check_on_device, random_tensor, require_variant, to_device
 from torch.utils._pytree import tree_map
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.ops.expand_blocks import expand_blocks
+from torch_webgpu_ops.ops.grouped_quantized_matmul import grouped_quantized_matmul
 from torch_webgpu_ops.planner.catalog import builtin_manifest, builtin_ops
 
 pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("between_guards")]
@@ -18,6 +20,28 @@ pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("between_guards")]
 
 def attend(**options):
     return lambda *tensors: F.scaled_dot_product_attention(*tensors, **options)
+
+
+def solve(a, b):
+    return torch.linalg.solve_triangular(a, b, upper=False)
+
+
+GROUP_ENDS = torch.tensor([3, 3, 40, 45], dtype=torch.int32)
+
+
+def by_groups(a, b, ends):
+    if not a.is_cpu:
+        return torch._grouped_mm(a, b, ends)
+    return torch.cat(
+        [rows @ matrix for rows, matrix in zip(a.tensor_split(ends[:-1].long()), b, strict=True)]
+    )
+
+
+def by_packed_groups(a, blocks, ends):
+    if not a.is_cpu:
+        return grouped_quantized_matmul(a, blocks, ends, "q8_0", True)
+    weights = gguf.dequantize(blocks.numpy(), gguf.GGMLQuantizationType.Q8_0)
+    return by_groups(a, torch.from_numpy(weights).double().mT, ends)
 
 
 def samples_of(op, dtype):
@@ -45,6 +69,16 @@ def samples_of(op, dtype):
     elif op == "expand_blocks":
         weight = packed_weight("q6_k", 3, 256)
         yield lambda w, x: expand_blocks(w, "q6_k", x.dtype), weight, *tensors((1,))
+    elif op == "triangular_solve":
+        a, b = tensors((3, 9, 9), (3, 9, 5))
+        yield solve, a / 9 + torch.eye(9), b
+    elif op == "grouped_matmul":
+        a, b = tensors((45, 24), (4, 40, 24))
+        yield by_groups, a, b.mT, GROUP_ENDS
+        yield by_groups, a, b.mT.contiguous(), GROUP_ENDS
+    elif op == "grouped_quantized_matmul":
+        blocks = packed_weight("q8_0", 4 * 10, 64).unflatten(0, (4, 10))
+        yield by_packed_groups, *tensors((45, 64)), blocks, GROUP_ENDS
     else:
         yield attend(enable_gqa=True), *tensors((2, 6, 1, 64), (2, 2, 700, 64), (2, 2, 700, 64))
         mask = torch.rand(2, 1, 5, 300) < 0.7
@@ -57,12 +91,25 @@ def samples_of(op, dtype):
         )
 
 
-DEVICE_VARIANTS = [(op, v.id) for op in builtin_ops() if op not in OPS for v in builtin_manifest(op).variants]
+def dtypes_of(op, variant):
+    if op == "convolution" or (op, variant) == ("attention", "subgroup_matrix"):
+        return []  # They have files of their own.
+    return [torch.float32] if op == "triangular_solve" else [torch.float16] if "matrix" in variant else FLOATS
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize(("op", "variant"), DEVICE_VARIANTS)
+DEVICE_VARIANTS = [
+    pytest.param(op, variant, dtype, id=f"{op}-{variant.id}-{dtype}")
+    for op in builtin_ops()
+    if op not in OPS
+    for variant in builtin_manifest(op).variants
+    for dtype in dtypes_of(op, variant.id)
+]
+
+
+@pytest.mark.parametrize(("op", "variant", "dtype"), DEVICE_VARIANTS)
 def test_each_variant_matches_float64(op, variant, dtype):
+    require_variant(variant)
+    variant = variant.id
     for function, *args in samples_of(op, dtype):
         exact = function(*(arg.double() if arg.is_floating_point() else arg for arg in args))
         with wg.options(variant=variant), wg.trace() as calls:

@@ -9,6 +9,7 @@ from parity import Mismatch, compare_with_cpu
 from support import to_device
 from twists import (
     TWISTS,
+    channels_last,
     edge_scalar,
     overflowing_parts,
     permuted,
@@ -19,25 +20,38 @@ from twists import (
 )
 
 # Their other results are for their gradients, and are as on CUDA.
-WITH_STATISTICS = (
-    "native_layer_norm native_batch_norm native_batch_norm_legit_no_training log_sigmoid_forward".split()
-)
+WITH_STATISTICS = """
+    native_layer_norm native_batch_norm native_batch_norm_legit native_batch_norm_legit_functional
+    native_batch_norm_legit_no_training log_sigmoid_forward
+""".split()
 # Which of two zeros these give depends on the CPU's vectors, or on torch's decomposition.
-ANY_ZERO = "maximum minimum clamp.Tensor clamp_min.Tensor clamp_max.Tensor softshrink lerp".split()
+ANY_ZERO = """
+    maximum minimum clamp.Tensor clamp_min.Tensor clamp_max.Tensor softshrink lerp native_dropout_backward
+""".split()
 # How far an infinity or a NaN spreads depends on the order of their arithmetic. docs/device.md lists them.
 FINITE_ONLY = """
     scaled_dot_product_attention grid_sampler_2d grid_sampler_3d native_group_norm native_batch_norm
     native_batch_norm_legit_no_training native_layer_norm_backward softmax_backward_data var_mean std_mean
     nll_loss_backward multi_margin_loss multilabel_margin_loss_forward
-    upsample_linear1d upsample_bilinear2d upsample_trilinear3d
+    upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bilinear2d_aa upsample_bicubic2d_aa
+    upsample_lanczos2d_aa upsample_bilinear2d_aa_backward upsample_bicubic2d_aa_backward
+    upsample_lanczos2d_aa_backward native_batch_norm_legit native_batch_norm_legit_functional
+    convolution convolution_backward nll_loss2d_backward hardswish_backward special_zeta
+    fractional_max_pool2d fractional_max_pool3d
 """.split()
+# The CPU refuses or misreads other layouts, which its callers never give it.
+DENSE_ONLY = """
+    native_group_norm native_group_norm_backward grouped_mm pdist_forward weight_norm_interface
+    weight_norm_interface_backward nll_loss2d_backward adaptive_max_pool3d_backward
+"""
 LEFT_OUT = {
     # Scattered sums are rounded after each term, as on the CPU, but in another order.
-    overflowing_parts: "scatter_add index_add index_put index_put_impl unsafe_index_put",
-    small_spread: "softmax_backward_data",  # Its terms cancel, on the CPU in another order.
-    # The CPU refuses these layouts, which its callers never give it.
-    permuted: "native_group_norm",
-    zero_tensor: "native_group_norm",
+    # A fractional pool's draws lie under 1.
+    overflowing_parts: """
+        scatter_add index_add index_put index_put_impl unsafe_index_put put fractional_max_pool2d
+    """,
+    small_spread: "softmax_backward_data native_batch_norm_backward",  # Their terms cancel in another order.
+    **dict.fromkeys([permuted, channels_last, zero_tensor], DENSE_ONLY),
     edge_scalar: "linalg_vector_norm norm xlogy",  # An order or a factor of 1e38 overflows on the way.
 }
 
@@ -53,6 +67,9 @@ def check(op, named, is_compiled=False):
         results = op(*args, **kwargs)
         if name == "topk":  # Among equal values, any may be chosen.
             return results[0], args[0].gather(dim, results[1])
+        if name in ("kthvalue", "median", "nanmedian") and isinstance(results, tuple):
+            chosen = results[1] if named.get("keepdim") or not args[0].dim() else results[1].unsqueeze(dim)
+            return results[0], args[0].gather(dim, chosen).contiguous()
         return results[0] if name in WITH_STATISTICS else results
 
     options = {"is_pointwise": torch.Tag.pointwise in op.tags, "is_compiled": is_compiled}

@@ -39,7 +39,7 @@ def test_a_fallback_writes_only_its_own_elements(dtype, axis):
         return {call.variant for call in calls}
 
     with ThreadPoolExecutor(2) as pool:
-        _, variants = pool.map(repeat, [lambda: first.add_(1), second.atanh_])
+        _, variants = pool.map(repeat, [lambda: first.add_(1), lambda: second.nextafter_(second + 1)])
     assert variants == {None}
     assert table.cpu().select(axis, 0).tolist() == [100] * 3
 

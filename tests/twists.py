@@ -70,7 +70,8 @@ def conjugate_bit(op, named, rng):
 
 def zero_tensor(op, named, rng):
     def is_only_read(tensor):
-        return tensor.is_floating_point() and not (op._schema.is_mutable and tensor is named["self"])
+        written = [named.get(own.name) for own in op._schema.arguments if own.is_write]
+        return tensor.is_floating_point() and not any(tensor is own for own in written)
 
     return _replace_one(
         named, rng, lambda t: torch._efficientzerotensor(t.shape, dtype=t.dtype), is_only_read
