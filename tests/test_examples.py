@@ -2,14 +2,21 @@
 
 import re
 
+import diffusers
 import pytest
+import soundfile
+import torch
+import transformers as hf
+import zoo
 from huggingface_hub import hf_hub_download
-from PIL import Image
+from PIL import Image, ImageChops
 from support import OPS, run_command
+
+STRICT = {"TORCH_WEBGPU_FALLBACK": "error"}
 
 
 def run_example(name, *args, tolerance):
-    output = run_command(f"examples/{name}.py", *args, env={"TORCH_WEBGPU_FALLBACK": "error"})
+    output = run_command(f"examples/{name}.py", *args, env=STRICT)
     assert "adapter: " in output
     assert float(re.search(r"difference from torch: (\S+)", output)[1]) <= tolerance
     return output
@@ -55,7 +62,7 @@ def _smollm2():
 @pytest.mark.usefixtures("_smollm2")
 def test_the_chat_answers_and_prints_its_speed():
     arguments = "--tokens", 4, "--context", 48, "Hello"
-    output = run_command("examples/chat.py", *arguments, env={"TORCH_WEBGPU_FALLBACK": "error"})
+    output = run_command("examples/chat.py", *arguments, env=STRICT)
     assert re.search(r"Hello! How can\n\[[\d.]+ tokens/s\]", output)
 
 
@@ -63,3 +70,40 @@ def test_the_chat_answers_and_prints_its_speed():
 @pytest.mark.usefixtures("_smollm2")
 def test_smollm2_generates_the_cpus_tokens():
     assert "same tokens as on the CPU: True" in run_example("generate", "--tokens", 2, tolerance=1e-3)
+
+
+def test_a_picture_is_classified_as_on_the_cpu(tmp_path):
+    zoo.resnet()[0].save_pretrained(tmp_path)
+    hf.ConvNextImageProcessorPil(size={"shortest_edge": 32}).save_pretrained(tmp_path)
+    Image.effect_mandelbrot((60, 40), (-2, -1, 1, 1), 30).save(tmp_path / "grey.png")
+    output = run_example("classify_image", tmp_path / "grey.png", "--model", tmp_path, tolerance=1e-5)
+    assert len(re.findall(r"%  LABEL_\d", output)) == 2
+
+
+@pytest.mark.pretrained
+def test_a_recording_is_transcribed_as_on_the_cpu(tmp_path):
+    processor = hf.AutoProcessor.from_pretrained("openai/whisper-tiny")
+    model = hf.WhisperForConditionalGeneration(hf.WhisperConfig(**zoo.PAIRS, init_std=0.5)).eval()
+    model.generation_config.max_length = 4
+    sound = torch.arange(8000.0).square().div(2e4).sin().numpy()
+    soundfile.write(tmp_path / "chirp.wav", sound, 16000, "FLOAT")
+    for part in (processor, model):
+        part.save_pretrained(tmp_path)
+    tokens = model.generate(**processor(sound, sampling_rate=16000, return_tensors="pt"))
+    expected = processor.decode(tokens[0], skip_special_tokens=True).strip()
+    output = run_command("examples/transcribe.py", tmp_path / "chirp.wav", "--model", tmp_path, env=STRICT)
+    assert expected and output.endswith(f"{expected}\n")
+
+
+def test_diffusion_draws_what_the_cpu_draws(tmp_path):
+    blocks = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["AttnUpBlock2D", "UpBlock2D"]}
+    unet = diffusers.UNet2DModel(
+        8, block_out_channels=(8, 8), layers_per_block=1, norm_num_groups=4, **blocks
+    )
+    pipeline = diffusers.DDIMPipeline(unet, diffusers.DDIMScheduler())
+    pipeline.save_pretrained(tmp_path)
+    expected = pipeline(1, generator=torch.Generator().manual_seed(0), num_inference_steps=2).images[0]
+    arguments = "--model", tmp_path, "--pictures", 1, "--steps", 2, "--output", tmp_path / "out.png"
+    run_command("examples/diffusion.py", *arguments, env=STRICT)
+    difference = ImageChops.difference(Image.open(tmp_path / "out.png"), expected.resize((256, 256)))
+    assert max(most for _, most in difference.getextrema()) <= 2
