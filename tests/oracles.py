@@ -71,6 +71,16 @@ def expanded(weight, format):
     return torch.from_numpy(gguf.dequantize(weight.numpy(), gguf.GGMLQuantizationType[format.upper()]))
 
 
+def blocks_of(weight, format):
+    return gguf.quantize(
+        weight.detach().float().contiguous().numpy(), gguf.GGMLQuantizationType[format.upper()]
+    )
+
+
+def round_trip(weight, format):
+    return expanded(torch.from_numpy(blocks_of(weight, format)), format)
+
+
 def check_quantized_matmul(result, a, weight, format, bias=None, transpose=True):
     floats = expanded(weight, format)
     if a.dtype != torch.float16:

@@ -93,9 +93,7 @@ def wrong_places(actual, expected, exact, is_pointwise, signs_zeros):
     return ~is_right
 
 
-def compare_with_cpu(
-    function, *args, is_pointwise=False, is_compiled=False, signs_zeros=True, checks_form=True, **kwargs
-):
+def compare_with_cpu(function, *args, is_pointwise=False, is_compiled=False, signs_zeros=True, **kwargs):
     """Raises Mismatch. Only the known gaps may fall back. Gives the trace, or None if both raise."""
     arguments = args, kwargs
     expected = _outcome(function, to_device(arguments, "cpu"))
@@ -133,7 +131,7 @@ def compare_with_cpu(
         zip(actual[0] + actual[1], expected[0] + expected[1], strict=True)
     ):
         forms = _form(ours, actual[1], theirs), _form(theirs, expected[1], theirs)
-        if forms[0] != forms[1] and (checks_form or list(forms[0].items())[:2] != list(forms[1].items())[:2]):
+        if forms[0] != forms[1]:
             raise Mismatch(f"form of {index}: {forms[0]}, and on the CPU {forms[1]}")
         if torch.is_tensor(theirs) and theirs.numel():
             ours, theirs = tree_map_only(torch.Tensor, _values, (ours, theirs))

@@ -26,6 +26,7 @@ FIRST_OPS = [
     "ngram_hash_mapping",
 ]  # With reference manifests.
 OPS = [*FIRST_OPS, "quantized_matmul"]
+STRICT = {"TORCH_WEBGPU_FALLBACK": "error"}
 NO_DRIVER = {"VK_DRIVER_FILES": "/nonexistent", "VK_ICD_FILENAMES": "/nonexistent"}
 ops = torch.ops.webgpu
 

@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from support import run_python
+from support import STRICT, run_python
 
 
 def test_the_device_may_be_registered_after_a_backward_pass():
@@ -160,4 +160,4 @@ def test_ctrl_c_stops_training_at_any_moment_and_a_checkpoint_can_be_saved():
         assert step() < first
         print(interrupted)
     """
-    assert int(run_python(code, env={"TORCH_WEBGPU_FALLBACK": "error"})) > 270
+    assert int(run_python(code, env=STRICT)) > 270

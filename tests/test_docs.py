@@ -4,7 +4,7 @@ import re
 import runpy
 
 import pytest
-from support import ROOT, run_command
+from support import ROOT, STRICT, run_command
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -22,7 +22,7 @@ def with_marks(page):
 
 @pytest.mark.parametrize("page", [with_marks(page) for page in PAGES if blocks(page, "python")])
 def test_a_pages_code_runs_with_no_fallback(page):
-    output = run_command("-c", "\n".join(blocks(page, "python")), env={"TORCH_WEBGPU_FALLBACK": "error"})
+    output = run_command("-c", "\n".join(blocks(page, "python")), env=STRICT)
     promised = re.findall(r"^print\(.*\)  # (.*)$", "\n".join(blocks(page, "python")), re.MULTILINE)
     assert promised
     assert set(promised) <= set(output.splitlines())

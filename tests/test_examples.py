@@ -10,9 +10,7 @@ import transformers as hf
 import zoo
 from huggingface_hub import hf_hub_download
 from PIL import Image, ImageChops
-from support import OPS, run_command
-
-STRICT = {"TORCH_WEBGPU_FALLBACK": "error"}
+from support import OPS, STRICT, run_command
 
 
 def run_example(name, *args, tolerance):

@@ -2,10 +2,10 @@
 
 import copy
 
-import gguf
 import pytest
 import torch
 from language import miniature, prompt
+from oracles import round_trip
 from support import to_device
 
 import torch_webgpu_ops as wg
@@ -19,18 +19,18 @@ KINDS = {
 
 
 @torch.no_grad()
-def rounded(model):
-    model, kind = copy.deepcopy(model), gguf.GGMLQuantizationType.Q8_0
+def rounded(model, format):
+    model = copy.deepcopy(model)
     for name, weight in model.named_parameters():
         if weight.dim() > 1 and not name.endswith("gate.weight"):  # The router stays in floats.
-            weight.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind)))
+            weight.copy_(round_trip(weight, format))
     return model
 
 
 @pytest.mark.parametrize(("kind", "format"), [("qwen3_moe", None), ("qwen3_moe", "q8_0"), ("mixtral", None)])
 def test_experts_generate_the_cpus_tokens(kind, format):
     model, batch = miniature(kind, **KINDS[kind]), prompt()
-    expected = (rounded(model) if format else model).generate(**batch, **GREEDY)
+    expected = (rounded(model, format) if format else model).generate(**batch, **GREEDY)
     with wg.trace() as calls:
         actual = wg.optimize(model, quantize=format).generate(**to_device(batch), **GREEDY)
     assert actual.tolist() == expected.tolist()

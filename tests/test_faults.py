@@ -4,10 +4,9 @@ import sys
 
 import pytest
 import torch
-from support import run_command, run_python
+from support import STRICT, run_command, run_python
 
 pytestmark = pytest.mark.kernels
-STRICT = {"TORCH_WEBGPU_FALLBACK": "error"}
 
 
 def test_an_opengl_adapter_is_not_used():

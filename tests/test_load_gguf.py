@@ -4,11 +4,11 @@ import gc
 import random
 import re
 
-import gguf
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Kind
 from language import miniature, prompt
+from oracles import round_trip
 from support import to_device
 
 import torch_webgpu_ops as wg
@@ -32,9 +32,7 @@ def source(kind="llama", rounded_to=Kind.F32, **sizes):
         if weight.dim() == 1:
             weight += 0.3 * torch.randn_like(weight)
         else:
-            weight.copy_(
-                torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), rounded_to), rounded_to))
-            )
+            weight.copy_(round_trip(weight, rounded_to.name))
     return model
 
 

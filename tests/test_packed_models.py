@@ -2,11 +2,11 @@
 
 import copy
 
-import gguf
 import pytest
 import torch
 import transformers
 from language import miniature, padded_batch
+from oracles import blocks_of, round_trip
 from safetensors.torch import load_file, load_model, save_file, save_model
 from support import run_python, to_device
 from transformers.pytorch_utils import Conv1D
@@ -15,12 +15,6 @@ import torch_webgpu_ops as wg
 
 pytestmark = pytest.mark.filterwarnings("error:.*slower path")
 GREEDY = {"min_new_tokens": 4, "max_new_tokens": 4}
-
-
-def blocks_of(weight, format):
-    return gguf.quantize(
-        weight.detach().float().contiguous().numpy(), gguf.GGMLQuantizationType[format.upper()]
-    )
 
 
 @torch.no_grad()
@@ -32,8 +26,7 @@ def rounded(model, format):
     for weight, module in matrices.items():
         rows = weight.t() if isinstance(module, Conv1D) else weight
         if rows.shape[1] % 32 == 0:
-            kind = gguf.GGMLQuantizationType[format.upper()]
-            rows.copy_(torch.from_numpy(gguf.dequantize(blocks_of(rows, format), kind)))
+            rows.copy_(round_trip(rows, format))
     return model
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from samples import ngram_arguments
-from support import ops, run_command
+from support import STRICT, ops, run_command
 from torch.utils._pytree import tree_map
 
 import torch_webgpu_ops as wg
@@ -147,4 +147,4 @@ def train(rank):
 if __name__ == "__main__":
     torch.multiprocessing.spawn(train, nprocs=2)
 """)
-    assert run_command(tmp_path / "train.py", env={"TORCH_WEBGPU_FALLBACK": "error"}).count("same") == 2
+    assert run_command(tmp_path / "train.py", env=STRICT).count("same") == 2

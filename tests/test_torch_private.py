@@ -4,7 +4,7 @@ import ast
 import re
 
 import pytest
-from support import ROOT, run_command
+from support import ROOT, STRICT, run_command
 
 PACKAGE = ROOT / "torch_webgpu_ops"
 OURS = {"self", "cls", "aten"}  # The names of ATen ops may begin with an underscore.
@@ -54,7 +54,7 @@ try:
 except wg.WebGPUError as error:
     print(error)
 """,
-        env={"TORCH_WEBGPU_FALLBACK": "error"},
+        env=STRICT,
     )
     assert "ngram_hash_mapping: fresh" in output
     assert ("supports torch 2.11 to" in output) == bool(feature)
