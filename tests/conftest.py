@@ -75,8 +75,13 @@ def between_guards(monkeypatch):
     gpu.kernels.forget_buffers()  # What an earlier test bound would run without guards.
     monkeypatch.setattr(gpu.kernels, "bind", run_now)
     monkeypatch.setattr(gpu.kernels, "bound", Forgetful(0))
-    yield
-    assert guarded, "no pass ran between guards"
+    return guarded
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    yield  # A test that skips or fails raises here.
+    assert item.funcargs.get("between_guards", True), "no pass ran between guards"
 
 
 @pytest.fixture

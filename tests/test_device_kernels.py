@@ -115,7 +115,8 @@ def test_each_variant_matches_float64(op, variant, dtype):
         with wg.options(variant=variant), wg.trace() as calls:
             actual = function(*to_device(args))
         assert (calls[0].op, calls[0].variant) == (op, variant)
-        assert len(calls) == (2 if op == "sort" else 1)  # A gather fetches the sorted values.
+        # A gather fetches the sorted values, and a copy lays a solution out by columns.
+        assert len(calls) == (2 if op in ("sort", "triangular_solve") else 1)
         actual = tree_map(lambda t: t.cpu().double() if t.is_floating_point() else t.cpu(), actual)
         torch.testing.assert_close(actual, exact, rtol=torch.finfo(dtype).eps, atol=2e-5)
 

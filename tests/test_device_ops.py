@@ -109,13 +109,13 @@ def test_an_op_without_a_kernel_falls_back_openly(monkeypatch):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: (x[1, ::2].erfinv_(), x),
-        lambda x: x[x > 0.5],
+        lambda x: (x[1, ::2].igamma_(x[0, ::2]), x),
+        lambda x: x.unique(dim=1),
         lambda x: x.double().pow(2).sum(),
         lambda x: torch.fft.ifft(x).conj().clone(),
         lambda x: torch.complex(x, x).conj().imag.clone(),
-        lambda x: torch.kthvalue(x, 2, out=(x.new_empty(0), x.new_empty(0, dtype=torch.int64)))[:],
-        lambda x: (torch.manual_seed(1), torch.bernoulli(x))[1],
+        lambda x: torch.geqrf(x, out=(x.new_empty(0), x.new_empty(0)))[:],
+        lambda x: (torch.manual_seed(1), torch.poisson(x))[1],
     ],
 )
 def test_the_fallback_gives_what_the_cpu_does(function):
@@ -127,32 +127,28 @@ def test_the_fallback_gives_what_the_cpu_does(function):
 
 
 @pytest.mark.parametrize(
-    ("make", "shape", "on_the_cpu"),
+    ("make", "shape"),
     [
-        (lambda: torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, activation="gelu"), (5, 2, 8), ""),
+        (lambda: torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, activation="gelu"), (5, 2, 8)),
         (
             lambda: torch.nn.Sequential(
                 torch.nn.Conv2d(2, 3, 3), torch.nn.BatchNorm2d(3), torch.nn.MaxPool2d(2)
             ),
             (2, 2, 6, 6),
-            "convolution_backward max_pool2d_with_indices max_pool2d_with_indices_backward "
-            "native_batch_norm native_batch_norm_backward",
         ),
         (
             lambda: torch.nn.Sequential(torch.nn.RMSNorm(4), torch.nn.ConvTranspose1d(2, 2, 2)),
             (3, 2, 4),
-            "convolution convolution_backward",
         ),
         (
             lambda: torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Upsample(9, mode="bilinear")),
             (1, 2, 3, 4),
-            "",
         ),
-        (lambda: torch.nn.LSTM(4, 3), (3, 2, 4), ""),
-        (lambda: torch.nn.GRU(4, 3), (3, 2, 4), ""),
+        (lambda: torch.nn.LSTM(4, 3), (3, 2, 4)),
+        (lambda: torch.nn.GRU(4, 3), (3, 2, 4)),
     ],
 )
-def test_a_training_step_matches_the_cpu_and_leaves_the_gpu_only_where_documented(make, shape, on_the_cpu):
+def test_a_training_step_matches_the_cpu(make, shape):
     def step(model, x):
         output = model(x)
         (output[0] if isinstance(output, tuple) else output).sin().sum().backward()
@@ -160,12 +156,9 @@ def test_a_training_step_matches_the_cpu_and_leaves_the_gpu_only_where_documente
         return [parameter.grad for parameter in model.parameters()], model.state_dict()
 
     model, x = make(), torch.randn(shape)
-    with wg.options(fallback="allow"), wg.trace() as calls:
-        actual = step(copy.deepcopy(model).to("webgpu"), x.to("webgpu"))
+    actual = step(copy.deepcopy(model).to("webgpu"), x.to("webgpu"))
     torch.testing.assert_close(actual, step(model, x), check_device=False, rtol=1e-4, atol=2e-5)
     assert {tensor.device.type for tensor in tree_leaves(actual)} == {"webgpu"}
-    assert {call.op.removeprefix("aten.") for call in calls if not call.variant} == set(on_the_cpu.split())
-    assert any(call.variant for call in calls)
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")

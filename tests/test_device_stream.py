@@ -5,6 +5,7 @@ import gc
 import pytest
 import torch
 import torch.nn.functional as F
+from support import run_python
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.gpu.context import current_gpu
@@ -129,3 +130,13 @@ def test_a_reused_result_is_a_fresh_tensor():
             assert result.tolist() == [2] * 4
             result.mul_(3).unsqueeze_(0).requires_grad_()
             del result
+
+
+def test_a_process_may_end_while_the_driver_still_compiles():
+    code = """
+        wg.register_device()
+        layer = torch.nn.TransformerEncoderLayer(64, 2, device="webgpu")
+        torch.compile(layer.eval(), backend="webgpu")(torch.randn(8, 64, device="webgpu"))
+        print("queued")
+    """
+    assert run_python(code, env={"MESA_SHADER_CACHE_DISABLE": "true"}) == "queued\n"

@@ -67,7 +67,7 @@ def test_an_embedding_tied_to_a_linear_layer_runs_in_pieces(check):
 def test_work_that_cannot_be_cut_falls_back_with_that_reason():
     x = torch.ones(5000)
     with wg.options(fallback="allow"), wg.trace() as calls:
-        assert ops.fused_matmul(x, x) == x.to("webgpu").sum().cpu() == 5000
+        assert ops.fused_matmul(x, x) == x.to("webgpu").cumsum(0)[-1].cpu() == 5000
     assert ["maxStorageBufferBindingSize" in call.reason for call in calls] == [True, True]
 
 

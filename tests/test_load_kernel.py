@@ -203,3 +203,30 @@ def test_a_manifest_in_the_older_dialect_with_narrow_types_loads(tmp_path):
     twice, x = wg.load_kernel(tmp_path / "twice.json"), torch.tensor([-100, 3, 127], dtype=torch.int8)
     shutil.rmtree(tmp_path)  # What was loaded stays.
     assert twice(x).tolist() == twice(x.to("webgpu")).tolist() == (x * 2).tolist()
+
+
+def heir(folder, name="twice", base="scale", like="scalar"):
+    manifest = json.loads((SCALE / "scale.json").read_text())
+    manifest = {key: manifest[key] for key in ("inputs", "outputs")} | {
+        "name": name.title(),
+        "extends": {"manifest": base},
+        "attributes": {"factor": {"default": 2.0}},
+        "variants": [{"id": "scalar", "like": like}],
+    }
+    shutil.copytree(SCALE, folder, dirs_exist_ok=True)
+    (folder / f"{name}.json").write_text(json.dumps(manifest))
+    return folder / f"{name}.json"
+
+
+def test_a_manifest_takes_variants_from_the_one_that_it_extends(tmp_path):
+    assert on_gpu(wg.load_kernel(heir(tmp_path)), torch.ones(4), variant="scalar").tolist() == [2.0] * 4
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"base": "absent"}, "no absent.json"), ({"like": "vec8"}, "vec8"), ({"base": "circle"}, "4 ancestors")],
+)
+def test_a_broken_inheritance_is_named(tmp_path, options, words):
+    heir(tmp_path, "circle", "twice")
+    with pytest.raises(wg.WebGPUError, match=words):
+        wg.load_kernel(heir(tmp_path, **options))

@@ -1,9 +1,11 @@
 """Torch's own samples of its ops give on the device what they give on the CPU."""
 
 import itertools
+import math
 import random
 
 import pytest
+import torch
 from parity import compare_with_cpu
 from support import DEVICE_DTYPES
 from torch.testing._internal.common_methods_invocations import op_db
@@ -47,12 +49,20 @@ def comparable(info, op):
         if info.name in ("sort", "argsort"):  # Ours always is stable.
             names = dict(zip(("dim", "descending"), args, strict=False))
             return op(x, **names | kwargs | ({"stable": True} if x.is_cpu else {}))
+        if "fractional_max_pool" in info.name:  # The CPU computes its windows in half precision.
+            draws = x.new_full((len(x), x.shape[1], int(info.name[-2])), 0.25, dtype=torch.float32)
+            draws = draws.to(x.dtype) if x.itemsize > 4 or not x.is_cpu else draws
+            results = op(x.to(draws.dtype), *args, **kwargs | {"_random_samples": draws})
+            return (results[0].to(x.dtype), results[1]) if isinstance(results, tuple) else results.to(x.dtype)
+        is_pole = (x <= 0) & (x == x.double().floor()) if "polygamma" in info.name and x.is_cpu else None
         results = op(x, *args, **kwargs)
+        if is_pole is not None and args == (1,):  # There the CPU divides by a sine that is not quite zero.
+            return results.masked_fill_(is_pole, math.inf)
         if info.name == "topk":  # Among equal values, any may be chosen.
             return results[0], x.gather(args[1] if len(args) > 1 else kwargs.get("dim", -1), results[1])
         if info.name in ("native_layer_norm", "native_group_norm"):  # As on CUDA, statistics may be float32.
             return results[0], *(statistic.to(x.dtype) for statistic in results[1:])
-        return results[0] if info.name == "native_batch_norm" else results
+        return results[0] if info.name in ("native_batch_norm", "_native_batch_norm_legit") else results
 
     return function
 

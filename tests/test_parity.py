@@ -44,6 +44,7 @@ DENSE_ONLY = """
     native_group_norm native_group_norm_backward grouped_mm pdist_forward weight_norm_interface
     weight_norm_interface_backward nll_loss2d_backward adaptive_max_pool3d_backward
 """
+UNTRACEABLE = [torch.ops.aten._grouped_mm.default]  # Torch traces it only in bfloat16, on any device.
 LEFT_OUT = {
     # Scattered sums are rounded after each term, as on the CPU, but in another order.
     # A fractional pool's draws lie under 1.
@@ -104,7 +105,7 @@ def test_an_op_does_as_on_the_cpu(op, request):
         try:
             is_refused = check(op, named) is None
             # Torch rewrites an in-place op for every compiler, and some refusals go with that.
-            if rng.random() < 0.1 and not (is_refused and op._schema.is_mutable):
+            if rng.random() < 0.1 and not (is_refused and op._schema.is_mutable) and op not in UNTRACEABLE:
                 check(op, named, is_compiled=True)
         except Mismatch as fault:
             fault.add_note(f"{twist}: {named}")

@@ -20,6 +20,7 @@ _SUPPORTED = "2.11 to 2.13"
 _NAMES = {
     DEVICE: {
         "DeviceGuard": "torch:_C._acc.DeviceGuard",
+        "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
         "OpOverload": "torch._ops:OpOverload",
         "OpOverloadPacket": "torch._ops:OpOverloadPacket",
         "SchemaInfo": "torch:_C._SchemaInfo",

@@ -82,6 +82,7 @@ def _with_channels_last(graph: Graph, node: Node) -> Node:
         row = _call(
             graph, node, node.target, *images, bias, stride, padding, dilation, transposed, extra, groups
         )
+        row.meta["val"] = node.meta["val"].unsqueeze(2)
         line = _call(graph, node, aten.squeeze.dim, row, 2)
     node.replace_all_uses_with(line)
     graph.erase_node(node)

@@ -12,7 +12,15 @@ from ..lowering.table import aten, functional_twin, out_names
 from ..runtime.custom_ops import Op
 from ..runtime.opaque import opaque
 from ..runtime.tensors import view_in
-from ..torch_private import OpOverload, general_kernel, is_forward_mode, schema_of, tree_leaves, tree_map_only
+from ..torch_private import (
+    FakeTensor,
+    OpOverload,
+    general_kernel,
+    is_forward_mode,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+)
 from .counted import repeated_places, with_places_for_masks
 from .cpu_fallback import run_on_cpu
 from .eager import Kernel, eager_kernel
@@ -50,7 +58,8 @@ def lowered(op: OpOverload) -> Kernel:
         return run(tensor, *_on_device(args))
 
     def factory(*args: Any, **kwargs: Any) -> Any:
-        if names_another_device(kwargs):  # Of a device tensor it needs only the shape.
+        # Of a tensor it needs only the shape. The compiler passes a fake one to try an op on zeros.
+        if names_another_device(kwargs) or (args and type(args[0]) is FakeTensor):
             return general_kernel(op)(*args, **kwargs)
         return run(*args, **kwargs)
 

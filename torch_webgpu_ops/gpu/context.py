@@ -1,5 +1,7 @@
 """The process's one GPU, started on first use."""
 
+import atexit
+import contextlib
 import ctypes
 import os
 import threading
@@ -19,6 +21,7 @@ from .uniforms import Uniforms
 
 _IDLE_LIMIT = 1 << 30
 _SOFTWARE_IDLE_LIMIT = 64 << 20  # A software adapter's buffers are host memory.
+_EXIT_PATIENCE = 2  # Seconds, for a daemon thread that holds the GPU.
 
 
 class Gpu:
@@ -97,6 +100,17 @@ def _start() -> Gpu:
             if _gpu.info.is_software:
                 warnings.warn(f"{_gpu.info.name} is a software adapter: correct, but slow", stacklevel=2)
         return _gpu
+
+
+@atexit.register
+def _wait_before_exit() -> None:
+    """A driver that is still at work while its libraries unload crashes the process."""
+    if (gpu := _gpu) and gpu.lock.acquire(timeout=_EXIT_PATIENCE):
+        try:
+            with contextlib.suppress(DeviceError):
+                gpu.staging.wait_idle()
+        finally:
+            gpu.lock.release()
 
 
 def _disown_after_fork() -> None:
