@@ -92,7 +92,10 @@ def samples_of(op, dtype):
 
 
 def dtypes_of(op, variant):
-    if op == "convolution" or (op, variant) == ("attention", "subgroup_matrix"):
+    if op.startswith(("convolution", "attention_", "grid_sample_")) or (op, variant) == (
+        "attention",
+        "subgroup_matrix",
+    ):
         return []  # They have files of their own.
     return [torch.float32] if op == "triangular_solve" else [torch.float16] if "matrix" in variant else FLOATS
 

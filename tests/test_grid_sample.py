@@ -93,3 +93,39 @@ def test_gradients_match_torch(axes, mode):
     grad = torch.randn_like(result)
     expected = torch.autograd.grad(oracles.grid_sample(*leaves, mode, "reflection"), leaves, grad)
     torch.testing.assert_close(torch.autograd.grad(result, leaves, grad), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize(("mode", "axes"), [("bilinear", 2), ("bilinear", 3), ("nearest", 2), ("bicubic", 2)])
+@pytest.mark.usefixtures("between_guards")
+def test_the_gradients_match_torchs_in_float64(mode, axes, padding):
+    device, dtype, align = random.Random(f"{mode}{axes}{padding}").choice(
+        list(itertools.product(["cpu", "webgpu"], FLOATS, [False, True]))
+    )
+    x, grid = (
+        torch.randn(2, 3, *[5, 7, 1][:axes]).to(dtype),
+        (torch.randn(2, *[3] * axes, axes) * 1.5).to(dtype),
+    )
+    grad, results = torch.randn(2, 3, *[3] * axes).to(dtype), []
+    for function, where in ((ops.grid_sample, device), (torch.nn.functional.grid_sample, torch.float64)):
+        pair = [own.to(where, copy=True).requires_grad_() for own in (x, grid)]
+        with wg.trace() as calls:
+            results.append(
+                (torch.autograd.grad(function(*pair, mode, padding, align), pair, grad.to(where)), calls)
+            )
+    (actual, calls), (exact, _) = results
+    assert [call.variant for call in calls if call.op == "grid_sample_gradient"] == ["scatter", "slopes"]
+    assert {own.device.type for own in actual} == {device}
+    for own, theirs in zip(actual, exact, strict=True):
+        torch.testing.assert_close(own.cpu().double(), theirs, rtol=torch.finfo(dtype).eps, atol=2e-5)
+
+
+@pytest.mark.usefixtures("small_bindings")
+def test_the_gradients_of_cubic_volumes_come_in_pieces_and_as_in_the_fallback():
+    x, grid, results = torch.randn(3, 2, 9, 10, 11), torch.randn(3, 2, 2, 2, 3), []
+    grid[0, 0, 0, :, 0] = torch.tensor([torch.nan, torch.inf])
+    for dtype, policy in ((torch.float32, "error"), (torch.float64, "allow")):
+        pair = [own.to(dtype, copy=True).requires_grad_() for own in (x, grid)]
+        with wg.options(fallback=policy):
+            results.append(torch.autograd.grad(ops.grid_sample(*pair, "cubic", "border").sin().sum(), pair))
+    torch.testing.assert_close(*results, check_dtype=False, rtol=1e-4, atol=1e-4)

@@ -34,9 +34,14 @@ _NAMES = {
         "excluding_key": "torch:_C._SetExcludeDispatchKeyGuard",
         "format_tensor": "torch._tensor_str:_tensor_str",
         "forward_ad_level": "torch.autograd.forward_ad:_current_level",
+        "fused_adam": "torch.optim.adam:_fused_adam",
+        "fused_sgd": "torch.optim.sgd:_fused_sgd",
         "has_kernel": "torch:_C._dispatch_has_kernel",
         "has_kernel_for_key": "torch:_C._dispatch_has_kernel_for_dispatch_key",
+        "is_deterministic": "torch:_C._get_deterministic_algorithms",
         "is_zero_tensor": "torch:Tensor._is_zerotensor",
+        "multi_tensor_adam": "torch.optim.adam:_multi_tensor_adam",
+        "multi_tensor_sgd": "torch.optim.sgd:_multi_tensor_sgd",
         "name_for_fused_layers": "torch.utils.backend_registration:_privateuse1_backend_name",
         "new_storage": "torch:_C._construct_storage_from_data_pointer",
         "new_tensor": "torch:_C._acc.create_empty_tensor",
@@ -110,6 +115,7 @@ def replace(name: str, value: Any) -> None:
 schema_of: Callable[[Any], Any] = operator.attrgetter("_schema")
 python_kernels: Callable[[Any], Any] = operator.attrgetter("py_kernels")  # By dispatch key.
 storage_address: Callable[[Any], int] = operator.attrgetter("_cdata")
+scale_of: Callable[[Any], Any] = operator.attrgetter("_scale")  # Of a GradScaler.
 gradients_into: Callable[[Any], Any] = operator.attrgetter("_input_metadata")  # Of a node of autograd's.
 
 

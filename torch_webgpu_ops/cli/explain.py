@@ -16,13 +16,13 @@ from ..ops.explanation import explain
 from ..ops.registry import name_of
 from ..ops.user_kernel import load_kernel
 from ..planner.document import unknown
-from ..runtime.custom_ops import OPS
+from ..runtime.custom_ops import OPS, public_names
 from ..runtime.settings import options
 from .arguments import add_call_arguments, parse_call
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("op", help=f"one of {', '.join(OPS)}, or the path of a manifest")
+    parser.add_argument("op", help=f"one of {', '.join(public_names())}, or the path of a manifest")
     add_call_arguments(parser)
     parser.add_argument("--wgsl", action="store_true", help="print the shaders too")
     parser.add_argument("--variant", help="force this variant")
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> dict[str, Any]:
     name = name_of(load_kernel(args.op)) if args.op.lower().endswith(".json") else args.op
     if name not in OPS:
-        raise InvalidArgumentError(unknown("op", name, OPS))
+        raise InvalidArgumentError(unknown("op", name, public_names()))
     positional, keywords = parse_call(name, args.arguments, args.dtype)
     with options(variant=args.variant, specs=args.specs):
         explanation = explain(name, *positional, **keywords)

@@ -126,6 +126,7 @@ class Replay:
         )
         context = (
             self._function,
+            torch.are_deterministic_algorithms_enabled(),
             settings.catalog,
             settings.variant,
             current_gpu().profile,

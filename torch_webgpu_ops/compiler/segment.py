@@ -20,6 +20,7 @@ from ..runtime.program_cache import find, make
 from ..runtime.settings import current_settings
 from ..runtime.signature import Signature, describe, describe_tensor
 from ..runtime.tensors import is_flagged
+from ..torch_private import is_deterministic
 from .capture import Capture, Foreign
 
 # Making a long graph's program costs more than several eager runs of it. So if call after call fits none of
@@ -38,7 +39,7 @@ def _describe(value: Any, index: int) -> Signature:
         return describe_tensor(value, index, value.storage_offset())
     is_cpu_number = isinstance(value, torch.Tensor) and value.is_cpu and value.dim() == 0
     tokens: list[Any] = []
-    describe([value if is_cpu_number or isinstance(value, int | float | None) else Foreign], tokens, [])
+    describe([value if is_cpu_number or isinstance(value, int | float | None) else Foreign], tokens, {})
     return tuple(tokens)
 
 
@@ -66,7 +67,8 @@ class Segment:
         gpu, settings = current_gpu(), current_settings()
         with gpu.lock:
             try:
-                call = self._call_for(values, (self._token, settings.catalog, settings.variant, gpu.profile))
+                context = self._token, settings.catalog, settings.variant, gpu.profile, is_deterministic()
+                call = self._call_for(values, context)
             except BaseException:
                 self._forget()
                 raise

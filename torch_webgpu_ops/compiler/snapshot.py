@@ -43,7 +43,7 @@ class Snapshot:
             if _is_tensor(value):
                 own += describe_tensor(value, self.tensors.slot_of(value), value.storage_offset())
             elif type(value) in (int, float):
-                describe([value], own, [])
+                describe([value], own, {})
             outline.append(None if own else self.state.token(value, self.tensors))
             if own:
                 self.arguments[index] = len(self.numbers)

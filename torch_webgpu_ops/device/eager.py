@@ -17,7 +17,7 @@ from ..runtime import executor
 from ..runtime.program_cache import find, make
 from ..runtime.settings import current_settings
 from ..runtime.signature import describe
-from ..torch_private import OpOverload, is_profiling
+from ..torch_private import OpOverload, is_deterministic, is_profiling
 from .cpu_fallback import run_on_cpu
 from .overlap import check_overlap
 from .results import new_results, single_result
@@ -40,12 +40,20 @@ def eager_kernel(op: OpOverload, fall_back: Kernel = run_on_cpu) -> Kernel:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         gpu, settings = current_gpu(), current_settings()
         # `lower` stands for the op, which would run Python to be hashed.
-        tokens = [lower, settings.catalog, settings.variant, gpu.profile, get_default_dtype()]
-        handles: list[Any] = []
-        describe(args, tokens, handles)
+        tokens = [
+            lower,
+            settings.catalog,
+            settings.variant,
+            gpu.profile,
+            get_default_dtype(),
+            is_deterministic(),
+        ]
+        slots: dict[Any, Any] = {}
+        describe(args, tokens, slots)
         if kwargs:
             tokens += kwargs
-            describe(kwargs.values(), tokens, handles)
+            describe(kwargs.values(), tokens, slots)
+        handles = [*slots]
         call = find(signature := tuple(tokens)) or make(signature, lower, list(kwargs))
         if isinstance(call, str):
             return fall_back(op, args, kwargs, call)

@@ -33,6 +33,11 @@ def _bytes(view: View) -> tuple[int, int]:
 
 def check_overlap(op: OpOverload, target: Any, operands: Sequence[Any]) -> None:
     """Device tensors come as views. Any other overlap is safe: a kernel reads its operands as they were."""
+    if isinstance(target, list):
+        for index, own in enumerate(target):
+            beside = [other[index : index + 1] if isinstance(other, list) else other for other in operands]
+            check_overlap(aten.copy_.default, own, beside)
+        return
     if not isinstance(target, View):
         raise InvalidArgumentError(f"{op} would write to a tensor on cpu from tensors on webgpu:0")
     if target.numel == 0:

@@ -8,7 +8,8 @@ import torch
 
 from .. import torch_private
 from ..lowering.layouts import convolution_format
-from .storage import NAME, Storage, allocate, as_bytes
+from ..lowering.stand_ins import FLOATS
+from .storage import DEVICE, NAME, Storage, allocate, as_bytes
 from .transfer import upload
 
 
@@ -41,6 +42,40 @@ def _diverted(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[
     return either
 
 
+def _fused_where_possible(by_lists: Callable[..., None], fused: Callable[..., None]) -> Callable[..., None]:
+    """Torch fuses an optimizer only on request. Its state stays as it is, with the steps on the CPU."""
+
+    @functools.wraps(by_lists)
+    def step(params: list[torch.Tensor], grads: Any, state: Any, *args: Any, **options: Any) -> None:
+        is_plain = (
+            not torch.compiler.is_compiling()
+            and all(own.device == DEVICE and own.dtype in FLOATS for own in params)
+            and not any(map(torch.is_tensor, options.values()))
+            and not any(map(options.get, ("differentiable", "has_sparse_grad")))
+            and len({own is None for own in state}) == 1
+        )
+        (fused if is_plain else by_lists)(params, grads, state, *args, **options)
+
+    return step
+
+
+def _without_float64(unscale: Callable[..., None]) -> Callable[..., None]:
+    """`GradScaler` inverts its scale in float64 and rounds it, which gives what float32 gives."""
+
+    @functools.wraps(unscale)
+    def unscale_(scaler: Any, optimizer: Any) -> None:
+        scale = torch_private.scale_of(scaler) if scaler.is_enabled() else None
+        if scale is None or scale.device != DEVICE:
+            return unscale(scaler, optimizer)
+        scale.double = scale.float
+        try:
+            unscale(scaler, optimizer)
+        finally:
+            del scale.double
+
+    return unscale_
+
+
 _PRIVATE: dict[str, Callable[..., Any]] = {
     # Torch would read and write at the storage's address.
     "write_storage": lambda storage, *args: torch_private.write_storage(storage.cpu(), *args),
@@ -62,6 +97,11 @@ def apply_patches() -> None:
     )
     for name, ours in _PRIVATE.items():
         torch_private.replace(name, _diverted(getattr(torch_private, name), ours))
+    for name in ("adam", "sgd"):
+        pair = (getattr(torch_private, f"{kind}_{name}") for kind in ("multi_tensor", "fused"))
+        torch_private.replace(f"multi_tensor_{name}", _fused_where_possible(*pair))
+    scalers: Any = torch.amp.GradScaler
+    scalers.unscale_ = _without_float64(scalers.unscale_)
     # nn.MultiheadAttention and nn.TransformerEncoder send the device of this name to fused CPU and CUDA
     # kernels and to nested tensors. Their usual path stays on the GPU.
     torch_private.replace("name_for_fused_layers", "privateuseone")

@@ -13,7 +13,19 @@ from ..lowering.stand_ins import STAND_INS
 from ..lowering.table import LOWERINGS, aten, variants
 from ..runtime.custom_ops import Op, for_each_op
 from ..runtime.opaque import opaque
-from . import allocation, autocast, copying, counted, dispatch, draws, module, queries, rnn_cells, views
+from . import (
+    allocation,
+    autocast,
+    copying,
+    counted,
+    dispatch,
+    draws,
+    lists,
+    module,
+    queries,
+    rnn_cells,
+    views,
+)
 from .backward import adapt_engine, start_engine
 from .guard import Guard
 from .patches import apply_patches
@@ -63,7 +75,7 @@ def _register() -> None:
     }
     kernels |= {op: dispatch.random(op, keyed) for op, keyed in random.KEYED.items()}
     kernels |= allocation.KERNELS | copying.KERNELS | queries.KERNELS | views.KERNELS
-    kernels |= counted.KERNELS | draws.KERNELS
+    kernels |= counted.KERNELS | draws.KERNELS | lists.KERNELS
     for op, kernel in kernels.items():
         _implement(op, kernel)
     for op, kernel in (queries.OVERRIDES | rnn_cells.KERNELS).items():

@@ -1,12 +1,13 @@
-"""`scaled_dot_product_attention`, as one kernel."""
+"""`scaled_dot_product_attention`, as one kernel, and its gradient."""
 
-import math
 from typing import Any
 
 import torch
 
+from ..runtime.custom_ops import pulled_back
+from .attention_math import attention_in_parts
 from .emit import launch
-from .stand_ins import FLOATS, STAND_INS, define, is_transformed
+from .stand_ins import FLOATS, STAND_INS, define, define_whole, is_transformed
 from .table import aten, lowers
 
 _MAX_DEPTH = 512  # Of the kernels. Deeper heads go through torch's products, which stay on the GPU.
@@ -20,35 +21,53 @@ def _empty_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
     return query.new_empty(batch, heads, length, value.shape[3])
 
 
-def _attention_in_parts(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    mask: torch.Tensor | None,
-    causal: bool,
-    scale: float,
-) -> torch.Tensor:
-    if mask is not None and mask.dtype == torch.bool:
-        mask = torch.where(mask, query.new_zeros(()), -math.inf)
-    parts = aten._scaled_dot_product_attention_math(
-        query, key, value, mask, 0.0, causal, scale=scale, enable_gqa=True
-    )
-    result: torch.Tensor = parts[0]
-    return result
+def _empty_gradients(grad: torch.Tensor, *args: Any) -> tuple[torch.Tensor, ...]:
+    return tuple(_empty_attention(own, own, own) for own in args[:3])
 
 
+def _gradients_on_cpu(grad: torch.Tensor, *args: Any) -> tuple[torch.Tensor, ...]:
+    return pulled_back(lambda *tensors: attention_in_parts(*tensors, *args[3:]), args[:3], grad)
+
+
+_ARGUMENTS = (
+    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seed, "
+    "bool causal, Scalar scale, Scalar chance"
+)
+_GRADIENTS = define_whole(
+    "attention_backward",
+    f"(Tensor grad, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
+    _empty_gradients,
+    _gradients_on_cpu,
+)
 _ATTENTION = define(
     "attention",
-    "(Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, Scalar scale) -> Tensor",
+    f"({_ARGUMENTS}) -> Tensor",
     _empty_attention,
-    _attention_in_parts,
+    attention_in_parts,
+    lambda needs, *args: None if needs[3] else _GRADIENTS(*args),  # A mask's is as large as the scores.
 )
 
 
 @lowers(_ATTENTION)
 def _lower_attention(out: torch.Tensor, *args: Any) -> None:
-    *tensors, causal, scale = args
-    launch("attention", tensors, [out], {"causal": causal, "scale": scale})
+    *tensors, seed, causal, scale, chance = args
+    if seed is None:
+        return launch("attention", tensors, [out], {"causal": causal, "scale": scale})
+    launch("attention_dropout", [*tensors, seed], [out], {"causal": causal, "scale": scale, "chance": chance})
+
+
+@lowers(_GRADIENTS)
+def _lower_gradients(outs: Any, grad: torch.Tensor, *args: Any) -> None:
+    *tensors, causal, scale, chance = args
+    attrs, (batch, heads, queries, _) = {"causal": causal, "scale": scale, "chance": chance}, grad.shape
+    statistics = grad.new_empty((batch, heads, queries, 4), dtype=torch.float32)
+    launch("attention_statistics", [*tensors, grad], [statistics], attrs)
+    for name, out in zip(("query", "key", "value"), outs, strict=True):
+        is_shared = out.shape[1] != heads
+        each = out.new_empty((batch, heads, *out.shape[2:]), dtype=torch.float32) if is_shared else out
+        launch("attention_gradient", [*tensors, grad, statistics], [each], attrs | {"of": name})
+        if is_shared:
+            out.copy_(each.unflatten(1, (out.shape[1], -1)).sum(2))
 
 
 def _is_usual(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, grouped: bool) -> bool:
@@ -90,7 +109,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    is_plain = not dropout_p and not (is_causal and attn_mask is not None) and not is_transformed()
+    is_plain = 0 <= dropout_p < 1 and not (is_causal and attn_mask is not None) and not is_transformed()
     if not (is_plain and _is_usual(query, key, value, attn_mask, enable_gqa)):
         arguments = query, key, value, attn_mask, dropout_p, is_causal
         return aten.scaled_dot_product_attention.default.decompose(
@@ -99,7 +118,9 @@ def _attention(
     tensors = [
         t if t is None or t.dim() == 4 else t[(None,) * (4 - t.dim())] for t in (query, key, value, attn_mask)
     ]
-    result = _ATTENTION(*tensors, is_causal, int(query.shape[-1]) ** -0.5 if scale is None else scale)
+    seed = torch.randint(2**31, (2,), dtype=torch.int32, device=query.device) if dropout_p else None
+    scale = int(query.shape[-1]) ** -0.5 if scale is None else scale
+    result = _ATTENTION(*tensors, seed, is_causal, scale, dropout_p)
     return result if query.dim() == 4 else result[(0,) * (4 - query.dim())]
 
 

@@ -30,7 +30,7 @@ def _lower_op(op: Op) -> None:
     @lowers(overload)
     def lowering(out: Any, *args: Any, **kwargs: Any) -> None:
         target, job = ACTIVE.get().graph.target, None
-        target.require_variant(op.name)
+        op.require_variant(target)
         if op.name == "ngram_hash_mapping":
             args = (*args[:2], checked(args[2], args[2] > 0, BAD_VOCAB_SIZE), *args[3:])
         elif op.name == "add" and out.dtype != torch.bool and target.variant is None:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from ..errors import BAD_INDEX, NoVariantError
-from ..ir.job import Job, Store
 from ..ir.node import Node, load
 from ..ir.view import View
 from ..planner.late import as_numbers
 from .copies import held_by
-from .emit import assign, emit, operand
+from .emit import assign, operand
+from .scatters import scatter
 from .table import SHAPE_RULES, aten, lowers
 from .tape import view_of
 
@@ -57,8 +57,7 @@ def _scatter(
 ) -> None:
     if out is not base:
         out.copy_(base)
-    view, moved, is_valid = _indexed(torch.atleast_1d(out), axes, shape, wraps)
-    emit(Job((Store.of(view, value, (moved, is_valid), combines),)))
+    scatter(torch.atleast_1d(out), lambda tensor: _indexed(tensor, axes, shape, wraps), value, combines)
 
 
 def _along(rank: int, dim: int, index: torch.Tensor) -> Axes:

@@ -9,8 +9,10 @@ from ..errors import NoVariantError
 from ..ir.node import Node, apply
 from .emit import assign, operand
 from .rows import Rows, over_row
-from .stand_ins import FLOATS, STAND_INS, define, is_transformed
+from .stand_ins import FLOATS, STAND_INS, define, define_whole, is_transformed
 from .table import aten, lowers
+
+_USUAL_EPS = torch.finfo(torch.float32).eps
 
 
 @lowers(aten.native_layer_norm)
@@ -33,12 +35,40 @@ def _layer_norm(
     rows.emit(rows.each_element(out[0], result), rows.each_row(out[1], mean), rows.each_row(out[2], scale))
 
 
+def _rms_norm_gradients(
+    grad: torch.Tensor, x: torch.Tensor, shape: Sequence[int], weight: torch.Tensor | None, eps: float | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Of the input, and the terms whose sum is the weight's."""
+    axes, x, grad = list(range(-len(shape), 0)), x.float(), grad.float()
+    scale = ((x * x).mean(axes, keepdim=True) + (_USUAL_EPS if eps is None else eps)).rsqrt()
+    normed, weighted = x * scale, grad if weight is None else grad * weight
+    return (weighted - normed * (weighted * normed).mean(axes, keepdim=True)) * scale, grad * normed
+
+
+def _wanted_gradients(needs: Sequence[bool], grad: torch.Tensor, x: torch.Tensor, *args: Any) -> Any:
+    of_input, terms = _RMS_NORM_GRADIENTS(grad, x, *args)
+    return of_input, None, terms.sum_to_size(args[0]).to(x.dtype) if needs[2] else None
+
+
+_RMS_NORM_GRADIENTS = define_whole(
+    "rms_norm_backward",
+    "(Tensor grad, Tensor input, SymInt[] shape, Tensor? weight, Scalar? eps) -> (Tensor, Tensor)",
+    lambda grad, x, *_: (x.new_empty(x.shape), x.new_empty(x.shape, dtype=torch.float32)),
+    _rms_norm_gradients,
+)
 _RMS_NORM = define(
     "rms_norm",
     "(Tensor input, SymInt[] shape, Tensor? weight, Scalar? eps) -> Tensor",
     lambda x, *_: x.new_empty(x.shape),
     aten.rms_norm.default.decompose,
+    _wanted_gradients,
 )
+
+
+@lowers(_RMS_NORM_GRADIENTS)
+def _lower_gradients(outs: Sequence[torch.Tensor], *args: Any) -> None:
+    for out, result in zip(outs, _rms_norm_gradients(*args), strict=True):
+        out.copy_(result)
 
 
 def _rms_norm_or_its_parts(
@@ -63,9 +93,7 @@ def _rms_norm(
 ) -> None:
     rows = Rows(x, range(-len(shape), 0))
     value = rows.load(x)
-    result = value * apply(
-        "rsqrt", rows.mean(value * value) + (torch.finfo(torch.float32).eps if eps is None else eps)
-    )
+    result = value * apply("rsqrt", rows.mean(value * value) + (_USUAL_EPS if eps is None else eps))
     rows.emit(rows.each_element(out, result if weight is None else result * rows.load(weight, torch.float32)))
 
 

@@ -56,3 +56,11 @@ def _grid_sample(
     if x.dim() == 5 and _MODES[mode] == "bicubic":
         raise NoVariantError("torch has no bicubic sampling of volumes")
     launch_op("grid_sample", [out], x, grid, _MODES[mode], _PADDINGS[padding], align)
+
+
+@lowers(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)
+def _grid_sample_gradients(outs: Any, *args: Any) -> None:
+    *tensors, mode, padding, align, _ = args
+    for out, of in zip(outs, ("x", "grid"), strict=True):
+        if out is not None:
+            launch_op("_grid_sample_gradient", [out], *tensors, of, _MODES[mode], _PADDINGS[padding], align)

@@ -23,6 +23,7 @@ from .symbolic import for_torch
 from .table import (
     LAYOUTS,
     LOWERINGS,
+    ON_LISTS,
     SHAPE_RULES,
     SYNONYMS,
     aten,
@@ -172,6 +173,9 @@ class _Recorder(TorchDispatchMode):
             with self:
                 LOWERINGS[op](out, *args, **kwargs)
             return out
+        if op in ON_LISTS:
+            with self:
+                return ON_LISTS[op](*args, **kwargs)
         if op.namespace == "prims":
             with self:
                 return op.impl_aten(*args, **kwargs)

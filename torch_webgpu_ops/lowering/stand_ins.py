@@ -1,6 +1,6 @@
 """Ops that torch would take apart above any device. Each gets a private op of ours, which stays whole."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,8 +18,32 @@ def is_transformed() -> bool:
     return bool(torch_private.are_transforms_active() or torch_private.is_forward_mode())
 
 
-def define(name: str, signature: str, fake: Callable[..., torch.Tensor], in_parts: Callable[..., Any]) -> Any:
-    """The gradient computes `in_parts` again, so the forward pass keeps nothing but its arguments."""
+def define_whole(name: str, signature: str, fake: Callable[..., Any], on_cpu: Callable[..., Any]) -> Any:
+    """A private op with no gradient."""
+
+    def laid_out(*args: Any) -> Any:
+        return torch_private.tree_map(torch.Tensor.copy_, fake(*args), on_cpu(*args))
+
+    PRIVATE.define(name + signature)
+    PRIVATE.impl(name, laid_out, "CPU")
+    torch.library.register_fake(f"webgpu_private::{name}", fake, lib=PRIVATE)
+    op = getattr(torch.ops.webgpu_private, name).default
+    SHAPE_RULES[op] = fake
+    return op
+
+
+def define(
+    name: str,
+    signature: str,
+    fake: Callable[..., torch.Tensor],
+    in_parts: Callable[..., Any],
+    gradient: Callable[..., Sequence[torch.Tensor | None] | None],
+) -> Any:
+    """The forward pass keeps nothing but its arguments.
+
+    `gradient` takes which of them need one, the result's, and the arguments. Where it gives None, or must
+    have a gradient itself, torch differentiates `in_parts`.
+    """
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
         ctx.save_for_backward(*(value if torch.is_tensor(value) else None for value in inputs))
@@ -30,6 +54,9 @@ def define(name: str, signature: str, fake: Callable[..., torch.Tensor], in_part
             option if tensor is None else tensor
             for tensor, option in zip(ctx.saved_tensors, ctx.options, strict=True)
         ]
+        is_plain = not torch.is_grad_enabled() and not is_transformed()
+        if is_plain and (leading := gradient(ctx.needs_input_grad, grad, *args)) is not None:
+            return (*leading, *[None] * (len(args) - len(leading)))
         wanted = {index: args[index] for index, needed in enumerate(ctx.needs_input_grad) if needed}
 
         def forward(given: dict[int, torch.Tensor]) -> Any:
@@ -38,10 +65,6 @@ def define(name: str, signature: str, fake: Callable[..., torch.Tensor], in_part
         pull_back = torch.func.vjp(forward, wanted)[1]
         return tuple(map(pull_back(grad)[0].get, range(len(args))))
 
-    PRIVATE.define(name + signature)
-    PRIVATE.impl(name, lambda *args: fake(*args).copy_(in_parts(*args)), "CPU")
-    torch.library.register_fake(f"webgpu_private::{name}", fake, lib=PRIVATE)
+    op = define_whole(name, signature, fake, in_parts)
     torch.library.register_autograd(f"webgpu_private::{name}", backward, setup_context=save, lib=PRIVATE)
-    op = getattr(torch.ops.webgpu_private, name).default
-    SHAPE_RULES[op] = fake
     return op

@@ -15,6 +15,8 @@ LOWERINGS: dict[OpOverload, Lowering] = {}
 SHAPE_RULES: dict[OpOverload, Callable[..., Any]] = {}
 # For ops whose shape rule lays a result out unlike the CPU: it takes the op, the results and the arguments.
 LAYOUTS: dict[OpOverload, Callable[..., Any]] = {}
+# For ops on lists of tensors: it takes the arguments, and gives the results that it makes.
+ON_LISTS: dict[OpOverload, Callable[..., Any]] = {}
 SYNONYMS: dict[str, OpOverload] = {}  # For the names of other libraries' ops.
 aten: Any = torch.ops.aten
 PRIVATE = torch.library.Library("webgpu_private", "DEF")  # Ops that stand in for ATen's.

@@ -11,7 +11,7 @@ from ..ir.graph import Graph
 from ..ir.step import Step
 from ..ir.target import Target
 from ..planner.plan import Verdict
-from ..runtime.custom_ops import OPS, Request
+from ..runtime.custom_ops import OPS, Request, public_names
 from ..runtime.settings import current_settings
 from ..runtime.tensors import view_in
 from .registry import name_of
@@ -51,7 +51,7 @@ def explain(op: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     name = name_of(op)
     if name not in OPS:
         raise InvalidArgumentError(
-            f"explain: op is {op!r}; expected one of torch.ops.webgpu.{{{', '.join(OPS)}}}"
+            f"explain: op is {op!r}; expected one of torch.ops.webgpu.{{{', '.join(public_names())}}}"
         )
     request, verdicts = OPS[name].request(*args, **kwargs), tuple[Verdict, ...]()
     try:

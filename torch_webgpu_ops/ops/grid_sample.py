@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from ..errors import InvalidArgumentError
 from ..ir.splitting import Cut
-from ..runtime.custom_ops import Op, Request, Shapes
+from ..runtime.custom_ops import Op, Request, Shapes, pulled_back
 from ..runtime.tensors import dtype_name
 from .batching import join_batch
 from .checks import choose, require_one_dtype, require_shape, shape_of
@@ -122,14 +122,49 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     ctx.choices = inputs[2:]
 
 
+def _validate_gradient(
+    grad: torch.Tensor, input: torch.Tensor, grid: torch.Tensor, of: str, *choices: Any
+) -> Request:
+    forward = validate(input, grid, *choices)
+    require_one_dtype(grad=grad, input=input)
+    require_shape("grad", grad, list(forward.output_shapes[0]), "that of the result")
+    attrs = {**forward.attrs, "of": of, "repeatable": torch.are_deterministic_algorithms_enabled()}
+    shape = shape_of(input if of == "x" else grid)
+    return Request("grid_sample_gradient", (grad, input, grid), attrs, [shape], _gradient_cuts)
+
+
+def _gradient_cuts(inputs: Shapes, outputs: Any, attrs: Any) -> list[Cut]:
+    """The images, and whichever of the channels and the points is not summed over."""
+    points = [Cut([axis, None, axis - 1], [axis - 1]) for axis in range(2, len(outputs[0]))]
+    return [Cut([0, 0, 0], [0]), *([Cut([1, 1, None], [1])] if attrs["of"] == "x" else points)]
+
+
+def _reference_gradient(
+    grad: torch.Tensor, input: torch.Tensor, grid: torch.Tensor, of: str, *choices: Any
+) -> Any:
+    return pulled_back(lambda *pair: reference(*pair, *choices), (input, grid), grad)[of == "grid"]
+
+
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    """Torch differentiates the reference: scattering floats needs atomics that WebGPU lacks."""
     input, grid = ctx.saved_tensors
-    pull_back = torch.func.vjp(lambda *pair: reference(*pair, *ctx.choices), input.cpu(), grid.cpu())[1]
-    grad_input, grad_grid = pull_back(grad.cpu())
-    return grad_input.to(input.device), grad_grid.to(grid.device), None, None, None
+    if torch.is_grad_enabled():  # The gradient must have a gradient, which only the reference's has.
+        pull_back = torch.func.vjp(lambda *pair: reference(*pair, *ctx.choices), input.cpu(), grid.cpu())[1]
+        grad_input, grad_grid = pull_back(grad.cpu())
+        return grad_input.to(input.device), grad_grid.to(grid.device), None, None, None
+    grads = (
+        torch.ops.webgpu._grid_sample_gradient(grad, input, grid, of, *ctx.choices).to(own.device)
+        if is_needed
+        else None
+        for of, own, is_needed in zip(("x", "grid"), (input, grid), ctx.needs_input_grad, strict=False)
+    )
+    return *grads, None, None, None
 
 
+register(
+    Op("_grid_sample_gradient", _validate_gradient, _reference_gradient),
+    "(Tensor grad, Tensor input, Tensor grid, str of, str mode, str padding_mode, "
+    "bool align_corners) -> Tensor",
+)
 register(
     Op("grid_sample", validate, reference, fold=_fold),
     '(Tensor input, Tensor grid, str mode="bilinear", str padding_mode="zeros", '

@@ -30,7 +30,7 @@ def run(op: Op, /, *args: Any, **kwargs: Any) -> Any:
         results = [empty_result(shape, dtype) for shape, dtype in request.outputs()]
         tensors = [*request.tensors, *results]
         signature = (op.name, settings.catalog, settings.variant, gpu.profile, *_describe(request, tensors))
-        call = find(signature) or make(signature, _lower, request)
+        call = find(signature) or make(signature, _lower, op, request)
     if isinstance(call, str):
         refuse_if_forced(op.name, call, settings)
         require_reference(op, call)
@@ -47,15 +47,15 @@ def _describe(request: Request, tensors: Sequence[torch.Tensor | None]) -> Signa
     tokens = list[Any](request.attrs)
     for index, tensor in enumerate(tensors):
         tokens += (type(None), None) if tensor is None else describe_tensor(tensor, index, 0)
-    describe(request.attrs.values(), tokens, [])
+    describe(request.attrs.values(), tokens, {})
     return tuple(tokens)
 
 
-def _lower(values: list[Any], request: Request) -> tuple[Graph, list[Any]]:
+def _lower(values: list[Any], op: Op, request: Request) -> tuple[Graph, list[Any]]:
     first_output = len(request.tensors)
     count = first_output + len(request.output_shapes)
     graph = Graph(current_settings().target(current_gpu().profile), count, on_host=range(count))
-    graph.target.require_variant(request.op)
+    op.require_variant(graph.target)
     attrs = dict(zip(request.attrs, values[count:], strict=True))
     request.add_to(graph, values[:first_output], values[first_output:count], attrs)
     return graph, []

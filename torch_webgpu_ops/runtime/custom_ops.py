@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
+from .. import torch_private
 from ..errors import InvalidArgumentError
 from ..ir.graph import Graph
 from ..ir.job import Job
 from ..ir.splitting import Cut
 from ..ir.step import Step
+from ..ir.target import Target
 from ..ir.view import View
 
 Shapes = Sequence[Sequence[int] | None]
@@ -68,6 +70,10 @@ class Op:
         except InvalidArgumentError as fault:
             raise InvalidArgumentError(f"{self.name}: {fault}") from None
 
+    def require_variant(self, target: Target) -> None:
+        if self.name in public_names():  # Nobody calls a private op, so a forced variant is another's.
+            target.require_variant(self.name)
+
     def in_torch(self, *args: Any, **kwargs: Any) -> Any:
         assert self.reference is not None
         if self.check_values:
@@ -79,12 +85,25 @@ OPS: dict[str, Op] = {}
 _listeners: list[Callable[[Op], None]] = []
 
 
+def public_names() -> list[str]:
+    return [name for name in OPS if not name.startswith("_")]
+
+
 def as_tuple(results: Any) -> Any:
     return results if isinstance(results, tuple) else (results,)
 
 
 def as_returned(results: Sequence[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
+
+
+def pulled_back(
+    function: Callable[..., torch.Tensor], tensors: Sequence[torch.Tensor], grad: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    """The gradients of the tensors, from inside an op's kernel, where autograd is switched off."""
+    with torch.enable_grad(), torch_private.excluding_key(torch.DispatchKey.AutogradFunctionality, False):
+        leaves = [own.detach().requires_grad_() for own in tensors]
+        return torch.autograd.grad(function(*leaves), leaves, grad, materialize_grads=True)
 
 
 def announce(op: Op) -> None:

@@ -41,8 +41,8 @@ _END = object()
 _PLAIN = frozenset({int, float, bool, list, type(None), dtype})  # Asking whether one is a tensor is slow.
 
 
-def describe(values: Iterable[Any], tokens: list[Any], handles: list[Any]) -> None:
-    """Adds to `tokens`. A device tensor's slot is its buffer's place in `handles`, which it is added to."""
+def describe(values: Iterable[Any], tokens: list[Any], slots: dict[Any, Slot]) -> None:
+    """Adds to `tokens`. `slots` numbers the buffers of device tensors, in the order in which they come."""
     for value in values:
         kind = type(value)
         if kind is Tensor or kind is Parameter or (kind not in _PLAIN and isinstance(value, Tensor)):
@@ -51,15 +51,11 @@ def describe(values: Iterable[Any], tokens: list[Any], handles: list[Any]) -> No
             except AttributeError:
                 _describe_cpu_number(value, tokens)
                 continue
-            if handle in handles:
-                place = slot(handles.index(handle))
-            else:
-                place = slot(len(handles))
-                handles.append(handle)
+            place = slots.setdefault(handle, slot(len(slots)))
             tokens += place, value.dtype, value.shape, value.stride(), value.storage_offset()
         elif kind is list:
             tokens.append(list)
-            describe(value, tokens, handles)
+            describe(value, tokens, slots)
             tokens.append(_END)
         elif kind is float and (not value or value != value):
             tokens += _Text, repr(value)
@@ -76,7 +72,7 @@ def _describe_cpu_number(tensor: Tensor, tokens: list[Any]) -> None:
             f"webgpu:0 and {tensor.device}!"
         )
     tokens += CpuNumber, tensor.dtype
-    describe([tensor.item()], tokens, [])
+    describe([tensor.item()], tokens, {})
 
 
 def describe_tensor(tensor: Tensor, index: int, offset: int) -> Signature:
