@@ -126,12 +126,16 @@ def collected(samples_each):
     """For each op, its calls, as arguments by name."""
     calls, rng = collections.defaultdict(list), random.Random(0)
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+        torch.manual_seed(0)
         for info in op_db:
             if info.name.startswith(("sparse", "fft", "signal", "jiterator", "_refs", "masked.")):
                 continue
             for dtype in (dtype for dtype in DEVICE_DTYPES if dtype in info.supported_dtypes("cpu")):
                 wants_gradient = dtype.is_floating_point and info.supports_autograd and rng.random() < 0.5
-                samples = list(itertools.islice(info.sample_inputs("cpu", dtype, wants_gradient), 30))
+                # `sample_inputs` would inspect the stack at each call, which takes minutes in all.
+                samples = list(
+                    itertools.islice(info.sample_inputs_func(info, "cpu", dtype, wants_gradient), 30)
+                )
                 for sample in rng.sample(samples, min(samples_each, len(samples))):
                     with contextlib.suppress(RuntimeError, TypeError), _Collector(calls):
                         _run(info, sample, rng)

@@ -9,6 +9,7 @@ import torch
 import transformers as hf
 import zoo
 from huggingface_hub import hf_hub_download
+from language import miniature
 from PIL import Image, ImageChops
 from support import OPS, STRICT, run_command
 
@@ -105,3 +106,25 @@ def test_diffusion_draws_what_the_cpu_draws(tmp_path):
     run_command("examples/diffusion.py", *arguments, env=STRICT)
     difference = ImageChops.difference(Image.open(tmp_path / "out.png"), expected.resize((256, 256)))
     assert max(most for _, most in difference.getextrema()) <= 2
+
+
+def losses_in(output):
+    return list(map(float, re.search(r"^loss: (.*)", output, re.MULTILINE)[1].split()))
+
+
+def test_the_classifier_learns():
+    output = run_command("examples/train_classifier.py", "--steps", 50, "--batch", 16, env=STRICT)
+    assert losses_in(output)[-1] < losses_in(output)[0] / 2
+    assert int(re.search(r"(\d+)%", output)[1]) > 60
+
+
+@pytest.mark.pretrained
+@pytest.mark.usefixtures("_smollm2")
+def test_a_lora_run_resumes_where_it_stopped(tmp_path):
+    tokenizer = hf.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    for part in (tokenizer, miniature("llama", vocab_size=len(tokenizer), num_hidden_layers=1)):
+        part.save_pretrained(tmp_path)
+    arguments = "examples/finetune_lora.py", "--model", tmp_path, "--output", tmp_path / "run", "--rate", 0.01
+    first, second = (losses_in(run_command(*arguments, "--steps", steps, env=STRICT)) for steps in (2, 3))
+    assert second[:2] == first
+    assert second[0] > second[1] > second[2]

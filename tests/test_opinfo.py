@@ -68,7 +68,7 @@ def comparable(info, op):
 
 
 def test_samples_match_the_cpu(info, dtype, count):
-    samples = list(itertools.islice(info.sample_inputs("cpu", dtype), 400))
+    samples = list(itertools.islice(info.sample_inputs_func(info, "cpu", dtype, False), 400))
     if count:
         samples = random.Random(0).sample(samples, min(count, len(samples)))
     for index, sample in enumerate(samples):

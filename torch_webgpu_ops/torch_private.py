@@ -66,7 +66,6 @@ _NAMES = {
     COMPILER: {
         "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
         "default_partition": "torch._functorch.partitioners:default_partition",
-        "make_boxed_func": "torch._functorch.aot_autograd:make_boxed_func",
     },
     MODELS: {
         "compiling_flag": "torch.compiler:_is_compiling_flag",
@@ -121,6 +120,12 @@ gradients_into: Callable[[Any], Any] = operator.attrgetter("_input_metadata")  #
 
 def untyped(storage: Any) -> Any:
     return getattr(storage, "_untyped_storage", storage)
+
+
+def taking_a_list(function: Any) -> Any:
+    """Tells AOTAutograd to pass a graph's arguments in one list, which the function may empty."""
+    function._boxed_call = True
+    return function
 
 
 def cpu_kernel(op: Any) -> Callable[..., Any]:

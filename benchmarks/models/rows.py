@@ -141,13 +141,20 @@ class _Maker:
 
         return ModelRow(f"int8 weights, {rows}x8192x8192 float16, ten times", load, 5e-3, libraries=())
 
-    def train_gpt2(self) -> ModelRow:
+    def train_gpt2(self, autocast: torch.dtype | None = None) -> ModelRow:
         def load(device: str) -> Work:
             model = self._build(models.GPT2, SINGLE)
-            return Train(device, model, [self._ids(8, 256)], lambda model, ids: model(ids, labels=ids).loss)
+            return Train(
+                device,
+                model,
+                [self._ids(8, 256)],
+                lambda model, ids: model(ids, labels=ids).loss,
+                autocast=autocast,
+            )
 
         # Its dropout makes two runs differ, and a miniature's small batch much more.
-        return ModelRow("GPT-2 float32, an AdamW step, 8x256", load, self.size(0.25, 1))
+        precision = f"under {dtype_name(autocast)} autocast" if autocast else "float32"
+        return ModelRow(f"GPT-2 {precision}, an AdamW step, 8x256", load, self.size(0.25, 1))
 
     def train_resnet(self) -> ModelRow:
         def load(device: str) -> Work:
@@ -209,6 +216,7 @@ def all_rows(miniature: bool = False) -> list[list[ModelRow]]:
             make.int8_linear(512),
         ],
         [make.train_gpt2()],
+        [make.train_gpt2(HALF)],
         [make.train_resnet()],
         make.host_rows(),
     ]

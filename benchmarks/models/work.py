@@ -111,24 +111,29 @@ class Train(Work):
         inputs: list[torch.Tensor],
         loss: Callable[..., torch.Tensor],
         is_scheduled: bool = False,
+        autocast: torch.dtype | None = None,
     ) -> None:
         self._device, self._model, self._inputs = device, model, [tensor.to(device) for tensor in inputs]
-        self._loss, self._is_scheduled = loss, is_scheduled
+        self._loss, self._is_scheduled, self._autocast = loss, is_scheduled, autocast
 
     def start(self, mode: str) -> Call:
         model, compute_loss = copy.deepcopy(self._model).to(self._device).train(), self._loss
         if mode == "compiled":
             compute_loss = torch.compile(compute_loss, backend=compile_backend(), dynamic=False)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        optimizer = torch.optim.AdamW(trained, lr=1e-4)
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999) if self._is_scheduled else None
+        scaler = torch.amp.GradScaler(self._device, 256, enabled=self._autocast == torch.float16)
         losses, gradients = [], []
 
         def step() -> tuple[list[torch.Tensor], list[float]]:
-            loss = compute_loss(model, *self._inputs)
-            loss.backward()
+            with torch.autocast(self._device, self._autocast, enabled=self._autocast is not None):
+                loss = compute_loss(model, *self._inputs)
+            scaler.scale(loss).backward()
             if not losses:
-                gradients.extend(float(parameter.grad.cpu().norm()) for parameter in model.parameters())
-            optimizer.step()
+                gradients.extend(float(parameter.grad.cpu().norm()) for parameter in trained)
+            scaler.step(optimizer)
+            scaler.update()
             optimizer.zero_grad()
             if schedule:
                 schedule.step()

@@ -10,8 +10,8 @@ import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..device.storage import is_on_device
-from ..torch_private import aot_autograd, default_partition, make_boxed_func, tree_leaves
-from .graph import CompiledGraph
+from ..torch_private import aot_autograd, default_partition, taking_a_list, tree_leaves
+from .graph import CompiledGraph, Role
 from .layout import VISIBLE_RESULTS, sees_strides
 
 
@@ -24,8 +24,9 @@ def _warn_once() -> None:
     )
 
 
-def _compile_aten(module: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
-    return make_boxed_func(CompiledGraph(module))
+def _compile_aten(role: Role, module: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
+    graph = CompiledGraph(module, role)
+    return taking_a_list(lambda args: graph.run(args))
 
 
 def _partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -49,7 +50,11 @@ def compile_graph(
         _warn_once()
         return module.forward
     backend = aot_autograd(
-        fw_compiler=_compile_aten, partition_fn=_partition, keep_inference_input_mutations=True
+        inference_compiler=functools.partial(_compile_aten, Role.INFERENCE),
+        fw_compiler=functools.partial(_compile_aten, Role.FORWARD),
+        bw_compiler=functools.partial(_compile_aten, Role.BACKWARD),
+        partition_fn=_partition,
+        keep_inference_input_mutations=True,
     )
     compiled: Callable[..., Any] = backend(module, example_inputs)
     return compiled

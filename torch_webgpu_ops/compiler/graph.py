@@ -1,6 +1,8 @@
 """A compiled ATen graph: replayed segments, and between them the nodes that must run by themselves."""
 
 import copy
+import enum
+import itertools
 import operator
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +10,16 @@ from typing import Any
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from ..lowering.table import aten
 from .capture import RESHAPES, Unrecordable
 from .hoist import host_work_first
 from .layout import VISIBLE_RESULTS, keep_channels_last
 from .seeds import key_random_ops
 from .segment import Segment
+
+Role = enum.Enum("Role", "INFERENCE FORWARD BACKWARD")
+_PIECE_NODES = 64  # Of a backward graph. Its activations come free between pieces.
+_HEAVY = (aten.mm.default, aten.bmm.default, aten.convolution_backward.default)
 
 
 @dataclass(frozen=True)
@@ -20,12 +27,13 @@ class _Piece:
     places: range  # Of its nodes.
     inputs: list[Node]
     outputs: list[Node]
-    spent: list[Node]  # Results of earlier pieces that no later one needs.
+    spent: list[Node]  # Its inputs that no later piece needs.
     segment: Segment | None
 
 
 class CompiledGraph:
-    def __init__(self, module: GraphModule) -> None:
+    def __init__(self, module: GraphModule, role: Role) -> None:
+        self._role = role
         graph = copy.deepcopy(module.graph)
         key_random_ops(graph)
         keep_channels_last(graph, module.meta.get(VISIBLE_RESULTS))
@@ -36,7 +44,12 @@ class CompiledGraph:
         self._results: Any = graph.output_node().args[0]
         self._nodes = host_work_first([node for node in graph.nodes if node.op == "call_function"])
         self._places = {node: place for place, node in enumerate([*self._nodes, graph.output_node()])}
-        self._pieces = self._cut(range(len(self._nodes)), is_replayed=True)
+        starts = [0]
+        for place, node in enumerate(self._nodes) if role is Role.BACKWARD else ():
+            if node.target in _HEAVY and place - starts[-1] >= _PIECE_NODES:  # Little fuses into its inputs.
+                starts.append(place)
+        edges = itertools.pairwise([*starts, len(self._nodes)])
+        self._pieces = [piece for ends in edges for piece in self._cut(range(*ends), is_replayed=True)]
 
     def _last_use(self, node: Node) -> int:
         return max((self._places[user] for user in node.users), default=-1)
@@ -48,12 +61,14 @@ class CompiledGraph:
             dict.fromkeys(source for source in sources if self._places.get(source, -1) not in places)
         )
         outputs = [node for node in nodes if self._last_use(node) >= places.stop]
-        spent = [node for node in inputs if node in self._places and self._last_use(node) < places.stop]
-        segment = Segment(nodes, inputs, outputs) if is_replayed else None
+        spent = [node for node in inputs if self._last_use(node) < places.stop]
+        segment = Segment(nodes, inputs, outputs, self._role is Role.INFERENCE) if is_replayed else None
         return [_Piece(places, inputs, outputs, spent, segment)] if nodes else []
 
-    def __call__(self, *args: Any) -> Any:
+    def run(self, args: list[Any]) -> Any:
+        """It empties the list, so that nothing else keeps an activation alive."""
         values = dict(zip(self._arguments, args, strict=True))
+        args.clear()
         values.update(self._constants)
         waiting, done = self._pieces[::-1], []
         while waiting:

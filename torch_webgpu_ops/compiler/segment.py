@@ -44,7 +44,11 @@ def _describe(value: Any, index: int) -> Signature:
 
 
 class Segment:
-    def __init__(self, nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
+    def __init__(
+        self, nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node], keeps_scratch: bool
+    ) -> None:
+        """To keep scratch buffers saves the host's time, but in training others need the memory meanwhile."""
+        self._keeps_scratch = keeps_scratch
         self._nodes, self._inputs, self._outputs = nodes, inputs, outputs
         self._is_static = list(map(_is_static, inputs))
         self._static = [index for index, is_static in enumerate(self._is_static) if is_static]
@@ -75,7 +79,7 @@ class Segment:
             if call is None or self._writes_to_an_alias(call.program.written_inputs):
                 return None
             results = new_results(gpu, call, table := self._handles.copy(), values)
-            executor.run(gpu, call, table, owner=self)
+            executor.run(gpu, call, table, owner=self if self._keeps_scratch else None)
         settings.announce(call.program.kernels)
         return results
 

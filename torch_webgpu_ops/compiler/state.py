@@ -176,7 +176,7 @@ class State:
         if isinstance(value, set):
             return frozenset(value)
         # A method would keep its model alive for as long as a program is cached.
-        return weakref.ref(value) if callable(value) else value
+        return weakref.ref(value) if callable(value) and type(value).__weakrefoffset__ else value
 
     def current(self) -> list[Any] | None:
         """The values now. None if cells have come or gone."""

@@ -1,6 +1,7 @@
 """Tells torch about the device, through its experimental hooks for back ends written in Python."""
 
 import threading
+import warnings
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ..runtime.opaque import opaque
 from . import (
     allocation,
     autocast,
+    collectives,
     copying,
     counted,
     dispatch,
@@ -78,6 +80,9 @@ def _register() -> None:
     kernels |= counted.KERNELS | draws.KERNELS | lists.KERNELS
     for op, kernel in kernels.items():
         _implement(op, kernel)
+    with warnings.catch_warnings(action="ignore"):  # Torch's own would look for a back end of this device's.
+        for op, kernel in collectives.KERNELS.items():
+            _implement(op, kernel)
     for op, kernel in (queries.OVERRIDES | rnn_cells.KERNELS).items():
         _implement(op, kernel)
         _implement(op, kernel, _AUTOGRAD_KEY)

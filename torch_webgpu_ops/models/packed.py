@@ -6,7 +6,10 @@ from typing import Any
 import gguf
 import torch
 
+from ..device.storage import is_on_device
 from ..errors import InvalidArgumentError
+from ..gpu.context import current_gpu
+from ..ir.step import binding_limit
 from ..lowering.table import SYNONYMS, aten, is_composite
 from ..ops.expand_blocks import expand_blocks
 from ..ops.gguf_blocks import FORMATS
@@ -97,9 +100,14 @@ def _product(a: torch.Tensor, b: Any, bias: Any = None, *, is_linear: bool = Fal
         or b.dim() > 2
     ):
         return None
-    return torch.ops.webgpu.quantized_matmul.default(
-        a, b.blocks, b.format, bias, b.is_transposed != is_linear
-    )
+    product, transposes = torch.ops.webgpu.quantized_matmul.default, b.is_transposed != is_linear
+    limit = binding_limit(current_gpu().profile) if is_on_device(b) and not transposes else b.blocks.numel()
+    if b.blocks.numel() <= limit:
+        return product(a, b.blocks, b.format, bias, transposes)
+    rows = max(limit // b.blocks.shape[1] // 64 * 64, 1)  # The op cannot cut the axis that it sums over.
+    pairs = zip(a.split(rows, -1), b.blocks.split(rows), strict=True)
+    parts = (product(own, blocks, b.format, None, False).float() for own, blocks in pairs)
+    return sum(parts, a.new_zeros(()) if bias is None else bias).to(a.dtype)
 
 
 def _grouped_product(

@@ -25,7 +25,7 @@ _CONVENTIONS = Conventions(
         **dict.fromkeys(["cumulative_length", "cumulative_length_int", private.MASK_LENGTH], 0),
     },
     appended=("key_room", "value_room"),
-    skipped=("generation_config", private.KEPT_CACHE, NOTICES),
+    skipped=("generation_config", private.KEPT_CACHE, *private.HOOK_HANDLES, NOTICES),
     pure_hooks=("transformers.", "torch.nn.utils."),
 )
 

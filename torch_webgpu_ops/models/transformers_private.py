@@ -17,6 +17,7 @@ __all__ = ["ALL_CACHE_NAMES", "GGUF_CONFIG_MAPPING"]
 
 SAMPLE, BEAMS, ASSISTED = "_sample", "_beam_search", "_assisted_decoding"  # The loops that `generate` calls.
 KEPT_CACHE, MASK_LENGTH = "_cache", "_mask_length"
+HOOK_HANDLES = "_require_grads_hook", "_require_grads_hooks"  # Gradient checkpointing leaves them.
 
 
 def divert(owner: type, name: str, ours: Callable[..., Any]) -> None:
