@@ -7,7 +7,7 @@ import pytest
 from support import ROOT, STRICT, run_command
 
 PACKAGE = ROOT / "torch_webgpu_ops"
-OURS = {"self", "cls", "aten"}  # The names of ATen ops may begin with an underscore.
+OURS = {"self", "cls", "aten", "torch.ops.webgpu"}  # The names of ops may begin with an underscore.
 NOT_TORCHS = {"_replace"}
 
 

@@ -7,22 +7,23 @@ import warnings
 from collections.abc import Sequence
 
 from ..errors import InvalidArgumentError, WebGPUError
-from . import check, explain, info
+from . import check, explain, info, selftest, tune
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="torch-webgpu", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in (("info", info), ("explain", explain), ("check", check)):
+    for module in (info, explain, check, selftest, tune):
         text = module.__doc__ or ""
         command = commands.add_parser(
-            name,
+            module.__name__.rpartition(".")[2],
             help=text.splitlines()[0],
             description=text,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        command.add_argument("--json", action="store_true", help="print one JSON object")
-        command.set_defaults(module=module, parser=command)
+        if module is not selftest:  # Its report goes to a file.
+            command.add_argument("--json", action="store_true", help="print one JSON object")
+        command.set_defaults(module=module, parser=command, json=False)
         module.add_arguments(command)
     argv = sys.argv[1:] if argv is None else list(argv)
     chosen = parser.parse_known_args(argv)[0]
@@ -30,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings(action="ignore"):
             report = chosen.module.run(args)
-    except WebGPUError as fault:
+    except (WebGPUError, OSError) as fault:
         if args.json:
             print(json.dumps({"ok": False, "error": str(fault)}, indent=2))
         else:

@@ -51,17 +51,22 @@ def _self_test() -> dict[str, str]:
     return outcomes
 
 
-def _as_data(info: AdapterInfo) -> dict[str, Any]:
+def adapter_as_data(info: AdapterInfo) -> dict[str, Any]:
     return asdict(info) | {"features": sorted(info.features), "summary": str(info)}
+
+
+def versions() -> dict[str, str]:
+    packages = "torch-webgpu-ops", "torch", "wgpu", current_gpu().adapter.backend.package
+    return {package: version(package) for package in packages}
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     gpu, outcomes = current_gpu(), _self_test()
     return {
         "ok": set(outcomes.values()) == {"ok"},
-        "versions": {package: version(package) for package in ("torch-webgpu-ops", "torch", "wgpu")},
-        "adapters": [_as_data(adapter.info) for adapter in list_adapters()],
-        "chosen": _as_data(gpu.info),
+        "versions": versions(),
+        "adapters": [adapter_as_data(adapter.info) for adapter in list_adapters()],
+        "chosen": adapter_as_data(gpu.info),
         "variants": {
             op: {
                 v.id: missing_requirement(v.requires, gpu.profile) or "ok"

@@ -174,8 +174,8 @@ class Replay:
         table = [*snapshot.tensors.handles, constants]
         with gpu.lock:
             results = iter(new_results(gpu, call, table, snapshot.tensors.by_slot)[1:])
-            executor.run(gpu, call, table, owner=owner)
+            kernels = executor.run(gpu, call, table, (), owner, current_settings().is_timed)
         self._undo = effects.apply(snapshot, results)
         self._last, self._calls = (snapshot, call.program), self._calls + 1
-        current_settings().announce(call.program.kernels)
+        current_settings().announce(kernels)
         return list(results)

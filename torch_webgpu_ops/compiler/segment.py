@@ -79,8 +79,10 @@ class Segment:
             if call is None or self._writes_to_an_alias(call.program.written_inputs):
                 return None
             results = new_results(gpu, call, table := self._handles.copy(), values)
-            executor.run(gpu, call, table, owner=self if self._keeps_scratch else None)
-        settings.announce(call.program.kernels)
+            kernels = executor.run(
+                gpu, call, table, (), self if self._keeps_scratch else None, settings.is_timed
+            )
+        settings.announce(kernels)
         return results
 
     def _writes_to_an_alias(self, written: Sequence[int]) -> bool:

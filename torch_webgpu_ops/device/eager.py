@@ -64,9 +64,9 @@ def eager_kernel(op: OpOverload, fall_back: Kernel = run_on_cpu) -> Kernel:
                 result = single_result(gpu, call, handles)
             else:
                 result = tuple(new_results(gpu, call, handles))
-            executor.run(gpu, call, handles)
+            kernels = executor.run(gpu, call, handles, (), None, settings.is_timed)
         if settings.traces or is_profiling():
-            settings.announce(call.program.kernels)
+            settings.announce(kernels)
         return result
 
     return kernel

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,9 @@ from .backends import BACKENDS, Backend
 from .native import subgroup_sizes
 
 _KIND_ORDER = {"DiscreteGPU": 0, "IntegratedGPU": 1, "CPU": 3}
+_APIS = ("Metal", "Vulkan", "D3D12")  # The preferred one first. OpenGL gets integer arithmetic wrong.
+_NO = ("", "0", "false", "no", "off")
+_VENDORS = {0x1002: "amd", 0x106B: "apple", 0x8086: "intel", 0x10DE: "nvidia"}
 DRIVER_ADVICE = (
     "install your GPU's driver; on Linux that is a Vulkan driver, such as the package mesa-vulkan-drivers, "
     "which also runs without a GPU"
@@ -42,9 +45,19 @@ class Adapter:
 
     def profile(self) -> DeviceProfile:
         sizes = subgroup_sizes(self.backend, self.handle) if "subgroups" in self.info.features else None
-        return DeviceProfile(
-            self.info.features, self.info.limits, sizes, self.backend.matrix_configs(self.handle)
+        vendor, configs = (
+            _VENDORS.get(self.handle.info["vendor_id"], ""),
+            self.backend.matrix_configs(self.handle),
         )
+        return DeviceProfile(self.info.features, self.info.limits, sizes, configs, vendor)
+
+    @property
+    def model(self) -> tuple[int, int]:
+        return self.handle.info["vendor_id"], self.handle.info["device_id"]
+
+    @property
+    def driver(self) -> str:
+        return " ".join(str(self.handle.info[key]) for key in ("vendor", "description")).strip()
 
 
 def _describe(backend: Backend, handle: Any) -> AdapterInfo:
@@ -71,32 +84,59 @@ def _backend_names() -> list[str]:
     return [wanted] if wanted else installed
 
 
-def list_adapters() -> list[Adapter]:
-    """The usable adapters, best first."""
+def _rank(adapter: Adapter) -> tuple[int, ...]:
+    info = adapter.handle.info
+    return (
+        _KIND_ORDER.get(info["adapter_type"], 2),
+        list(BACKENDS).index(adapter.backend.name),
+        _APIS.index(info["backend_type"]),
+    )
+
+
+def _find_adapters() -> list[Adapter]:
+    """Of every back end that loads and every API, best first. Raises NoAdapterError if there is none."""
     if sys.platform == "linux":
         os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())  # Mesa complains without one.
-    checked = os.environ.get("TORCH_WEBGPU_CHECKED", "").strip().lower() not in (
-        "",
-        "0",
-        "false",
-        "no",
-        "off",
-    )
-    adapters = []
+    checked = os.environ.get("TORCH_WEBGPU_CHECKED", "").strip().lower() not in _NO
+    adapters, failures = [], ""
     for name in _backend_names():
-        backend = BACKENDS[name](checked)
-        for handle in backend.module.gpu.enumerate_adapters_sync():
-            # OpenGL gets integer arithmetic wrong.
-            if handle.info["backend_type"] in ("Vulkan", "Metal", "D3D12"):
-                adapters.append(Adapter(backend, handle, _describe(backend, handle)))
-    adapters.sort(key=lambda adapter: _KIND_ORDER.get(adapter.handle.info["adapter_type"], 2))
-    # An index should count GPUs, so one back end's view of them is enough.
-    return [adapter for adapter in adapters if adapter.backend is adapters[0].backend]
+        try:
+            backend = BACKENDS[name](checked)
+            handles = backend.module.gpu.enumerate_adapters_sync()
+        except (ImportError, OSError, RuntimeError) as fault:
+            failures += f"; {name} did not load: {fault}"
+            continue
+        usable = (handle for handle in handles if handle.info["backend_type"] in _APIS)
+        adapters += [Adapter(backend, handle, _describe(backend, handle)) for handle in usable]
+    if not adapters:
+        raise NoAdapterError(f"no WebGPU adapter was found (OpenGL is not used): {DRIVER_ADVICE}{failures}")
+    return sorted(adapters, key=_rank)
+
+
+def _one_for_each_gpu(adapters: list[Adapter]) -> list[Adapter]:
+    """An index should count GPUs, so one back end's view is enough, and of each model one API's."""
+    own, apis = [adapter for adapter in adapters if adapter.backend is adapters[0].backend], dict[Any, str]()
+    return [
+        adapter for adapter in own if apis.setdefault(adapter.model, adapter.info.api) == adapter.info.api
+    ]
+
+
+def list_adapters() -> list[Adapter]:
+    """The usable adapters, best first."""
+    return _one_for_each_gpu(_find_adapters())
+
+
+def adapters_to_try() -> Iterator[Adapter]:
+    """The chosen one. If the user has not named it, then the other ways to it, and the other real GPUs."""
+    adapters = _find_adapters()
+    yield (chosen := choose_adapter(_one_for_each_gpu(adapters)))
+    if not os.environ.get("TORCH_WEBGPU_ADAPTER", "").strip():
+        yield from (
+            own for own in adapters if own is not chosen and own.info.is_software == chosen.info.is_software
+        )
 
 
 def choose_adapter(adapters: list[Adapter]) -> Adapter:
-    if not adapters:
-        raise NoAdapterError(f"no WebGPU adapter was found (OpenGL is not used): {DRIVER_ADVICE}")
     wanted = os.environ.get("TORCH_WEBGPU_ADAPTER", "").strip()
     if wanted.isdecimal() and int(wanted) < len(adapters):
         return adapters[int(wanted)]

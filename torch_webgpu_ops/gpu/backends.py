@@ -1,16 +1,22 @@
 """All that differs between the WebGPU implementations underneath."""
 
+import ctypes
 import functools
 import importlib
 import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
+from unittest import mock
 
 from ..planner.profile import MatrixConfig
+from . import dawn_chains
 from .aborts import AbortTrap
+from .disk import cache_folder
+
+_LOCKING = "implicit-device-synchronization"  # Dawn's feature that lets threads share a device.
 
 
 class Backend(ABC):
@@ -41,6 +47,16 @@ class Backend(ABC):
         """Standard WGSL, as this back end's compiler wants it."""
         return source
 
+    def is_thread_safe(self, device: Any) -> bool:
+        return True
+
+    def module_options(self, device: Any) -> Any:
+        """What to chain to the source of each shader."""
+        return self.api.ffi.NULL
+
+    def nanoseconds_a_tick(self, queue: Any) -> float:
+        return 1.0
+
     def fallible(self, function: Callable[..., Any]) -> AbstractContextManager[Callable[..., Any]]:
         """For a C function that may meet a lost device. Each call of it needs a `with` block."""
         return nullcontext(function)
@@ -58,12 +74,16 @@ class Wgpu(Backend):
     def __init__(self, checked: bool) -> None:
         super().__init__(checked=True)
         self.features = {"shader-f16": "shader-f16", "shader-int64": "shader-int64", "subgroup": "subgroups"}
+        self.features["timestamp-query"] = "timestamp-query"
         # Looking for OpenGL loads Mesa's LLVM globally, and torch's import of Triton then crashes.
         if self._helpers._the_instance is None:
             self._extras.set_instance_extras(backends=["Primary"])
 
     def dialect(self, source: str) -> str:
         return source.replace("enable subgroups;", "")
+
+    def nanoseconds_a_tick(self, queue: Any) -> float:
+        return self.api.lib.wgpuQueueGetTimestampPeriod(queue)  # type: ignore[no-any-return]
 
     def fallible(self, function: Callable[..., Any]) -> AbstractContextManager[Callable[..., Any]]:
         # On Windows, Rust's abort raises no signal.
@@ -79,17 +99,47 @@ class Dawn(Backend):
 
     def __init__(self, checked: bool) -> None:
         super().__init__(checked)
-        names = ("shader-f16", "subgroups", "chromium-experimental-subgroup-matrix")
+        names = ("shader-f16", "subgroups", "chromium-experimental-subgroup-matrix", "timestamp-query")
         self.features = dict(zip(names, names, strict=True))
         if self._helpers._the_instance is None:  # Else the program has set Dawn up its own way.
             toggles = ["allow_unsafe_apis", "vulkan_enable_f16_on_nvidia", "use_vulkan_memory_model"]
             self._extras.set_instance_extras(enable_toggles=toggles)
 
     def request_device(self, adapter: Any) -> Any:
-        return self._extras.request_device_sync(
-            adapter,
-            required_features=sorted(self.features.keys() & adapter.features),
-            enable_toggles=[] if self.checked else ["disable_robustness"],
+        features = sorted({*self.features, _LOCKING} & adapter.features)
+        with ExitStack() as patches:
+            if importlib.import_module("wgpudawn._lib").dawn_version == dawn_chains.KNOWN_BUILD:
+                patches.enter_context(mock.patch.object(self.api, "new_toggles_struct", self._with_cache()))
+                if self.api.lib.wgpuAdapterHasFeature(adapter._internal, dawn_chains.STRICT_MATH):
+                    names = self.api.enum_str2int["FeatureName"]
+                    patches.enter_context(mock.patch.dict(names, strict=dawn_chains.STRICT_MATH))
+                    features.append("strict")
+            return self._extras.request_device_sync(
+                adapter,
+                required_features=features,
+                enable_toggles=[] if self.checked else ["disable_robustness"],
+                disable_toggles=["timestamp_quantization"],
+            )
+
+    def _with_cache(self) -> Callable[..., Any]:
+        """wgpudawn chains only its toggles to a device's descriptor, so the cache goes in front of those."""
+        ffi, toggles = self.api.ffi, self.api.new_toggles_struct
+        self._cache = dawn_chains.ShaderCache(cache_folder() / "shaders")
+
+        def chain(*args: Any) -> Any:
+            first = ffi.cast("WGPUChainedStruct *", ctypes.addressof(self._cache.descriptor))
+            first.next = toggles(*args)
+            return first
+
+        return chain
+
+    def is_thread_safe(self, device: Any) -> bool:
+        return _LOCKING in device.features
+
+    def module_options(self, device: Any) -> Any:
+        is_strict = self.api.lib.wgpuDeviceHasFeature(device._internal, dawn_chains.STRICT_MATH)
+        return self.api.ffi.cast(
+            "WGPUChainedStruct *", ctypes.addressof(dawn_chains.STRICT_OPTIONS) * is_strict
         )
 
     def matrix_configs(self, adapter: Any) -> tuple[MatrixConfig, ...]:

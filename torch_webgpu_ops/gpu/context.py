@@ -6,10 +6,11 @@ import ctypes
 import os
 import threading
 import warnings
+from dataclasses import replace
 from weakref import WeakValueDictionary
 
 from ..errors import DeviceError, NoAdapterError
-from .adapter import Adapter, choose_adapter, list_adapters
+from .adapter import Adapter, adapters_to_try
 from .faults import Faults
 from .kernels import Kernels
 from .native import Native
@@ -17,10 +18,13 @@ from .pool import Buffer, Pool
 from .spares import Spares
 from .staging import Staging
 from .stream import Stream
+from .timing import Timer
+from .tuning import load_tunings
 from .uniforms import Uniforms
 
 _IDLE_LIMIT = 1 << 30
 _SOFTWARE_IDLE_LIMIT = 64 << 20  # A software adapter's buffers are host memory.
+_LEAST_BUDGET = 4e9  # What the slowest GPUs do in 200 ms. A busy GPU must not pass for a slower one.
 _EXIT_PATIENCE = 2  # Seconds, for a daemon thread that holds the GPU.
 
 
@@ -28,8 +32,9 @@ class Gpu:
     """Hold `lock` while using any of the parts."""
 
     def __init__(self, adapter: Adapter) -> None:
-        self.info = adapter.info
-        self.profile = adapter.profile()
+        self.adapter, self.info = adapter, adapter.info
+        disabled = frozenset(os.environ.get("TORCH_WEBGPU_DISABLE", "").replace(",", " ").split())
+        self.profile = replace(adapter.profile(), tunings=load_tunings(adapter), disabled=disabled)
         self.lock = threading.RLock()
         try:
             self.native = Native(adapter.backend, adapter.handle, _give_up)
@@ -44,6 +49,8 @@ class Gpu:
         self.copied: WeakValueDictionary[int, Buffer] = WeakValueDictionary()  # By the id of the handle.
         idle_limit = _SOFTWARE_IDLE_LIMIT if self.info.is_software else _IDLE_LIMIT
         self.pool = Pool(self.native, self.info.limits["maxBufferSize"], idle_limit, self._free_dropped)
+        self.timer = Timer(self.native, self.stream, self.staging, "timestamp-query" in self.info.features)
+        self.stream.budget = max(self.timer.measure_budget(), 0 if self.info.is_software else _LEAST_BUDGET)
 
     def synchronize(self) -> None:
         with self.lock:
@@ -82,6 +89,20 @@ def _give_up(loss: str) -> None:
     _gpu, _loss = None, loss
 
 
+def _first_that_starts() -> Gpu:
+    failures: list[str] = []
+    for adapter in adapters_to_try():
+        try:
+            gpu = Gpu(adapter)
+        except NoAdapterError as fault:
+            failures.append(str(fault))
+            continue
+        if failures:
+            warnings.warn(f"{failures[0]}; {gpu.info} takes its place", stacklevel=3)
+        return gpu
+    raise NoAdapterError("; ".join(failures))
+
+
 def _start() -> Gpu:
     global _gpu, _absence
     with _start_lock:
@@ -91,7 +112,7 @@ def _start() -> Gpu:
             raise DeviceError(_loss)
         if _gpu is None:
             try:
-                _gpu = Gpu(choose_adapter(list_adapters()))
+                _gpu = _first_that_starts()
             except NoAdapterError as fault:
                 _absence = str(fault)
                 raise

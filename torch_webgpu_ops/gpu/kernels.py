@@ -1,7 +1,8 @@
 """Turns launches into dispatches, and keeps what that builds."""
 
-import functools
+import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,13 +15,14 @@ from .uniforms import Uniforms
 
 _MAX_PIPELINES = 1024
 _MAX_BOUND = 4096
+_MAX_COMPILERS = 8
 
 
 class Kernels:
     def __init__(self, native: Native, uniforms: Uniforms, limits: Mapping[str, int]) -> None:
         self._native, self.uniforms = native, uniforms
         self._longest = min(limits["maxBufferSize"], limits["maxStorageBufferBindingSize"]) // 16 * 16
-        self._pipeline = functools.lru_cache(_MAX_PIPELINES)(self._compile)
+        self._pipelines = Cache(_MAX_PIPELINES)
         self._groups = Cache(_MAX_BOUND)  # Each with its pipeline.
         self.bound = Cache(_MAX_BOUND)  # By what runs, and on which buffers.
         self.retained: WeakKeyDictionary[object, Any] = WeakKeyDictionary()  # What replays keep bound.
@@ -28,7 +30,7 @@ class Kernels:
 
     def bind(self, launch: Launch, buffers: Sequence[Handle]) -> Dispatch:
         """The launch's windows count through `buffers`."""
-        shader, windows, contents, grid = launch
+        shader, windows, contents, grid, _ = launch
         offsets = self.uniforms.place(contents)
         spans = []
         for index, start, size in windows:
@@ -47,7 +49,7 @@ class Kernels:
 
     def renumber(self, launch: Launch, before: Launch, dispatch: Dispatch, page: object) -> Dispatch | None:
         """`dispatch` was bound for `before`, on that page of uniforms. None if it needs another group."""
-        shader, windows, contents, grid = launch
+        shader, windows, contents, grid, _ = launch
         for new, old in zip(windows, before.windows, strict=True):
             if new is not old and (new[1] or old[1] or size_class(new[2]) != size_class(old[2])):
                 return None
@@ -63,10 +65,22 @@ class Kernels:
         self.retained.clear()
 
     def pipeline(self, shader: Shader) -> Pipeline:
-        try:
-            return self._pipeline(shader.source, shader.access)
-        except ShaderError as fault:
-            raise ShaderError(f"the shader of {shader.name} does not compile:\n{fault}") from None
+        return self._pipelines[shader.source, shader.access] or self._keep(shader, self._compile(shader))
+
+    def compile_together(self, shaders: Sequence[Shader]) -> None:
+        """The compilers run outside Python's lock."""
+        fresh = [own for own in shaders[:_MAX_PIPELINES] if not self._pipelines[own.source, own.access]]
+        if len(fresh) > 1 and self._native.is_thread_safe:
+            threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_COMPILERS))
+            try:
+                for shader, pipeline in zip(fresh, threads.map(self._compile, fresh), strict=True):
+                    self._keep(shader, pipeline)
+            finally:
+                threads.shutdown(cancel_futures=True)
+
+    def _keep(self, shader: Shader, pipeline: Pipeline) -> Pipeline:
+        self.compiled += 1
+        return self._pipelines.put((shader.source, shader.access), pipeline)  # type: ignore[no-any-return]
 
     def _create_group(
         self, launch: Launch, spans: list[tuple[Handle, int, int]], offsets: tuple[int, ...]
@@ -89,6 +103,8 @@ class Kernels:
                 raise
             raise ShaderError(f"the shader does not fit its bindings: {fault.__cause__}") from None
 
-    def _compile(self, source: str, access: tuple[str, ...]) -> Pipeline:
-        self.compiled += 1
-        return self._native.create_pipeline(source, access)
+    def _compile(self, shader: Shader) -> Pipeline:
+        try:
+            return self._native.create_pipeline(shader.source, shader.access)
+        except ShaderError as fault:
+            raise ShaderError(f"the shader of {shader.name} does not compile:\n{fault}") from None

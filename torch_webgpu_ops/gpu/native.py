@@ -17,6 +17,7 @@ from .backends import Backend
 
 Handle = Any
 MAP_READ, MAP_WRITE, COPY_SRC, COPY_DST, UNIFORM, STORAGE = 0x1, 0x2, 0x4, 0x8, 0x40, 0x80
+QUERY_RESOLVE = 0x200
 DYNAMIC_UNIFORMS = 8  # A pipeline's first so many take their offsets at the dispatch. All devices allow that.
 _SPIN_SECONDS = 0.005  # Sleeping wakes late, which would dominate a short wait.
 _COUNTER = """@group(0) @binding(0) var<storage, read_write> count: u32;
@@ -55,6 +56,13 @@ class Encoded(NamedTuple):
     handle: Handle
 
 
+class Stamps(NamedTuple):
+    """Two timestamp queries, and the buffer that their ticks go to."""
+
+    queries: Handle
+    buffer: Handle
+
+
 Command = Dispatch | Copy | Encoded
 
 
@@ -78,6 +86,8 @@ class Native:
         self.loss: str | None = None
         self._encoded = 0
         self._device_object = backend.request_device(adapter)
+        self.is_thread_safe = backend.is_thread_safe(self._device_object)
+        self._module_options = backend.module_options(self._device_object)
         self._device, self._queue = self._device_object._internal, self._device_object.queue._internal
         # Calls through `_checked` raise on an error. Those through `_lib` leave it for the next `finish`.
         self._ffi, self._lib, self._checked = backend.api.ffi, backend.api.lib, backend.api.libf
@@ -130,11 +140,20 @@ class Native:
             error = OutOfMemoryError(f"the GPU has no room for {size:,} bytes: {fault}")
             raise self._unless_lost(fault, error) from None
 
+    def create_stamps(self) -> Handle:
+        fields = {"type": self._lib.WGPUQueryType_Timestamp, "count": 2}
+        return self._checked.wgpuDeviceCreateQuerySet(
+            self._device, self._ffi.new("WGPUQuerySetDescriptor *", fields)
+        )
+
+    def seconds_a_tick(self) -> float:
+        return self._backend.nanoseconds_a_tick(self._queue) * 1e-9
+
     def create_pipeline(self, source: str, access: Sequence[str]) -> Pipeline:
         """`access` is "Uniform", "ReadOnlyStorage" or "Storage" for each binding."""
         ffi, lib, checked, device = self._ffi, self._lib, self._checked, self._device
         code, main = (ffi.new("char[]", text.encode()) for text in (self._backend.dialect(source), "main"))
-        chain = {"sType": lib.WGPUSType_ShaderSourceWGSL}
+        chain = {"sType": lib.WGPUSType_ShaderSourceWGSL, "next": self._module_options}
         wgsl = ffi.new("WGPUShaderSourceWGSL *", {"chain": chain, "code": [code, len(code) - 1]})
         entries = ffi.new("WGPUBindGroupLayoutEntry[]", len(access))
         for index, (entry, kind) in enumerate(zip(entries, access, strict=True)):
@@ -188,13 +207,22 @@ class Native:
         except self._fault as fault:
             raise self.lose(fault) from None
 
-    def encode(self, commands: Iterable[Any]) -> Encoded:
+    def encode(
+        self, commands: Iterable[Any], timed: tuple[Sequence[Dispatch], Stamps] | None = None
+    ) -> Encoded:
         lib, null, commands = self._lib, self._ffi.NULL, list(commands)
         end = len(commands)
         while end and type(commands[end - 1]) is Copy:  # The last of them may fetch the count.
             end -= 1
         commands.insert(end, self._count)
         encoder = lib.wgpuDeviceCreateCommandEncoder(self._device, null)
+        if timed:
+            dispatches, stamps = timed
+            writes = self._ffi.new(
+                "WGPUPassTimestampWrites *", {"querySet": stamps.queries, "endOfPassWriteIndex": 1}
+            )
+            self._encode_pass(encoder, dispatches, {"timestampWrites": writes})
+            lib.wgpuCommandEncoderResolveQuerySet(encoder, stamps.queries, 0, 2, stamps.buffer, 0)
         for kind, run in itertools.groupby(commands, type):
             if kind is Copy:
                 for copy in run:
@@ -235,14 +263,16 @@ class Native:
             raise self.lose(fault) from None
         self.release_dropped()
 
-    def _encode_pass(self, encoder: Handle, dispatches: Any) -> None:
+    def _encode_pass(self, encoder: Handle, dispatches: Any, fields: Any = None) -> None:
         lib, null = self._lib, self._ffi.NULL
         set_pipeline, set_group = (
             lib.wgpuComputePassEncoderSetPipeline,
             lib.wgpuComputePassEncoderSetBindGroup,
         )
         dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
-        compute = lib.wgpuCommandEncoderBeginComputePass(encoder, null)
+        compute = lib.wgpuCommandEncoderBeginComputePass(
+            encoder, self._ffi.new("WGPUComputePassDescriptor *", fields) if fields else null
+        )
         current = None
         for pipeline, group, offsets, x, y, z in dispatches:
             if pipeline is not current:

@@ -59,7 +59,9 @@ class Pool:
         if size > self._largest:
             size = self._largest // 16 * 16
             if nbytes > size:
-                raise OutOfMemoryError(f"{nbytes:,} bytes are past this GPU's largest buffer of {size:,}")
+                raise OutOfMemoryError(
+                    f"{nbytes:,} bytes are past this GPU's largest buffer, maxBufferSize = {self._largest:,}"
+                )
         idle = self._idle.get(size)
         block = heappop(idle) if idle else self._create(size)
         self.lent_bytes += size

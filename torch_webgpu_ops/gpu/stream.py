@@ -1,5 +1,6 @@
 """Work waits here, in order, and goes to the GPU in batches."""
 
+import math
 from collections.abc import Iterable
 
 from .native import Command, Native
@@ -16,22 +17,26 @@ class Stream:
         self._commands: list[Command] = []
         self._batch, self._bytes = _FIRST_BATCH, 0
         self.submits = 0
+        self.budget, self._cost = math.inf, 0.0  # The operations that a submit may hold, and those queued.
 
-    def enqueue(self, commands: Iterable[Command], nbytes: int = 0) -> None:
-        """`nbytes` is how much memory they bind, which stands for how long they take."""
+    def enqueue(self, commands: Iterable[Command], nbytes: int = 0, cost: float = 0) -> None:
+        """`nbytes` is how much memory they bind, and `cost` how many operations they take."""
         count = len(self._commands)
         if count >= self._batch and (self._bytes >= _WORTH_A_SUBMIT or count >= _LONGEST_BATCH):
             self.submit()
             self._batch = min(2 * self._batch, _LONGEST_BATCH)
+        elif count and self._cost + cost > self.budget:
+            self.submit()
         self._commands += commands
         self._bytes += nbytes
+        self._cost += cost
 
     def submit(self, *commands: Command) -> None:
         """Send what is queued and then these, in one submit."""
         self._commands += commands
         self._uniforms.flush()
         self._native.submit(self._commands)
-        self._bytes = 0
+        self._bytes, self._cost = 0, 0.0
         self.submits += 1
 
     def flush(self) -> None:

@@ -21,6 +21,8 @@ def _lanes_type(buffer: Mapping[str, Any]) -> str:
 
 
 def _converted(value: str, origin: str, target: str) -> str:
+    if (origin, target) == ("u32", "f32"):  # A driver may not round its own conversion to nearest.
+        return f"(f32({value} & 0xffff0000u) + f32({value} & 0xffffu))"
     if "i64" not in (origin, target):
         return f"{target}({value})"
     if "f32" in (origin, target):

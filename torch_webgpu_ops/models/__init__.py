@@ -14,7 +14,7 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def _prepare(function: str) -> None:
-    for package in ("transformers", "gguf", "tqdm"):
+    for package in ("transformers", "gguf"):
         if importlib.util.find_spec(package) is None:
             raise WebGPUError(f"wg.{function} needs {package}; install torch-webgpu-ops[models]")
     torch_private.require(torch_private.MODELS)

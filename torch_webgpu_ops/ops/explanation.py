@@ -1,6 +1,7 @@
 """Why a call gets the variant that it gets."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from ..gpu.context import current_gpu
 from ..ir.graph import Graph
 from ..ir.step import Step
 from ..ir.target import Target
+from ..planner.call import tuned
 from ..planner.plan import Verdict
 from ..runtime.custom_ops import OPS, Request, public_names
 from ..runtime.settings import current_settings
@@ -24,11 +26,13 @@ class Explanation:
     reason: str | None  # Why it would.
     verdicts: tuple[Verdict, ...]
     shaders: tuple[str, ...]  # The WGSL of each pass.
+    tuned: Mapping[str, Any] = field(default_factory=dict)  # The tunables that `torch-webgpu tune` has set.
 
     def __repr__(self) -> str:
         headline = self.variant or "falls back to torch" + ("" if self.verdicts else f": {self.reason}")
         width = max((len(verdict.variant) for verdict in self.verdicts), default=0)
         rows = [f"  {v.variant:<{width}}  {v.outcome:<9}  {v.reason}" for v in self.verdicts]
+        rows += [f"  tuned for this adapter: {name} = {value}" for name, value in self.tuned.items()]
         return "\n".join([f"{self.op}: {headline}", *rows])
 
 
@@ -61,6 +65,7 @@ def explain(op: Any, /, *args: Any, **kwargs: Any) -> Explanation:
         plan = target.plan(step).plan
     except (NoAdapterError, NoVariantError) as refusal:
         return Explanation(name, None, str(refusal), verdicts, ())
+    shaders = tuple(item.shader.source for item in plan.launches)
     return Explanation(
-        name, plan.variant, None, verdicts, tuple(item.shader.source for item in plan.launches)
+        name, plan.variant, None, verdicts, shaders, dict(tuned(target.manifest(step.op), target.profile))
     )

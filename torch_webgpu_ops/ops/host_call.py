@@ -13,7 +13,7 @@ from ..runtime import executor
 from ..runtime.custom_ops import Op, Request, as_returned
 from ..runtime.fallback import permit_fallback, refuse_if_forced, require_reference
 from ..runtime.program_cache import find, make
-from ..runtime.settings import current_settings
+from ..runtime.settings import current_settings, named_in_profiler
 from ..runtime.signature import Signature, describe, describe_tensor
 from ..runtime.transfers import empty_result
 
@@ -38,8 +38,8 @@ def run(op: Op, /, *args: Any, **kwargs: Any) -> Any:
         return op.in_torch(*args, **kwargs)
     with contextlib.ExitStack() as named, gpu.lock:
         for kernel in call.program.kernels:
-            named.enter_context(settings.record(kernel))
-        executor.run(gpu, call, [None] * len(tensors), tensors)
+            named.enter_context(named_in_profiler(kernel))
+        settings.record(executor.run(gpu, call, [None] * len(tensors), tensors, None, settings.is_timed))
     return as_returned(results)
 
 

@@ -35,6 +35,7 @@ class Resource:
 class Bindings:
     """Those of one pass, in order."""
 
+    has_halves_in_words: bool
     resources: list[Resource] = field(default_factory=list)
     buffers: dict[str, Any] = field(default_factory=dict)
     uniforms: dict[str, Any] = field(default_factory=dict)
@@ -49,6 +50,66 @@ class Bindings:
             return  # Its lists are all empty.
         self.resources.append(resource)
 
+    def storage(
+        self, binding: StorageBinding, index: int, layout: Layout, packed: bool, scope: Scope
+    ) -> Resource:
+        dtype, lanes, element = stored_dtype(layout.dtype, packed), 1, None
+        if binding.atomic and binding.atomic(scope):
+            return self._buffer(
+                binding, index, layout, dtype, 1, ("atomic<u32>", 4), _length(binding, scope), True
+            )
+        if binding.element_type:
+            text = pinned(binding.element_type(scope))
+            match = _ELEMENT.fullmatch(str(text))
+            if match is None:
+                raise ExpressionError(
+                    f"the elementType of {binding.name}, {text!r}, is no scalar, vec2 or vec4"
+                )
+            is_half = match["scalar"] == "f16" or match["kind"] == "h"
+            element = text, int(match["lanes"] or match["short"] or 1) * (2 if is_half else 4)
+            lanes = max(element[1] // DTYPES[dtype].itemsize, 1)
+        elif binding.lanes:
+            lanes = max(pinned(count(binding.lanes, scope)), 1)
+        return self._buffer(binding, index, layout, dtype, lanes, element, _length(binding, scope))
+
+    def _buffer(
+        self,
+        binding: StorageBinding,
+        index: int,
+        layout: Layout,
+        dtype: str,
+        lanes: int,
+        element: tuple[str, int] | None = None,
+        length: str = "",
+        atomic: bool = False,
+    ) -> Resource:
+        """`element` is the WGSL type and the bytes of one entry, if they do not follow from the lanes."""
+        itemsize, span, name = DTYPES[dtype].itemsize, layout.span, binding.name
+        in_words = dtype == "float16" and self.has_halves_in_words
+        entry, entry_bytes = element or (
+            _lane_type("bfloat16" if in_words else dtype, lanes, binding.writable),
+            lanes * itemsize,
+        )
+        # An empty binding aborts the process in wgpu-native, so a window holds at least one element.
+        start, size, unit = 0, max(entry_bytes, 4), max(entry_bytes, 4)
+        if span:
+            start, size = (layout.offset - layout.lead) * itemsize, (layout.lead + span) * itemsize
+        view = {
+            "name": name,
+            "dtype": dtype,
+            "logicalDtype": layout.dtype,
+            "bits": 8 * itemsize,
+            "lanes": lanes,
+            "value": DTYPES[dtype].value,
+            "writable": binding.writable,
+            "atomic": atomic,
+            "inWords": in_words,
+            "isPort": False,
+        }
+        access, mode = ("Storage", "read_write") if binding.writable else ("ReadOnlyStorage", "read")
+        declaration = f"var<storage, {mode}> {name}: array<{entry}{length}>;"
+        return Resource(Window(index, start, (size + (unit - 1)) // unit * unit), access, declaration, view)
+
     def add_port(self, tensor: Resource, layout: Layout, filling: Filling, first_buffer: int) -> None:
         """The template still sees the tensor, but what is bound belongs to its expression."""
         view, name = tensor.view, tensor.view["name"]
@@ -58,7 +119,9 @@ class Bindings:
         buffers = {}
         for index, (own, place, writable, is_aligned) in enumerate(filling.buffers, first_buffer):
             binding = StorageBinding(f"{name}_{own}", own, writable)
-            self.resources.append(_buffer(binding, index, place, place.dtype, group if is_aligned else 1))
+            self.resources.append(
+                self._buffer(binding, index, place, place.dtype, group if is_aligned else 1)
+            )
             buffers[own] = self.resources[-1].view
         numbers = {**filling.numbers, "first": layout.offset - layout.lead}
         fields = {key: ("u32", value) for key, value in numbers.items()}
@@ -91,58 +154,8 @@ def _lane_type(dtype: str, lanes: int, writable: bool) -> str:
     return f"vec{words}<u32>" if words > 1 else "u32"
 
 
-def storage(binding: StorageBinding, index: int, layout: Layout, packed: bool, scope: Scope) -> Resource:
-    dtype, lanes, element = stored_dtype(layout.dtype, packed), 1, None
-    if binding.atomic and binding.atomic(scope):
-        return _buffer(binding, index, layout, dtype, 1, ("atomic<u32>", 4), _length(binding, scope), True)
-    if binding.element_type:
-        text = pinned(binding.element_type(scope))
-        match = _ELEMENT.fullmatch(str(text))
-        if match is None:
-            raise ExpressionError(f"the elementType of {binding.name}, {text!r}, is no scalar, vec2 or vec4")
-        is_half = match["scalar"] == "f16" or match["kind"] == "h"
-        element = text, int(match["lanes"] or match["short"] or 1) * (2 if is_half else 4)
-        lanes = max(element[1] // DTYPES[dtype].itemsize, 1)
-    elif binding.lanes:
-        lanes = max(pinned(count(binding.lanes, scope)), 1)
-    return _buffer(binding, index, layout, dtype, lanes, element, _length(binding, scope))
-
-
 def _length(binding: StorageBinding, scope: Scope) -> str:
     return f", {count(binding.length, scope)}" if binding.length else ""
-
-
-def _buffer(
-    binding: StorageBinding,
-    index: int,
-    layout: Layout,
-    dtype: str,
-    lanes: int,
-    element: tuple[str, int] | None = None,
-    length: str = "",
-    atomic: bool = False,
-) -> Resource:
-    """`element` is the WGSL type and the bytes of one entry, if they do not follow from the lanes."""
-    itemsize, span, name = DTYPES[dtype].itemsize, layout.span, binding.name
-    entry, entry_bytes = element or (_lane_type(dtype, lanes, binding.writable), lanes * itemsize)
-    # An empty binding aborts the process in wgpu-native, so a window holds at least one element.
-    start, size, unit = 0, max(entry_bytes, 4), max(entry_bytes, 4)
-    if span:
-        start, size = (layout.offset - layout.lead) * itemsize, (layout.lead + span) * itemsize
-    view = {
-        "name": name,
-        "dtype": dtype,
-        "logicalDtype": layout.dtype,
-        "bits": 8 * itemsize,
-        "lanes": lanes,
-        "value": DTYPES[dtype].value,
-        "writable": binding.writable,
-        "atomic": atomic,
-        "isPort": False,
-    }
-    access, mode = ("Storage", "read_write") if binding.writable else ("ReadOnlyStorage", "read")
-    declaration = f"var<storage, {mode}> {name}: array<{entry}{length}>;"
-    return Resource(Window(index, start, (size + (unit - 1)) // unit * unit), access, declaration, view)
 
 
 def uniform(binding: UniformBinding, scope: Scope) -> Resource:

@@ -1,6 +1,7 @@
 """Fits one call's tensors and attributes to a manifest, and gives the scope that its guards read."""
 
 import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -26,7 +27,7 @@ _SCALAR_DTYPES = {"f32": "float32", "f16": "float16", "i32": "int32", "u32": "ui
 @functools.lru_cache(maxsize=16)
 def _device_scope(profile: DeviceProfile, packed: bool) -> Scope:
     configs = [asdict(config) for config in profile.matrix_configs]
-    info: dict[str, Any] = {"subgroupMatrixConfigs": configs}
+    info: dict[str, Any] = {"subgroupMatrixConfigs": configs, "vendor": profile.vendor}
     if profile.subgroup_sizes:
         info["subgroupMinSize"], info["subgroupMaxSize"] = profile.subgroup_sizes
 
@@ -48,6 +49,27 @@ def _device_scope(profile: DeviceProfile, packed: bool) -> Scope:
         "DISPATCH_FOLD_WIDTH": FOLD_WIDTH,
     }
     return Scope({}, None, FUNCTIONS | values)
+
+
+@functools.lru_cache(maxsize=256)
+def tuned(manifest: Manifest, profile: DeviceProfile) -> Mapping[str, Any]:
+    """Only values that the manifest itself offers count, so nothing in a file can become shader text."""
+    digest, values = profile.tunings.get(manifest.full_name, (manifest.digest, {}))
+    offered = {
+        name: own for name, value in values.items() for own in manifest.choices.get(name, ()) if own == value
+    }
+    if digest == manifest.digest and len(offered) == len(values):
+        return offered
+    if manifest.is_ours:  # A user's copy of it has simply not been tuned.
+        _warn_outdated(profile)
+    return {}
+
+
+@functools.lru_cache(maxsize=1)
+def _warn_outdated(profile: DeviceProfile) -> None:
+    warnings.warn(
+        "the saved tuning is for other kernels, and is ignored; run `torch-webgpu tune` again", stacklevel=1
+    )
 
 
 def _attributes(manifest: Manifest, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -105,8 +127,9 @@ class Call:
         if any(inputs[len(manifest.inputs) :]) and not any(tensor.variadic for tensor in manifest.inputs):
             raise NoVariantError(f"the manifest takes only {len(manifest.inputs)} tensors")
         start_meter(manifest.path, manifest.is_ours)
+        tunables = {**manifest.tunables, **tuned(manifest, profile)}
         values: dict[str, Any] = {group: {} for group in (*TENSOR_GROUPS, "dtypes")}
-        values |= {"attrs": _attributes(manifest, attrs), "tunables": manifest.tunables}
+        values |= {"attrs": _attributes(manifest, attrs), "tunables": tunables}
         scope = Scope(manifest.derive, _device_scope(profile, manifest.packed), values)
         call = cls(manifest, profile, scope, {}, {}, {}, fillings or {})
         for index, tensor in enumerate(manifest.inputs):
@@ -125,6 +148,11 @@ class Call:
         except ExpressionError as fault:
             raise InvalidArgumentError(f"the shapes do not fit: {fault}") from None
         return call
+
+    @property
+    def has_halves_in_words(self) -> bool:
+        """Without shader-f16, ours unpack float16 themselves. Others may count on WGSL's own type."""
+        return self.manifest.is_ours and "shader-f16" not in self.profile.features
 
     def layouts_of(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
         names = [name for tensor in tensors for name in self.members.get(tensor.name, [tensor.name])]

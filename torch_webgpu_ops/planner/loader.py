@@ -1,5 +1,6 @@
 """Reads a manifest of either dialect. Nothing after this module knows which it was."""
 
+import hashlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,15 @@ def _tensor_nodes(section: Node) -> dict[str, Node]:
 
 
 def _default(node: Node) -> Any:
-    return node.only("default").value.get("default") if isinstance(node.value, dict) else node.value
+    return node.only("default choices").value.get("default") if isinstance(node.value, dict) else node.value
+
+
+def _choices(tunables: Node) -> dict[str, list[Any]]:
+    return {
+        name: [_default(node), *(own for own in node["choices"].expect(list) if own != _default(node))]
+        for name, node in tunables.items()
+        if isinstance(node.value, dict) and "choices" in node
+    }
 
 
 def _attributes(root: Node) -> dict[str, Attribute]:
@@ -159,6 +168,8 @@ class _Loader:
             derive=derive,
             variants=tuple(sorted(variants, key=lambda variant: -variant.priority)),
             templates=self.templates,
+            choices=_choices(root.get("tunables", {})),
+            digest=hashlib.sha256(ascii((root.value, self.templates.sources)).encode()).hexdigest(),
         )
         _refuse_text_as_number(root, manifest)
         return migrated(manifest)
@@ -213,7 +224,7 @@ class _Loader:
         )
 
     def _pass(self, node: Node, outer: Names, tensors: list[str]) -> Pass:
-        node.only("id name shader source derive bindings dispatch repeat")
+        node.only("id name shader source derive bindings dispatch repeat cost")
         repeat = outer.optional(node, "repeat")
         if repeat:
             outer = replace(outer, visible=outer.visible | {"round"})
@@ -245,6 +256,7 @@ class _Loader:
             bindings=bindings,
             dispatch=_dispatch(node["dispatch"], names),
             repeat=repeat,
+            cost=names.optional(node, "cost"),
         )
 
     def _binding(self, node: Node, names: Names, tensors: list[str]) -> StorageBinding | UniformBinding:

@@ -75,6 +75,7 @@ class Pass:
     bindings: tuple[UniformBinding | StorageBinding, ...]
     dispatch: Dispatch
     repeat: Expression | None = None  # How often it runs. Its expressions then see `round`, from 0.
+    cost: Expression | None = None
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,12 @@ class Manifest:
     derive: Derive
     variants: tuple[Variant, ...]  # By descending priority.
     templates: Templates
+    choices: Mapping[str, list[Any]]  # For some tunables, the values that are worth a try, the default first.
+    digest: str  # Of its content and its templates.
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.domain}.{self.name}"
 
     @property
     def is_ours(self) -> bool:

@@ -20,6 +20,7 @@ class Shader(NamedTuple):
     source: str
     access: tuple[str, ...]  # "Uniform", "ReadOnlyStorage" or "Storage" for each binding.
     is_ours: bool
+    can_be_cut: bool = False  # Whether its workgroups know their place only through `unfold`.
 
 
 class Launch(NamedTuple):
@@ -29,6 +30,7 @@ class Launch(NamedTuple):
     windows: tuple[Window, ...]
     uniforms: tuple[bytes, ...]
     grid: tuple[int, int, int]
+    cost: int = 0  # Its arithmetic operations, where those take longer than to move its tensors.
 
 
 @dataclass(frozen=True, eq=False)

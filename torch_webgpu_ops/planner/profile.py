@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 # What WebGPU guarantees.
 MINIMUM_LIMITS = {
@@ -28,9 +29,19 @@ class MatrixConfig:
     K: int
 
 
+class Tuning(NamedTuple):
+    """Values for a manifest's tunables, and the digest of the manifest that they were timed with."""
+
+    digest: str
+    tunables: Mapping[str, Any]
+
+
 @dataclass(frozen=True, eq=False)
 class DeviceProfile:
     features: frozenset[str] = frozenset()
     limits: Mapping[str, int] = field(default_factory=MINIMUM_LIMITS.copy)
     subgroup_sizes: tuple[int, int] | None = None  # The least and the most, where the adapter tells.
     matrix_configs: tuple[MatrixConfig, ...] = ()
+    vendor: str = ""  # "amd", "apple", "intel" or "nvidia", if it is one of them.
+    tunings: Mapping[str, Tuning] = field(default_factory=dict)  # By a manifest's full name.
+    disabled: frozenset[str] = frozenset()  # Variants, as "op.variant".

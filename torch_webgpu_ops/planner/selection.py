@@ -1,5 +1,6 @@
 """Chooses the variant for a call and builds its plan."""
 
+import functools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
@@ -30,6 +31,7 @@ class _BoundPass:
     scope: Scope
     bindings: bindings.Bindings
     grid: tuple[int, int, int]
+    cost: int
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,8 @@ def _demotes(clause: Expression, scope: Scope) -> bool:
 
 def _admit(call: Call, variant: Variant) -> _Candidate:
     _require(missing_requirement(variant.requires, call.profile))
+    if f"{call.manifest.path.stem}.{variant.id}" in call.profile.disabled:
+        _require("TORCH_WEBGPU_DISABLE turns it off")
     try:
         failed = next((clause for clause in variant.when if not clause(call.scope)), None)
         if failed is not None:
@@ -162,7 +166,11 @@ def _each_tensor(call: Call, binding: StorageBinding, scope: Scope) -> list[tupl
 
 
 def _bind(call: Call, spec: Pass, outer: Scope, scratch: dict[str, Layout]) -> _BoundPass:
-    scope, bound, layouts = Scope(spec.derive, outer), bindings.Bindings(), call.layouts | scratch
+    scope, bound, layouts = (
+        Scope(spec.derive, outer),
+        bindings.Bindings(call.has_halves_in_words),
+        call.layouts | scratch,
+    )
     in_ports = [(name, buffer.name) for name, filling in call.fillings.items() for buffer in filling.buffers]
     order: list[object] = [*call.layouts, *in_ports, *scratch]
     for binding in spec.bindings:
@@ -173,7 +181,7 @@ def _bind(call: Call, spec: Pass, outer: Scope, scratch: dict[str, Layout]) -> _
             name = member.tensor
             if (layout := layouts[name]) is None:
                 continue
-            resource = bindings.storage(member, order.index(name), layout, call.manifest.packed, own_scope)
+            resource = bound.storage(member, order.index(name), layout, call.manifest.packed, own_scope)
             assert isinstance(resource.content, Window)
             _within(
                 call.profile, "maxStorageBufferBindingSize", f"the byte size of {name}", resource.content.size
@@ -190,7 +198,8 @@ def _bind(call: Call, spec: Pass, outer: Scope, scratch: dict[str, Layout]) -> _
         axes = [axes[0], 1, 1] if axes[0] <= FOLD_WIDTH else [FOLD_WIDTH, -(-axes[0] // FOLD_WIDTH), 1]
     for axis in axes:
         _within(call.profile, "maxComputeWorkgroupsPerDimension", "the grid", axis)
-    return _BoundPass(spec, scope, bound, (axes[0], axes[1], axes[2]))
+    cost = count(spec.cost, scope) if spec.cost else 0
+    return _BoundPass(spec, scope, bound, (axes[0], axes[1], axes[2]), cost)
 
 
 def _render(call: Call, candidate: _Candidate) -> Plan:
@@ -206,10 +215,12 @@ def _render(call: Call, candidate: _Candidate) -> Plan:
             _require(None if "shader-f16" in call.profile.features else "the device lacks shader-f16")
             source = "enable f16;\n" + source
         resources = bound.bindings.resources
-        shader = Shader(bound.spec.name, source, tuple(item.access for item in resources), manifest.is_ours)
+        access = tuple(item.access for item in resources)
+        can_be_cut = bound.spec.dispatch.folded and _is_placed_by_unfold(source)
+        shader = Shader(bound.spec.name, source, access, manifest.is_ours, can_be_cut)
         windows = tuple(item.content for item in resources if isinstance(item.content, Window))
         uniforms = tuple(item.content for item in resources if not isinstance(item.content, Window))
-        launches.append(Launch(shader, windows, uniforms, bound.grid))
+        launches.append(Launch(shader, windows, uniforms, bound.grid, bound.cost))
     loads = {
         tensor.name: count(tensor.loads, candidate.scope) if tensor.loads else layout.numel
         for tensor in manifest.inputs
@@ -217,6 +228,18 @@ def _render(call: Call, candidate: _Candidate) -> Plan:
     }
     input_count = len(call.layouts_of(manifest.inputs))
     return Plan(candidate.variant.id, input_count, candidate.intermediates, tuple(launches), loads)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_placed_by_unfold(source: str) -> bool:
+    """The builtin that tells a workgroup its place is used nowhere but as the argument of `unfold`."""
+    code = re.sub(
+        r"//.*|fn unfold\([^}]*}|unfold\(workgroup\)|<workgroup>|@builtin\(workgroup_id\) workgroup\b",
+        "",
+        source,
+    )
+    others = r"\b(workgroup|workgroup_id|global_invocation_id|num_workgroups)\b"
+    return "UNFOLD_FIRST_OF_RUN + " in source and re.search(others, code) is None
 
 
 def _uses_f16(source: str) -> bool:

@@ -4,6 +4,7 @@ import itertools
 import operator
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -11,7 +12,9 @@ from ..gpu.context import Gpu
 from ..gpu.kernels import Kernels
 from ..gpu.native import Dispatch, Encoded, Handle
 from ..gpu.pool import Buffer, size_class
+from .pieces import in_pieces
 from .program import Call
+from .traces import TracedCall
 from .transfers import transfer
 
 _LEAST_AHEAD = 16  # For fewer dispatches, a command buffer of their own costs more than it saves.
@@ -19,15 +22,24 @@ _MEMORY = 8  # For how many calls a dispatch that has changed is expected to cha
 
 
 def run(
-    gpu: Gpu, call: Call, table: list[Handle], host: Sequence[torch.Tensor | None] = (), owner: object = None
-) -> None:
-    """`table` has the buffers of the inputs and the results. The caller holds the GPU's lock.
+    gpu: Gpu,
+    call: Call,
+    table: list[Handle],
+    host: Sequence[torch.Tensor | None] = (),
+    owner: object = None,
+    is_timed: bool = False,
+) -> list[TracedCall]:
+    """Gives its kernels. `table` has the buffers of the inputs and the results. The caller holds the lock.
 
     `host` has those that are CPU tensors. Work with an `owner` is expected again: it keeps its scratch
     buffers, and goes to the GPU at once.
     """
     kernels, replay = gpu.kernels, None
-    if owner is not None:
+    if not call.program.is_compiled:
+        kernels.compile_together(call.program.shaders)
+        call.program.is_compiled = True
+    is_at_once = call.cost <= gpu.stream.budget and not is_timed
+    if owner is not None and is_at_once:
         # It is taken out meanwhile, so that an interruption keeps no half-updated state.
         replay = kernels.retained.pop(owner, None) or _Replay()
     for index in call.program.written_inputs if gpu.copied else ():
@@ -39,10 +51,12 @@ def run(
         table += [buffer.handle for buffer in scratch]
     if call.program.may_fault:
         table.append(gpu.faults.watch())
+    if not is_at_once:
+        return _run_piecemeal(gpu, call, table, host, is_timed)
     dispatches = replay.rebound(kernels, call, table) if replay else []
     for pick, stage in () if dispatches else call.stages:
         if pick is None:
-            gpu.stream.enqueue(dispatches)
+            gpu.stream.enqueue(dispatches, cost=call.cost if dispatches else 0)
             dispatches = []
             transfer(gpu, stage, table, host)
         elif not call.has_run:  # Most new numbers never return, so nothing is kept for them.
@@ -59,7 +73,30 @@ def run(
         replay.call, replay.table = call, table
         kernels.retained[owner] = replay
     else:
-        gpu.stream.enqueue(dispatches, call.nbytes)
+        gpu.stream.enqueue(dispatches, call.nbytes, call.cost)
+    return call.program.kernels
+
+
+def _run_piecemeal(
+    gpu: Gpu, call: Call, table: list[Handle], host: Sequence[torch.Tensor | None], is_timed: bool
+) -> list[TracedCall]:
+    """For work that is more than one submit's, or is timed. Beside either, the host's time is little."""
+    times = []
+    for pick, stage in call.stages:
+        if pick is None:
+            transfer(gpu, stage, table, host)
+        for launch in stage if pick else ():
+            times.append(0.0)
+            for piece, cost in in_pieces(launch, gpu.stream.budget):
+                if is_timed:
+                    times[-1] += gpu.timer.seconds([gpu.kernels.bind(piece, table)])
+                else:
+                    gpu.stream.enqueue([gpu.kernels.bind(piece, table)], cost=cost)
+    program, remaining = call.program, iter(times)
+    return [
+        replace(kernel, gpu_seconds=sum(itertools.islice(remaining, count))) if is_timed else kernel
+        for kernel, count in zip(program.kernels, program.launch_counts, strict=True)
+    ]
 
 
 def _where(flags: Iterable[bool]) -> Iterator[int]:

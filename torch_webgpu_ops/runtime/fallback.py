@@ -5,7 +5,8 @@ import warnings
 
 from ..errors import NoVariantError
 from .custom_ops import Op
-from .settings import Settings, TracedCall
+from .settings import Settings
+from .traces import TracedCall
 
 _warned: set[tuple[str, str]] = set()
 

@@ -13,9 +13,10 @@ from ..ir.view import FAULT_SLOT, NO_SLOT, View, views_in
 from ..planner.late import Trace, traced
 from ..planner.layout import DTYPES, dense_strides
 from ..planner.plan import Launch, Window
+from .pieces import BYTE_COST
 from .scratch import Scratch
-from .settings import TracedCall
 from .tensors import torch_dtype
+from .traces import TracedCall
 from .transfers import Transfer
 
 _STAGE = 16  # Launches that are bound together, so that one new buffer does not bind a whole model again.
@@ -33,12 +34,23 @@ class Placed(NamedTuple):
 class Call:
     """A program with its numbers. `made` and `scratch` are the bytes of the buffers that it needs."""
 
-    __slots__ = ("has_run", "made", "nbytes", "program", "results", "scratch", "spares", "stages", "weight")
+    __slots__ = (
+        "cost",
+        "has_run",
+        "made",
+        "nbytes",
+        "program",
+        "results",
+        "scratch",
+        "spares",
+        "stages",
+        "weight",
+    )
 
     def __init__(self, program: "Program", values: tuple[Any, ...]) -> None:
         self.program, self.weight, self.has_run = program, len(values[0]), False
         self.spares: Any = ()  # Earlier results of its layout, for whoever makes its tensors.
-        self.stages, self.made, self.scratch, self.nbytes, self.results = values
+        self.stages, self.made, self.scratch, self.nbytes, self.cost, self.results = values
 
 
 class Program:
@@ -57,6 +69,7 @@ class Program:
             for step, planned in zip(steps, plans, strict=True)
             if planned
         ]
+        self.launch_counts = [len(planned.plan.launches) for planned in plans if planned]  # Of each kernel.
         self.written_inputs = sorted({slot for step in steps for slot in step.writes if slot < graph.inputs})
         launches = [item for item in work if isinstance(item, Launch)]
         windows = [window for launch in launches for window in launch.windows]
@@ -64,11 +77,13 @@ class Program:
         for index, launch in enumerate(launches):
             for window in launch.windows:
                 self.users.setdefault(window.tensor, []).append(index)
+        self.shaders, self.is_compiled = list(dict.fromkeys(launch.shader for launch in launches)), False
         self.may_fault = -1 in self.users
         sizes = tuple(graph.sizes[slot] for slot in made)
         nbytes = _sum([window.size for window in windows])
+        cost = _sum([BYTE_COST * nbytes, *(launch.cost for launch in launches)])
         placed = [_placed(result, made) for result in results]
-        self._evaluate = trace.function((stages, sizes, tuple(scratch.sizes), nbytes, placed))
+        self._evaluate = trace.function((stages, sizes, tuple(scratch.sizes), nbytes, cost, placed))
 
     def call(self, numbers: Sequence[Any]) -> Call | None:
         values = self._evaluate(numbers)

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,17 +14,10 @@ from ..ir.target import Target
 from ..planner.catalog import BUILTIN, Catalog, open_catalog
 from ..planner.profile import DeviceProfile
 from ..torch_private import is_profiling
+from .traces import TimedTrace, Trace, TracedCall
 
 _POLICIES = ("warn", "allow", "error")
 _UNNAMED = contextlib.nullcontext()
-
-
-@dataclass(frozen=True)
-class TracedCall:
-    op: str
-    variant: str | None  # None for a fallback.
-    reason: str | None = None  # Why it fell back.
-    sources: tuple[str, ...] = ()  # On the device: the ATen ops that this kernel did the work of.
 
 
 @dataclass(frozen=True)
@@ -33,6 +26,7 @@ class Settings:
     variant: str | None = None
     catalog: Catalog = BUILTIN
     traces: tuple[list[TracedCall], ...] = ()
+    is_timed: bool = False
 
     @property
     def fallback_policy(self) -> str:
@@ -46,16 +40,18 @@ class Settings:
     def announce(self, calls: Iterable[TracedCall]) -> None:
         """For work that has only been queued."""
         for call in calls if self.traces or is_profiling() else ():
-            with self.record(call):
-                pass
+            with named_in_profiler(call):
+                self.record([call])
 
-    def record(self, call: TracedCall) -> contextlib.AbstractContextManager[object]:
-        """Adds the call to the traces. What it returns names the call's work in torch's profiler."""
-        for calls in self.traces:
-            calls.append(call)
-        if not is_profiling():
-            return _UNNAMED
-        return torch.profiler.record_function(f"webgpu::{call.op}[{call.variant or 'fallback'}]")
+    def record(self, calls: Sequence[TracedCall]) -> None:
+        for own in self.traces:
+            own += calls
+
+
+def named_in_profiler(call: TracedCall) -> contextlib.AbstractContextManager[object]:
+    if not is_profiling():
+        return _UNNAMED
+    return torch.profiler.record_function(f"webgpu::{call.op}[{call.variant or 'fallback'}]")
 
 
 _current = ContextVar("settings", default=Settings())  # noqa: B039 (it is frozen)
@@ -102,9 +98,11 @@ def options(
 
 
 @contextlib.contextmanager
-def trace() -> Iterator[list[TracedCall]]:
-    """Collect the calls made inside the block. Each has `.op`, `.variant` and `.reason`."""
-    calls: list[TracedCall] = []
-    outer = current_settings()
-    with using(replace(outer, traces=(*outer.traces, calls))):
+def trace(*, timed: bool = False) -> Iterator[Trace]:
+    """Collect the calls made inside the block. Each has `.op`, `.variant` and `.reason`.
+
+    timed: each kernel is waited for, and its call has `.gpu_seconds`. Printing the list then gives a table.
+    """
+    calls, outer = TimedTrace() if timed else Trace(), current_settings()
+    with using(replace(outer, traces=(*outer.traces, calls), is_timed=timed or outer.is_timed)):
         yield calls

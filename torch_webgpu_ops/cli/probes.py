@@ -1,0 +1,226 @@
+"""Calls that between them fit every variant of every manifest, on awkward sizes and edge values."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from ..lowering.table import aten
+from ..ops.expand_blocks import expand_blocks
+from ..ops.gguf_blocks import FORMATS
+from ..ops.grouped_quantized_matmul import grouped_quantized_matmul
+from ..torch_private import tree_leaves, tree_map_only
+
+FLOATS = SINGLE, HALF, BFLOAT = torch.float32, torch.float16, torch.bfloat16
+_EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, 3.0, 1e-20, 6e4, -1e20, math.inf, -math.inf, math.nan]
+_FACTOR_PLACES = {"q4_k": (0, 2), "q5_k": (0, 2), "q6_k": (208,)}  # Of a block's float16s, if not just at 0.
+_ops: Any = torch.ops.webgpu
+
+
+class Probe(NamedTuple):
+    """A function of torch's or ours, with arguments on the CPU."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    is_pointwise: bool = False  # Each result must be right for its own size, and not only for the others'.
+
+    def __str__(self) -> str:
+        tensors = (own for own in self.args if torch.is_tensor(own))
+        return ", ".join(f"{str(own.dtype).removeprefix('torch.')} {list(own.shape)}" for own in tensors)
+
+    def on_device(self) -> Callable[[], list[torch.Tensor]]:
+        moved = tree_map_only(torch.Tensor, lambda own: own.to("webgpu"), self.args)
+        return lambda: tree_leaves(self.function(*moved))
+
+    def disagreement(self, actual: list[torch.Tensor], expected: list[torch.Tensor]) -> str | None:
+        for own, theirs in zip(actual, expected, strict=True):
+            own, theirs = own.cpu(), theirs.to(own.dtype)
+            share = max(4 * torch.finfo(own.dtype).eps, 1e-4) if own.is_floating_point() else 0
+            size = (
+                1e-30
+                if self.is_pointwise
+                else theirs.flatten()[:4096].float().nan_to_num(0, 0, 0).abs().max()
+            )
+            if not torch.allclose(own, theirs, share, share * float(size), equal_nan=True):
+                at = (
+                    (~torch.isclose(own, theirs, share, share * float(size), equal_nan=True))
+                    .nonzero()[0]
+                    .tolist()
+                )
+                return f"for {self} it gives {own[*at].item()} at {at}, not {theirs[*at].item()}"
+        return None
+
+
+def floats(dtype: torch.dtype, *shapes: tuple[int, ...]) -> tuple[torch.Tensor, ...]:
+    return tuple(torch.randn(shape).to(dtype) for shape in shapes)
+
+
+def blocks(format: str, rows: int, width: int) -> torch.Tensor:
+    block = FORMATS[format]
+    data = torch.randint(256, (rows * width // block.weights, block.nbytes), dtype=torch.uint8)
+    for at in _FACTOR_PLACES.get(format, (0,)):
+        data[:, at : at + 2] = (torch.randn(len(data), 1) / 500).half().view(torch.uint8)
+    return data.view(rows, -1)
+
+
+def _pairs() -> Iterator[tuple[tuple[int, ...], ...]]:
+    yield from (
+        ((33, 32), (33, 32)),
+        ((33, 32), ()),
+        ((1,), (33, 32)),
+        ((4, 3), (4, 3)),
+        ((5, 1, 12), (3, 1)),
+    )
+
+
+def _add() -> Iterator[Probe]:
+    for dtype in (HALF, torch.int64, torch.int8):
+        for shapes in _pairs():
+            yield Probe(_ops.add, tuple((own * 40).to(dtype) for own in floats(SINGLE, *shapes)), True)
+
+
+def _bitshift() -> Iterator[Probe]:
+    for dtype, direction in ((torch.int64, "LEFT"), (torch.int8, "RIGHT")):
+        for shapes in _pairs():
+            yield Probe(_ops.bitshift, (*(torch.randint(-5, 70, own).to(dtype) for own in shapes), direction))
+
+
+def _ngram_hash_mapping() -> Iterator[Probe]:
+    function = functools.partial(_ops.ngram_hash_mapping, max_ngram_size=4, n_head_per_ngram=3, pad_id=2)
+    for dtype in (torch.int64, torch.int32):
+        ids, factors, sizes = (torch.randint(1, 2**30, own, dtype=dtype) for own in ((3, 1100), (4,), (9,)))
+        yield Probe(function, (ids, factors, sizes))
+        yield Probe(function, (ids, factors, sizes, ids[:, 5:8].clone()))
+
+
+def _fused_matmul() -> Iterator[Probe]:
+    for dtype in FLOATS:
+        yield Probe(_ops.fused_matmul, floats(dtype, (1, 67), (67, 132)))
+        yield Probe(F.linear, floats(dtype, (3, 2056), (9, 2056), (9,)))
+        yield Probe(_ops.fused_matmul, floats(dtype, (65, 129), (129, 67)))
+        yield Probe(
+            functools.partial(_ops.fused_matmul, trans_batch_a=True), floats(dtype, (17, 2, 72), (2, 72, 24))
+        )
+    yield Probe(F.linear, floats(SINGLE, (1100, 19), (2050, 19)))  # It fills the large tiles.
+
+
+def _quantized_matmul() -> Iterator[Probe]:
+    for format, dtype, rows in zip(FORMATS, FLOATS * 2, (1, 35, 3, 35, 3, 35), strict=True):
+        yield Probe(_ops.quantized_matmul, (*floats(dtype, (rows, 512)), blocks(format, 37, 512), format))
+
+
+def _expand_blocks() -> Iterator[Probe]:
+    for format in FORMATS:
+        yield Probe(expand_blocks, (blocks(format, 3, 256), format, SINGLE))
+
+
+def _by_groups(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> Any:
+    if a.is_cpu:  # Its own kernel takes no float64.
+        return torch.cat(list(map(torch.mm, a.tensor_split(ends[:-1].long()), b)))
+    return aten._grouped_mm(a, b, ends)
+
+
+def _groups(is_packed: bool) -> Iterator[Probe]:
+    ends, weights = torch.tensor([3, 3, 40, 45], dtype=torch.int32), blocks("q8_0", 40, 64).view(4, 10, -1)
+    for dtype in FLOATS:
+        a, b = floats(dtype, (45, 64), (4, 64, 40))
+        yield (
+            Probe(grouped_quantized_matmul, (a, weights, ends, "q8_0", True))
+            if is_packed
+            else Probe(_by_groups, (a, b, ends))
+        )
+
+
+def _convolution() -> Iterator[Probe]:
+    for dtype, groups in zip((*FLOATS, HALF), (2, 1, 2, 16), strict=True):
+        image, *weights = floats(dtype, (2, 16, 9, 7), (16, 16 // groups, 3, 2), (16,))
+        last = image.contiguous(memory_format=torch.channels_last)
+        yield Probe(F.conv2d, (last if dtype == HALF else image, *weights, (1, 2), 1, (2, 1), groups))
+
+
+def _with_gradients(function: Callable[..., torch.Tensor], grad: torch.Tensor, *args: Any) -> Any:
+    leaves = [own.detach().requires_grad_() for own in args]
+    return torch.autograd.grad(function(*leaves), leaves, grad)
+
+
+def _grid_sample(has_gradient: bool) -> Iterator[Probe]:
+    choices = ("bicubic", "reflection", False), ("bilinear", "zeros", True), ("nearest", "border", False)
+    for dtype, options, axes in zip(FLOATS, choices, (2, 3, 2), strict=True):
+        grad, *pair = floats(dtype, (2, 5, *[3] * axes), (2, 5, *[7] * axes), (2, *[3] * axes, axes))
+        if has_gradient:
+            yield from (
+                Probe(torch.ops.webgpu._grid_sample_gradient, (grad, *pair, of, *options))
+                for of in ("x", "grid")
+            )
+        else:
+            yield Probe(_ops.grid_sample, (*pair, *options))
+
+
+def _attention(has_gradient: bool) -> Iterator[Probe]:
+    for dtype, queries, keys, depth in ((SINGLE, 67, 70, 6), (HALF, 67, 130, 40), (BFLOAT, 1, 300, 16)):
+        mask = torch.rand(queries, keys) < 0.8
+        args = floats(dtype, *[(1, 4, queries, depth)] * 2, *[(1, 2, keys, depth)] * 2)
+
+        def attend(*tensors: Any, mask: torch.Tensor = mask) -> Any:
+            return aten.scaled_dot_product_attention(*tensors, mask.to(tensors[0].device), enable_gqa=True)
+
+        yield (
+            Probe(functools.partial(_with_gradients, attend), args)
+            if has_gradient
+            else Probe(attend, args[1:])
+        )
+
+
+def _attention_dropout() -> Iterator[Probe]:
+    tensors, seed = floats(SINGLE, *[(1, 2, 67, 6)] * 3), torch.tensor([5, 7], dtype=torch.int32)
+    yield Probe(torch.ops.webgpu_private.attention, (*tensors, None, seed, True, 0.4, 0.25))
+
+
+def _elementwise() -> Iterator[Probe]:
+    edges, whole = torch.tensor(_EDGES), torch.randint(-(2**62), 2**62, (64,))
+    yield Probe(lambda x: (x.log(), x.sin(), x.tanh(), x.sqrt(), x.isnan(), x.half().float()), (edges,), True)
+    yield Probe(lambda a, b: (a / b, a - b, a.maximum(b), a < b), (edges[:, None].half(), edges.half()), True)
+    yield Probe(lambda a, b: (a * a, a // b, a.float().long()), (whole, whole % 1000 + 1))
+    index, terms = torch.randint(5, (200,)), torch.randint(-1, 2, (200,)).to(BFLOAT)
+    yield Probe(lambda index, terms: terms[:5].index_add(0, index, terms), (index, terms))
+
+
+def _reduce() -> Iterator[Probe]:
+    yield Probe(lambda x: (x.amax(1), x.argmin(1), x.sum(1)), (torch.tensor(_EDGES).view(3, 4),), True)
+    yield Probe(lambda x: (x.softmax(-1), x.sum(0)), floats(HALF, (3, 5004)))
+    # The spread is lost if a compiler reorders the sums.
+    yield Probe(lambda x: x.var(1), (torch.randn(7, 301) + 3000,))
+
+
+PROBES: dict[str, Callable[[], Any]] = {
+    "add": _add,
+    "attention": lambda: _attention(False),
+    "attention_dropout": _attention_dropout,
+    "attention_gradient": lambda: _attention(True),
+    "attention_statistics": lambda: _attention(True),
+    "bitshift": _bitshift,
+    "convolution": _convolution,
+    "cumsum": lambda: [
+        Probe(torch.cumsum, ((torch.randn(2, 700, 3) * 9).to(own), 1)) for own in (SINGLE, torch.int64)
+    ],
+    "elementwise": _elementwise,
+    "expand_blocks": _expand_blocks,
+    "fused_matmul": _fused_matmul,
+    "grid_sample": lambda: _grid_sample(False),
+    "grid_sample_gradient": lambda: _grid_sample(True),
+    "grouped_matmul": lambda: _groups(False),
+    "grouped_quantized_matmul": lambda: _groups(True),
+    "ngram_hash_mapping": _ngram_hash_mapping,
+    "quantized_matmul": _quantized_matmul,
+    "reduce": _reduce,
+    "sort": lambda: [Probe(lambda x: x.sort(stable=True), (torch.tensor(_EDGES * 25).half(),), True)],
+    "triangular_solve": lambda: [
+        Probe(
+            functools.partial(torch.linalg.solve_triangular, upper=False),
+            (torch.randn(3, 9, 9) / 9 + torch.eye(9), torch.randn(3, 9, 5)),
+        )
+    ],
+}

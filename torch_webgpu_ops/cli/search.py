@@ -1,0 +1,94 @@
+"""Changes one tunable at a time, and keeps a change that is right, gains, and slows nothing."""
+
+import contextlib
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..errors import NoVariantError, ShaderError, WebGPUError
+from ..gpu.context import current_gpu
+from ..planner.manifest import Manifest
+from ..planner.profile import Tuning
+from ..runtime.settings import trace
+from .probes import Probe
+
+_LEAST_GAIN, _MOST_LOSS = 1.03, 1.02  # Smaller differences may be noise.
+_RUNS = 5
+
+
+@contextlib.contextmanager
+def _with_tunables(manifest: Manifest, tunables: dict[str, Any]) -> Iterator[None]:
+    gpu = current_gpu()
+    usual = gpu.profile
+    gpu.profile = replace(usual, tunings={manifest.full_name: Tuning(manifest.digest, tunables)})
+    try:
+        yield
+    finally:
+        gpu.profile = usual
+
+
+class Trial:
+    """One workload. It is checked on other numbers than it is timed on, so that leftovers cannot pass."""
+
+    def __init__(self, manifest: Manifest, checked: Probe, timed: Probe) -> None:
+        self._manifest, self._probe = manifest, checked
+        self._check, self._run = checked.on_device(), timed.on_device()
+        with _with_tunables(manifest, {}):
+            self._expected = [own.cpu() for own in self._check()]
+
+    def work(self, tunables: dict[str, Any]) -> list[Any]:
+        """Runs it. What it gives is equal for tunables that make no difference to it."""
+        with (
+            _with_tunables(self._manifest, tunables),
+            trace(timed=True),
+            current_gpu().timer.noting() as dispatches,
+        ):
+            self._run()
+        return [(own.pipeline, own.x, own.y) for own in dispatches]
+
+    def is_right(self, tunables: dict[str, Any]) -> bool:
+        with _with_tunables(self._manifest, tunables):
+            return self._probe.disagreement(self._check(), self._expected) is None
+
+    def seconds(self, tunables: dict[str, Any]) -> float:
+        with _with_tunables(self._manifest, tunables):
+            self._run()  # Timing waits, and the GPU should not come to it from idling.
+            return min(self._once() for _ in range(_RUNS))
+
+    def _once(self) -> float:
+        with trace(timed=True) as calls:
+            self._run()
+        return max(sum(call.gpu_seconds or 0 for call in calls), 1e-9)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    gain: float = 1.0  # The geometric mean over the calls that it changes.
+    calls: int = 0
+    fault: str | None = None
+
+
+def compare(trials: Sequence[Trial], old: dict[str, Any], new: dict[str, Any], pulse: Any) -> Verdict:
+    """`pulse` is called between workloads, and may raise to end the search."""
+    gains = []
+    for trial in trials:
+        pulse()
+        try:
+            if trial.work(old) == trial.work(new):
+                continue
+            if not trial.is_right(new):
+                return Verdict(fault="its result is wrong")
+        except WebGPUError as fault:
+            if current_gpu().native.loss:
+                raise
+            return Verdict(
+                fault="it does not fit this device"
+                if isinstance(fault, NoVariantError | ShaderError)
+                else str(fault)
+            )
+        gains.append(trial.seconds(old) / trial.seconds(new))
+        if gains[-1] * _MOST_LOSS < 1:
+            return Verdict()
+    gain = statistics.geometric_mean(gains or [1])
+    return Verdict(gain, len(gains)) if gain >= _LEAST_GAIN else Verdict()

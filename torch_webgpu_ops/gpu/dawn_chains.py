@@ -1,0 +1,84 @@
+"""Two of Dawn's structs that wgpudawn does not declare: its cache of compiled shaders, and strict math.
+
+Their layout is private to one build of Dawn. With any other, shaders are compiled anew and as Dawn likes.
+"""
+
+import contextlib
+import ctypes
+import hashlib
+import os
+from ctypes import CFUNCTYPE, c_size_t, c_uint32, c_void_p
+from pathlib import Path
+
+from .disk import write_whole
+
+KNOWN_BUILD = "v20261009.190412"
+STRICT_MATH = 0x5002E  # The feature that allows the struct.
+_MOST_BYTES = 256 << 20  # Of the cache. Past them, a new process drops what was used longest ago.
+_Load = CFUNCTYPE(c_size_t, c_size_t, c_void_p, c_size_t, c_void_p, c_void_p, c_void_p)
+_Store = CFUNCTYPE(None, c_size_t, c_void_p, c_size_t, c_void_p, c_void_p, c_void_p)
+
+
+class _Chain(ctypes.Structure):
+    _fields_ = (("next", c_void_p), ("kind", c_uint32))
+
+
+class _CompilationOptions(ctypes.Structure):
+    _fields_ = (("chain", _Chain), ("strict_math", c_uint32))
+
+
+class _CacheDescriptor(ctypes.Structure):
+    _fields_ = (
+        ("chain", _Chain),
+        ("isolation_key", c_void_p * 2),
+        ("load_chain", c_void_p),
+        ("load", _Load),
+        ("load_data", c_void_p * 2),
+        ("store_chain", c_void_p),
+        ("store", _Store),
+        ("store_data", c_void_p * 2),
+    )
+
+
+STRICT_OPTIONS = _CompilationOptions(_Chain(None, 0x50019), True)
+
+
+class ShaderCache:
+    """A file for each entry. It holds a checksum, because a driver may crash on a damaged one."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.descriptor = _CacheDescriptor(
+            _Chain(None, 0x50007), load=_Load(self._load), store=_Store(self._store)
+        )
+        with contextlib.suppress(OSError):
+            self._trim()
+
+    def _trim(self) -> None:
+        total = 0
+        for entry in sorted(os.scandir(self._folder), key=lambda entry: -entry.stat().st_mtime):
+            if (total := total + entry.stat().st_size) > _MOST_BYTES:
+                os.unlink(entry)
+
+    def _path(self, key: int, size: int) -> Path:
+        return self._folder / hashlib.sha256(ctypes.string_at(key, size)).hexdigest()
+
+    def _load(self, key_size: int, key: int, room: int, target: int | None, *_: object) -> int:
+        """Dawn asks for the size first, with no target."""
+        try:
+            content = (path := self._path(key, key_size)).read_bytes()
+        except OSError:
+            return 0
+        checksum, value = content[:32], content[32:]
+        if checksum != hashlib.sha256(value).digest():
+            return 0
+        if target and room >= len(value):
+            ctypes.memmove(target, value, len(value))
+            with contextlib.suppress(OSError):
+                path.touch()
+        return len(value)
+
+    def _store(self, key_size: int, key: int, size: int, source: int, *_: object) -> None:
+        value = ctypes.string_at(source, size)
+        with contextlib.suppress(OSError):  # Without room, or the right to write, it only compiles again.
+            write_whole(self._path(key, key_size), hashlib.sha256(value).digest() + value)

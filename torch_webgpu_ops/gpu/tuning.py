@@ -1,0 +1,52 @@
+"""The file in which `torch-webgpu tune` keeps its winners: one for each adapter and back end."""
+
+import hashlib
+import json
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+from ..planner.profile import Tuning
+from .adapter import Adapter
+from .disk import cache_folder, write_whole
+
+_VERSION = 1
+
+
+def tuning_path(adapter: Adapter) -> Path:
+    name = re.sub(r"\W+", "-", str(adapter.info), flags=re.ASCII).strip("-")[:80]
+    return (
+        cache_folder()
+        / "tuning"
+        / f"{name}-{hashlib.sha256(str(adapter.info).encode()).hexdigest()[:8]}.json"
+    )
+
+
+def load_tunings(adapter: Adapter) -> dict[str, Tuning]:
+    """By the manifest's domain and name."""
+    path = tuning_path(adapter)
+    try:
+        content: Any = json.loads(path.read_bytes())
+        if (content["version"], content["driver"]) != (_VERSION, adapter.driver):
+            raise ValueError("it is for another driver or release")
+        return {
+            name: Tuning(str(own["digest"]), dict(own["tunables"]))
+            for name, own in content["manifests"].items()
+        }
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as fault:
+        warnings.warn(f"{path} is ignored ({fault!r}); run `torch-webgpu tune` again", stacklevel=2)
+        return {}
+
+
+def save_tunings(adapter: Adapter, tunings: dict[str, Tuning]) -> None:
+    manifests = {name: own._asdict() for name, own in tunings.items()}
+    content = {
+        "version": _VERSION,
+        "adapter": str(adapter.info),
+        "driver": adapter.driver,
+        "manifests": manifests,
+    }
+    write_whole(tuning_path(adapter), json.dumps(content, indent=2).encode())
