@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ..device.storage import is_on_device
-from ..torch_private import aot_autograd, default_partition, taking_a_list, tree_leaves
+from ..device.storage import touches_device
+from ..torch_private import aot_autograd, default_partition, taking_a_list
 from .graph import CompiledGraph, Role
 from .layout import VISIBLE_RESULTS, sees_strides
 
@@ -45,8 +45,7 @@ def compile_graph(
     module: torch.fx.GraphModule, example_inputs: Sequence[Any], **options: Any
 ) -> Callable[..., Any]:
     """`mode` and `options` are for other back ends, and libraries pass them to all."""
-    values = tree_leaves([example_inputs, [node.meta.get("example_value") for node in module.graph.nodes]])
-    if not any(map(is_on_device, values)):
+    if not touches_device(module, example_inputs):
         _warn_once()
         return module.forward
     backend = aot_autograd(

@@ -75,11 +75,6 @@ def _converted(tensor: torch.Tensor, device: torch.device, options: dict[str, An
     return aten._to_copy.default(tensor, device=device, **options)
 
 
-def pin_for_cuda(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
-    """Torch would ask the newest device for pinned memory, and ours has none."""
-    return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-
-
 KERNELS: dict[Any, Any] = {
     aten.clone.default: _clone,
     aten.copy_.default: _copy,

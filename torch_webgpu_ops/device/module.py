@@ -1,12 +1,17 @@
 """What users see as `torch.webgpu`, and what torch asks of a device's module."""
 
 import contextlib
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
+from ..errors import DeviceError, NoAdapterError, WebGPUError
 from ..gpu import context
-from ..gpu.context import started_gpu
+from ..gpu.adapter import AdapterInfo
+from ..gpu.context import current_gpu, started_gpu
+from ..lowering.recorder import require_first_device
+from .streams import Event as Event
+from .streams import Stream
 
 
 def synchronize(device: Any = None) -> None:
@@ -45,14 +50,45 @@ def max_memory_allocated(device: Any = None) -> int:
     return _pool_bytes("peak_bytes")
 
 
+def max_memory_reserved(device: Any = None) -> int:
+    return _pool_bytes("peak_reserved_bytes")
+
+
 def reset_peak_memory_stats(device: Any = None) -> None:
     if gpu := started_gpu():
-        gpu.pool.peak_bytes = memory_allocated()
+        gpu.pool.peak_bytes, gpu.pool.peak_reserved_bytes = memory_allocated(), memory_reserved()
+
+
+class _NotTold(WebGPUError, NotImplementedError):
+    """A figure that WebGPU does not give."""
+
+
+def mem_get_info(device: Any = None) -> NoReturn:
+    raise _NotTold(
+        "WebGPU tells neither a GPU's free memory nor its total; "
+        "torch.webgpu.memory_allocated() and memory_reserved() give what this process holds"
+    )
+
+
+def get_device_properties(device: Any = None) -> AdapterInfo:
+    """As `wg.adapter_info()`. It has no `total_memory`, which WebGPU does not tell."""
+    return current_gpu().info
+
+
+def get_device_name(device: Any = None) -> str:
+    return current_gpu().info.name
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return True
 
 
 def is_available() -> bool:
-    """Always false, or DataLoader would try to pin memory through this device."""
-    return False
+    """Whether there is an adapter, a software one included. Asking starts it."""
+    try:
+        return current_gpu() is not None
+    except (NoAdapterError, DeviceError):
+        return False
 
 
 def is_initialized() -> bool:
@@ -71,13 +107,28 @@ def device(index: Any) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext()
 
 
+def set_device(device: Any) -> None:
+    require_first_device(torch.device("webgpu", device) if isinstance(device, int) else torch.device(device))
+
+
+def current_stream(device: Any = None) -> Stream:
+    return Stream()
+
+
+def stream(stream: Stream | None) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
+
+
 def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, torch.bfloat16]
 
 
 # Random numbers are keyed by the CPU's generator, which torch seeds and saves itself.
-def manual_seed_all(seed: int) -> None:
-    pass
+def manual_seed(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+
+
+manual_seed_all, initial_seed, default_stream = manual_seed, torch.initial_seed, current_stream
 
 
 def _is_in_bad_fork() -> bool:

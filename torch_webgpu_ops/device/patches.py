@@ -9,7 +9,7 @@ import torch
 from .. import torch_private
 from ..lowering.layouts import convolution_format
 from ..lowering.stand_ins import FLOATS
-from .storage import DEVICE, NAME, Storage, allocate, as_bytes
+from .storage import DEVICE, NAME, Storage, allocate, as_bytes, touches_device
 from .transfer import upload
 
 
@@ -76,6 +76,18 @@ def _without_float64(unscale: Callable[..., None]) -> Callable[..., None]:
     return unscale_
 
 
+def _ours_for_our_graphs(inductor: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile` takes Inductor by default, which has no code for this device."""
+
+    @functools.wraps(inductor)
+    def compile_graph(wrapper: Any, module: Any, inputs: Any, **options: Any) -> Any:
+        if touches_device(module, inputs):
+            return torch_private.lookup_backend(NAME)(module, inputs)
+        return inductor(wrapper, module, inputs, **options)
+
+    return compile_graph
+
+
 _PRIVATE: dict[str, Callable[..., Any]] = {
     # Torch would read and write at the storage's address.
     "write_storage": lambda storage, *args: torch_private.write_storage(storage.cpu(), *args),
@@ -100,6 +112,7 @@ def apply_patches() -> None:
     for name in ("adam", "sgd"):
         pair = (getattr(torch_private, f"{kind}_{name}") for kind in ("multi_tensor", "fused"))
         torch_private.replace(f"multi_tensor_{name}", _fused_where_possible(*pair))
+    torch_private.replace("inductor", _ours_for_our_graphs(torch_private.inductor))
     scalers: Any = torch.amp.GradScaler
     scalers.unscale_ = _without_float64(scalers.unscale_)
     # nn.MultiheadAttention and nn.TransformerEncoder send the device of this name to fused CPU and CUDA

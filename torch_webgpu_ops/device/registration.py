@@ -22,14 +22,17 @@ from . import (
     counted,
     dispatch,
     draws,
+    libraries,
     lists,
     module,
     queries,
     rnn_cells,
     views,
 )
+from .accelerator import pin_memory, serve_accelerator
 from .backward import adapt_engine, start_engine
 from .guard import Guard
+from .imports import when_imported
 from .patches import apply_patches
 from .signals import hold_signals
 from .storage import NAME, Storage, as_bytes
@@ -92,8 +95,7 @@ def _register() -> None:
         _implement(op, for_autograd, _AUTOGRAD_KEY, with_keyset=True)
     for op, kernel in GRADIENTS.items():
         _implement(op, kernel, _AUTOGRAD_KEY)
-    if torch.backends.cuda.is_built():
-        _implement(aten._pin_memory.default, copying.pin_for_cuda, "CPU")
+    _implement(aten._pin_memory.default, pin_memory, "CPU")
     for_each_op(_implement_custom)
     _library("_").fallback(dispatch.without_kernel, _KEY)
     _library("_").fallback(torch.library.fallthrough_kernel, autocast.KEY)
@@ -101,5 +103,7 @@ def _register() -> None:
         _implement(op, kernel, autocast.KEY)
     torch.serialization.register_package(15, lambda storage: None, _restore)
     apply_patches()
+    serve_accelerator(None if displaced is None else displaced.type)
+    when_imported(libraries.PATCHES)
     hold_signals()
     adapt_engine(None if displaced is None else displaced.type)

@@ -8,7 +8,7 @@ import torch
 from ..errors import FOREIGN_STORAGE, InvalidArgumentError
 from ..gpu.context import current_gpu
 from ..gpu.pool import Buffer
-from ..torch_private import cpu_kernel, new_storage, new_tensor
+from ..torch_private import cpu_kernel, new_storage, new_tensor, tree_leaves
 
 NAME = "webgpu"
 Storage = Any  # A torch.UntypedStorage with the attribute `buffer`.
@@ -57,8 +57,19 @@ def require_ours(storage: Storage) -> Buffer:
         raise InvalidArgumentError(FOREIGN_STORAGE) from None
 
 
+def is_ours(device: Any) -> bool:
+    """Of a device, or of whatever a library takes for one."""
+    return str(device).partition(":")[0] == NAME
+
+
 def is_on_device(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.device == DEVICE
+
+
+def touches_device(module: torch.fx.GraphModule, inputs: Any) -> bool:
+    """Of a graph from Dynamo."""
+    values = [inputs, [node.meta.get("example_value") for node in module.graph.nodes]]
+    return any(map(is_on_device, tree_leaves(values)))
 
 
 def names_another_device(kwargs: Mapping[str, Any]) -> bool:

@@ -50,7 +50,7 @@ class Pool:
         self._loans: dict[int, _Loan] = {}
         self._returns: deque[Any] = deque()
         self._serials = itertools.count()
-        self.reserved_bytes = self.lent_bytes = self.peak_bytes = 0
+        self.reserved_bytes = self.lent_bytes = self.peak_bytes = self.peak_reserved_bytes = 0
 
     def acquire(self, nbytes: int) -> Buffer:
         if self._returns:
@@ -83,6 +83,7 @@ class Pool:
             self.empty()
             handle = self._native.create_buffer(size, STORAGE | COPY_SRC | COPY_DST)
         self.reserved_bytes += size
+        self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes)
         return next(self._serials), handle, size
 
     def collect(self) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import GenerationMixin, Pipeline, PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from ..device.storage import NAME
@@ -37,14 +37,6 @@ def _divert() -> None:
     private.divert(GenerationMixin, private.SAMPLE, _sample)
     for loop, name in ((private.BEAMS, "beam search"), (private.ASSISTED, "assisted decoding")):
         private.divert(GenerationMixin, loop, functools.partial(_slowly, f"{name} runs the model's Python"))
-    private.divert(Pipeline, "__init__", _start_pipeline)
-
-
-def _start_pipeline(stock: Loop, pipeline: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-    """By default, and as GPU 0, it would move the model to CUDA or to the CPU."""
-    if _is_optimized(model) and kwargs.get("device") in (None, 0):
-        kwargs["device"] = model.device
-    stock(pipeline, model, *args, **kwargs)
 
 
 def _is_optimized(model: Any) -> bool:

@@ -1,0 +1,206 @@
+"""Miniatures of the usual scripts for other libraries, with "webgpu" for "cuda"."""
+
+import copy
+
+import accelerate
+import diffusers
+import lightning
+import peft
+import pytest
+import safetensors
+import safetensors.torch
+import sentence_transformers
+import torch
+import torch.nn.functional as F
+import transformers as hf
+from language import miniature
+from support import run_python
+from torch.utils.data import DataLoader
+
+import torch_webgpu_ops as wg
+from torch_webgpu_ops.gpu.context import current_gpu
+
+WORDS = "[PAD] [UNK] [CLS] [SEP] [MASK] a cat dog sat ran".split()
+
+
+def devices_of(model):
+    return {own.device.type for own in model.parameters()}
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bert")
+    config = miniature(
+        "bert", num_hidden_layers=1, hidden_dropout_prob=0, attention_probs_dropout_prob=0
+    ).config
+    hf.BertForSequenceClassification(config).save_pretrained(folder)
+    hf.BertTokenizer(vocab={word: index for index, word in enumerate(WORDS)}).save_pretrained(folder)
+    return str(folder)
+
+
+def load(folder, **options):
+    return hf.AutoModelForSequenceClassification.from_pretrained(folder, **options)
+
+
+@pytest.fixture
+def _fresh_accelerate():
+    yield
+    accelerate.state.AcceleratorState._reset_state(True)
+    accelerate.state.GradientState._reset_state()
+
+
+def test_a_model_loads_onto_the_device_though_it_is_larger_than_a_buffer(bert, monkeypatch):
+    monkeypatch.setattr(current_gpu().pool, "_largest", 1 << 17)
+    with torch.device("webgpu"):
+        models = [load(bert)]
+    models += [load(bert, device_map="webgpu"), load(bert).to("webgpu")]
+    for model in models:
+        assert devices_of(model.train().eval()) == {"webgpu"}
+        torch.testing.assert_close(model.state_dict(), load(bert).state_dict(), check_device=False)
+
+
+def test_a_pipeline_stays_on_the_device_unless_it_is_sent_away(bert):
+    def classifier(model, **options):
+        return hf.pipeline("text-classification", model, tokenizer=bert, **options)
+
+    on_cpu = classifier(load(bert, device_map="webgpu").to("webgpu"), device="cpu")
+    assert devices_of(on_cpu.model) == devices_of(classifier(bert).model) == {"cpu"}
+    for own in (
+        classifier(load(bert).to("webgpu")),
+        classifier(bert, device="webgpu"),
+        classifier(bert, device=0),
+    ):
+        assert devices_of(own.model) == {"webgpu"}
+        assert own("a cat sat")[0]["score"] == pytest.approx(on_cpu("a cat sat")[0]["score"], rel=1e-4)
+
+
+@pytest.mark.usefixtures("_fresh_accelerate")
+@pytest.mark.parametrize(("options", "device"), [({}, "webgpu"), ({"cpu": True}, "cpu")])
+def test_accelerate_prepares_for_the_device(options, device):
+    model, loader = accelerate.Accelerator(**options).prepare(
+        torch.nn.Linear(1, 1), DataLoader(torch.ones(2, 1))
+    )
+    assert model(next(iter(loader))).device.type == device
+
+
+def train(folder, output, resumes=False, **options):
+    data = [{"input_ids": [2, word, 3], "labels": word % 2} for word in range(5, 9)]
+    options |= {"max_steps": 3, "save_steps": 2, "logging_steps": 1, "learning_rate": 0.003, "report_to": []}
+    trainer = hf.Trainer(load(folder), hf.TrainingArguments(output, **options), train_dataset=data)
+    trainer.train(resume_from_checkpoint=f"{output}/checkpoint-2" if resumes else None)
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    return devices_of(trainer.model), [*losses, trainer.evaluate(data)["eval_loss"]]
+
+
+@pytest.mark.usefixtures("_fresh_accelerate")
+def test_the_trainer_trains_saves_and_resumes_as_on_the_cpu(bert, tmp_path):
+    devices, expected = train(bert, tmp_path / "cpu", use_cpu=True)
+    assert devices == {"cpu"} and expected[-1] < expected[0]
+    for resumes in (False, True):
+        assert train(bert, tmp_path, resumes) == ({"webgpu"}, pytest.approx(expected, rel=1e-3))
+    assert train(bert, tmp_path, fp16=True)[0] == {"webgpu"}
+    assert hf.TrainingArguments(tmp_path, bf16=True).device.type == "webgpu"
+
+
+def test_safetensors_loads_onto_the_device(tmp_path):
+    tensors = {"a": torch.randn(3, 2), "b": torch.arange(3)}
+    safetensors.torch.save_file(tensors, path := tmp_path / "file")
+    loaded = safetensors.torch.load_file(path, device="webgpu")
+    with safetensors.safe_open(path, framework="pt", device="webgpu:0") as reader:
+        loaded["rows"], tensors["rows"] = reader.get_slice("a")[1:], tensors["a"][1:]
+    assert {own.device.type for own in loaded.values()} == {"webgpu"}
+    torch.testing.assert_close(loaded, tensors, check_device=False)
+
+
+def test_peft_saves_loads_and_merges_an_adapter(bert, tmp_path):
+    tuned = peft.get_peft_model(load(bert, device_map="webgpu"), peft.LoraConfig(init_lora_weights=False))
+    tuned.save_pretrained(tmp_path)
+    merged = [
+        peft.PeftModel.from_pretrained(load(bert).to(at), tmp_path).merge_and_unload()
+        for at in ("webgpu", "cpu")
+    ]
+    assert list(map(devices_of, merged)) == [{"webgpu"}, {"cpu"}]
+    torch.testing.assert_close(*(own.state_dict() for own in merged), check_device=False)
+
+
+def test_sentences_are_embedded_as_on_the_cpu(bert):
+    models = [sentence_transformers.SentenceTransformer(bert, device=at) for at in ("webgpu", "cpu")]
+    ours, theirs = (own.encode(["a cat sat", "a dog"], convert_to_tensor=True) for own in models)
+    assert ours.device.type == "webgpu"
+    torch.testing.assert_close(models[0].similarity(ours, ours).cpu(), models[1].similarity(theirs, theirs))
+
+
+def test_a_diffusion_pipeline_loads_and_follows_its_generator(tmp_path):
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [8]}
+    unet = diffusers.UNet2DModel(4, layers_per_block=1, norm_num_groups=2, **blocks)
+    diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained(tmp_path)
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(tmp_path).to("webgpu")
+    pipeline.unet = diffusers.UNet2DModel.from_pretrained(tmp_path / "unet", device_map="webgpu")
+    pictures = [
+        pipeline(1, torch.Generator("webgpu").manual_seed(seed), num_inference_steps=2).images[0]
+        for seed in (1, 1, 2)
+    ]
+    assert pictures[0] == pictures[1] != pictures[2]
+
+
+class Regression(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.seen = torch.nn.Linear(4, 1), []
+
+    def training_step(self, batch):
+        self.log("loss", loss := F.mse_loss(guess := self.layer(batch), batch[:, :1]))
+        self.seen.append((guess.device.type, guess.dtype))
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("32-true", torch.float32), ("bf16-mixed", torch.bfloat16)])
+def test_lightning_fits_as_on_the_cpu(precision, dtype, tmp_path):
+    models, data = [first := Regression(), copy.deepcopy(first)], DataLoader(torch.randn(8, 4), 4)
+    for model, name in zip(models, ("webgpu", "cpu"), strict=True):
+        options = {"max_epochs": 1, "gradient_clip_val": 1, "default_root_dir": tmp_path}
+        lightning.Trainer(accelerator=name, precision=precision, **options).fit(model, data)
+        assert model.seen == [(name, dtype)] * 2
+    torch.testing.assert_close(*(own.state_dict() for own in models), rtol=0, atol=4 * torch.finfo(dtype).eps)
+
+
+def test_each_patch_is_still_needed(bert):
+    """Without the patches, each of these fails. Where one no longer does, its patch can go."""
+    code = f"""
+        import torch_webgpu_ops.device.libraries as libraries
+        libraries.PATCHES.clear()
+        wg.register_device()
+        import lightning, safetensors.torch, transformers as hf
+        load = hf.AutoModelForSequenceClassification.from_pretrained
+        for name, works in dict(
+            kernels=lambda: load({bert!r}, device_map="webgpu"),
+            pipeline=lambda: hf.FeatureExtractionPipeline(load({bert!r}).to("webgpu")).device.type != "cpu",
+            trainer=lambda: hf.TrainingArguments().device.type != "cpu",
+            bfloat16=lambda: hf.TrainingArguments(bf16=True),
+            safetensors=lambda: safetensors.torch.load_file({bert!r} + "/model.safetensors", "webgpu"),
+            lightning=lambda: lightning.Trainer(accelerator="webgpu"),
+        ).items():
+            try:
+                works() and print(name)
+            except Exception:
+                pass
+    """
+    assert run_python(code) == ""
+
+
+def test_a_library_that_is_imported_later_is_patched_too(bert):
+    code = f"""
+        import sys
+        wg.register_device()
+        print("transformers" in sys.modules)
+        import transformers
+        print(transformers.AutoModel.from_pretrained({bert!r}, device_map="webgpu").device)
+    """
+    assert run_python(code) == "False\nwebgpu:0\n"
+
+
+def test_optimizing_a_loaded_model_leaves_it_trainable(bert):
+    assert wg.optimize(load(bert)).train().training

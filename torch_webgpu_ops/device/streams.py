@@ -1,0 +1,66 @@
+"""Streams and events, as scripts written for CUDA use them. There is one queue, so order needs no keeping."""
+
+import time
+from typing import Any
+
+from ..errors import InvalidArgumentError
+from ..gpu.context import synchronize
+
+
+class Event:
+    """With `enable_timing`, `record` waits for queued work, and then reads the host's clock."""
+
+    def __init__(
+        self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> None:
+        self._is_timed = enable_timing
+        self.time: float | None = None
+
+    def record(self, stream: Any = None) -> None:
+        if self._is_timed:
+            synchronize()
+            self.time = time.perf_counter()
+
+    def wait(self, stream: Any = None) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        synchronize()
+
+    def query(self) -> bool:
+        """It waits, since WebGPU cannot tell without."""
+        synchronize()
+        return True
+
+    def elapsed_time(self, end_event: "Event") -> float:
+        """In milliseconds."""
+        if self.time is None or end_event.time is None:
+            raise InvalidArgumentError(
+                "elapsed_time: both events must have enable_timing=True, and be recorded"
+            )
+        return (end_event.time - self.time) * 1000
+
+
+class Stream:
+    """Every stream is the one queue."""
+
+    def __init__(self, device: Any = None, priority: int = 0) -> None:
+        pass
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *fault: object) -> None:
+        pass
+
+    def wait_stream(self, stream: "Stream") -> None:
+        pass
+
+    def wait_event(self, event: Event) -> None:
+        pass
+
+    def record_event(self, event: Event | None = None) -> Event:
+        (event := event or Event()).record()
+        return event
+
+    synchronize, query = Event.synchronize, Event.query
