@@ -1,6 +1,7 @@
 import dataclasses
 import itertools
 import os
+import tempfile
 
 import pytest
 import torch
@@ -13,6 +14,9 @@ from torch_webgpu_ops.planner.plan import Window
 from torch_webgpu_ops.runtime import program_cache
 
 GUARD, POISON = 1 << 14, 0xFF  # NaN in every float type, so it survives even a product with zero.
+# The tests must neither meet a user's tuning nor change it.
+_cache = tempfile.TemporaryDirectory()
+os.environ["TORCH_WEBGPU_CACHE"] = _cache.name
 wg.register_device()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

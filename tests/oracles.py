@@ -3,6 +3,7 @@
 import gguf
 import numpy as np
 import onnxruntime
+import pytest
 import torch
 import torch.nn.functional as F
 from onnx import helper
@@ -27,6 +28,7 @@ def onnx_runtime(op, inputs, outputs=1, domain="", **attrs):
     )
     opsets = [helper.make_opsetid("", 20), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    pytest.importorskip("onnxruntime", "1.32")
     session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
     return [torch.from_numpy(value) for value in session.run(None, feeds)]
 

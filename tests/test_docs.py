@@ -16,7 +16,7 @@ def blocks(page, language):
 
 
 def with_marks(page):
-    downloads = any("from_pretrained" in block for block in blocks(page, "python"))
+    downloads = any("HuggingFaceTB/" in block for block in blocks(page, "python"))
     return pytest.param(page, id=page.name, marks=[pytest.mark.pretrained] * downloads)
 
 

@@ -19,7 +19,7 @@ GUARD = 1 << 16
 POISON = 0xFF  # NaN in every float type, so it survives even a product with zero.
 
 
-def run_between_guards(guarded, gpu, call, table, tensors):
+def run_between_guards(guarded, gpu, call, table, tensors, *options):
     """Stands in for the executor, with poison up to each tensor's first and last byte."""
     steps = [step for _, stage in call.stages for step in stage]
     transfers = {step.staged.slot: step for step in steps if isinstance(step, Transfer)}
@@ -45,6 +45,7 @@ def run_between_guards(guarded, gpu, call, table, tensors):
         if not is_upload:
             tensors[part.slot].copy_(contents[place])
     guarded.append(call)
+    return call.program.kernels
 
 
 @pytest.mark.parametrize(("op", "variant"), variants_of(builtin_manifest, OPS))

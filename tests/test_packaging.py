@@ -17,6 +17,8 @@ assert DATA_ROOT.is_relative_to(sys.argv[1]), DATA_ROOT
 points = next(importlib.metadata.distributions(path=[sys.argv[1]])).entry_points
 assert all(callable(point.load()) for point in points) and len(points) == 2
 runpy.run_path(sys.argv[2] + "/quickstart.py")
+import torch
+print(wg.optimize(torch.nn.Linear(32, 2), "q8_0")(torch.ones(32, device="webgpu")).device)
 """
 
 
@@ -32,6 +34,7 @@ def install_and_run(requirement, folder):
         [sys.executable, "-c", CHECK, site, examples], cwd=folder, env=env, text=True
     )
     assert all(f"  {op}: " in output for op in OPS)
+    assert output.endswith("webgpu:0\n")
 
 
 def test_a_wheel_built_from_the_sdist_runs_every_op(tmp_path):

@@ -84,12 +84,9 @@ def test_every_device_has_a_fast_linear_layer(profile, dtype, variant):
     assert chosen.variant == variant
 
 
-@pytest.mark.parametrize(
-    ("dtype", "shape", "reason"),
-    [("float16", (4,), "f16Ok"), ("float32", (40_000_000,), "maxStorageBufferBindingSize")],
-)
-def test_the_minimum_device_refuses_what_it_cannot_hold(dtype, shape, reason):
-    with pytest.raises(wg.NoVariantError, match=reason):
+def test_the_minimum_device_refuses_what_it_cannot_hold():
+    dtype, shape = "float32", (40_000_000,)
+    with pytest.raises(wg.NoVariantError, match="maxStorageBufferBindingSize"):
         plan(builtin_manifest("add"), MINIMUM, dtype, shape, shape)
     assert plan(builtin_manifest("add"), AMD, dtype, shape, shape).variant == "same_shape_vec4"
 

@@ -141,7 +141,7 @@ def _convolution() -> Iterator[Probe]:
         yield Probe(F.conv2d, (last if dtype == HALF else image, *weights, (1, 2), 1, (2, 1), groups))
 
 
-def _with_gradients(function: Callable[..., torch.Tensor], grad: torch.Tensor, *args: Any) -> Any:
+def with_gradients(function: Callable[..., torch.Tensor], grad: torch.Tensor, *args: Any) -> Any:
     leaves = [own.detach().requires_grad_() for own in args]
     return torch.autograd.grad(function(*leaves), leaves, grad)
 
@@ -168,7 +168,7 @@ def _attention(has_gradient: bool) -> Iterator[Probe]:
             return aten.scaled_dot_product_attention(*tensors, mask.to(tensors[0].device), enable_gqa=True)
 
         yield (
-            Probe(functools.partial(_with_gradients, attend), args)
+            Probe(functools.partial(with_gradients, attend), args)
             if has_gradient
             else Probe(attend, args[1:])
         )
@@ -184,6 +184,14 @@ def _elementwise() -> Iterator[Probe]:
     yield Probe(lambda x: (x.log(), x.sin(), x.tanh(), x.sqrt(), x.isnan(), x.half().float()), (edges,), True)
     yield Probe(lambda a, b: (a / b, a - b, a.maximum(b), a < b), (edges[:, None].half(), edges.half()), True)
     yield Probe(lambda a, b: (a * a, a // b, a.float().long()), (whole, whole % 1000 + 1))
+    halves = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(HALF)
+    yield Probe(
+        lambda x: (
+            x.float().view(torch.int32).where(x == x, 0),
+            (x * 1).half().view(torch.int16).where(x == x, 0),
+        ),
+        (halves,),
+    )
     index, terms = torch.randint(5, (200,)), torch.randint(-1, 2, (200,)).to(BFLOAT)
     yield Probe(lambda index, terms: terms[:5].index_add(0, index, terms), (index, terms))
 

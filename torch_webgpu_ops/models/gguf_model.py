@@ -1,5 +1,6 @@
 """Builds a model with no weights, and fills it from a GGUF file, one tensor at a time."""
 
+import math
 import os
 import threading
 import warnings
@@ -20,8 +21,9 @@ from ..gpu.native import OutOfMemoryError
 from ..ops.gguf_blocks import FORMATS
 from .gguf_config import FAMILIES, Family, architecture_of, config_of
 from .gguf_file import File
-from .packed import Packed, give_weight
-from .placement import optimize_in_place
+from .placement import optimize_in_place, upload_blocks
+from .saving import give_weight
+from .split import Split, rows_that_fit
 
 _FLOATS = {Kind.F32: torch.float32, Kind.F16: torch.float16, Kind.BF16: torch.bfloat16}
 _ROPE_DIVISORS = "rope_freqs.weight"
@@ -134,12 +136,24 @@ def _weight(tensor: Any, config: Any, family: Family, dtype: torch.dtype) -> tor
             .reshape(data.shape)
         )
     if kind.name.lower() in FORMATS:
-        packed = Packed(torch.from_numpy(data).to(NAME), kind.name.lower(), dtype)
+        packed = upload_blocks(torch.from_numpy(data), kind.name.lower(), dtype)
         return torch.nn.Parameter(packed, requires_grad=False)
+    rows = rows_that_fit(shape[0], math.prod(shape) * dtype.itemsize)
+    parts = [
+        _floats(data[start : start + rows], kind, shape[1:], dtype) for start in range(0, shape[0], rows)
+    ]
+    return (
+        torch.nn.Parameter(parts[0])
+        if len(parts) == 1
+        else torch.nn.Parameter(Split(parts), requires_grad=False)
+    )
+
+
+def _floats(data: Any, kind: Kind, row_shape: list[int], dtype: torch.dtype) -> torch.Tensor:
     if _FLOATS.get(kind) == dtype:
-        return torch.nn.Parameter(torch.from_numpy(data).view(dtype).to(NAME))
-    weight = torch.empty(shape, dtype=dtype, device=NAME)
-    count = max(_CONVERTED_AT_ONCE * len(data) // weight.numel(), 1)
+        return torch.from_numpy(data).view(dtype).to(NAME)
+    weight = torch.empty([len(data), *row_shape], dtype=dtype, device=NAME)
+    count = max(_CONVERTED_AT_ONCE // math.prod(row_shape), 1)
     for start in range(0, len(data), count):
         weight[start : start + count] = torch.from_numpy(gguf.dequantize(data[start : start + count], kind))
-    return torch.nn.Parameter(weight)
+    return weight

@@ -185,32 +185,3 @@ _OPS: dict[Any, Callable[..., Any]] = {  # Each gives None for a call that it do
     aten._to_copy.default: _converted,
     aten.copy_.default: _overwritten,
 }
-
-
-def _packed_in(module: torch.nn.Module) -> dict[str, Packed]:
-    return {name: own for name, own in module.named_parameters(recurse=False) if isinstance(own, Packed)}
-
-
-def _save_blocks(module: torch.nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    for name in _packed_in(module):
-        if isinstance(weight := state.get(prefix + name), Packed):
-            state[prefix + name] = weight.blocks
-
-
-def _load_blocks(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    for name, own in _packed_in(module).items():
-        if (given := state.get(prefix + name)) is not None and given.dtype == torch.uint8:
-            if given.shape != own.blocks.shape:
-                raise InvalidArgumentError(
-                    f"{prefix}{name} has blocks of {list(given.shape)}; "
-                    f"expected {list(own.blocks.shape)}, in {own.format}"
-                )
-            state[prefix + name] = own.with_blocks(given)
-
-
-def give_weight(module: Any, name: str, weight: torch.nn.Parameter) -> None:
-    """If it is packed, the module's `state_dict` holds the blocks."""
-    if isinstance(weight, Packed) and not _packed_in(module):
-        module.register_state_dict_post_hook(_save_blocks)
-        module.register_load_state_dict_pre_hook(_load_blocks)
-    setattr(module, name, weight)

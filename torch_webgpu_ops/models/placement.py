@@ -1,4 +1,4 @@
-"""Moves a model to the device, and packs its weights on the way."""
+"""Moves a model to the device, and packs or splits its weights on the way."""
 
 from typing import Any
 
@@ -9,7 +9,9 @@ from ..device.storage import NAME
 from ..errors import InvalidArgumentError
 from ..ops.gguf_blocks import FORMATS
 from .generation import speed_up
-from .packed import PACKABLE, Packed, give_weight, pack
+from .packed import PACKABLE, Packed, pack
+from .saving import give_weight
+from .split import Split, rows_that_fit
 
 
 def optimize_in_place(model: Any, quantize: str | None) -> None:
@@ -21,27 +23,50 @@ def optimize_in_place(model: Any, quantize: str | None) -> None:
         raise InvalidArgumentError(
             f"optimize: {absent} is on the meta device; load the model's weights first"
         )
-    if quantize:
-        _pack_weights(model, quantize.lower())
+    _place_weights(model, quantize.lower() if quantize else None)
     model.to(NAME)
     for module in model.modules():  # A wrapper, such as one of peft's, has the model inside.
         speed_up(module)
 
 
-def _pack_weights(model: torch.nn.Module, format: str) -> None:
+def _place_weights(model: torch.nn.Module, format: str | None) -> None:
+    """Those that are packed or split. The others move as they are."""
     holders: dict[int, list[tuple[Any, str]]] = {}  # A tied weight has several.
     for module in model.modules():
         for name, weight in module.named_parameters(recurse=False):
             holders.setdefault(id(weight), []).append((module, name))
     for places in holders.values():
-        if all(_can_pack(*place, format) for place in places):
-            is_transposed, weight = _is_transposed(places[0][0]), getattr(*places[0])
-            blocks = pack(weight.mT if is_transposed else weight, format).to(NAME)
-            packed = torch.nn.Parameter(
-                Packed(blocks, format, weight.dtype, is_transposed), requires_grad=False
+        weight, is_transposed = getattr(*places[0]), _is_transposed(places[0][0])
+        if format and all(_can_pack(*place, format) for place in places):
+            placed = upload_blocks(
+                pack(weight.mT if is_transposed else weight, format), format, weight.dtype, is_transposed
             )
-            for place in places:
-                give_weight(*place, packed)
+        elif _must_be_split(weight) and all(
+            isinstance(own, torch.nn.Linear | torch.nn.Embedding) for own, _ in places
+        ):
+            placed = Split(
+                [part.to(NAME) for part in weight.detach().split(rows_that_fit(len(weight), weight.nbytes))]
+            )
+        else:
+            continue
+        frozen = torch.nn.Parameter(placed, requires_grad=False)
+        for place in places:
+            give_weight(*place, frozen)
+
+
+def upload_blocks(
+    blocks: torch.Tensor, format: str, dtype: torch.dtype, is_transposed: bool = False
+) -> torch.Tensor:
+    rows = len(blocks) if is_transposed or blocks.dim() > 2 else rows_that_fit(len(blocks), blocks.nbytes)
+    parts: list[torch.Tensor] = [
+        Packed(part.to(NAME), format, dtype, is_transposed) for part in blocks.split(rows)
+    ]
+    return parts[0] if len(parts) == 1 else Split(parts)
+
+
+def _must_be_split(weight: torch.Tensor) -> bool:
+    is_matrix = type(weight) is torch.nn.Parameter and weight.dim() == 2
+    return is_matrix and rows_that_fit(len(weight), weight.nbytes) < len(weight)
 
 
 def _is_transposed(module: Any) -> bool:

@@ -20,7 +20,7 @@ class Shader(NamedTuple):
     source: str
     access: tuple[str, ...]  # "Uniform", "ReadOnlyStorage" or "Storage" for each binding.
     is_ours: bool
-    can_be_cut: bool = False  # Whether its workgroups know their place only through `unfold`.
+    can_be_cut: bool = False  # Its workgroups learn their place only from `unfold`, as ours of one axis do.
 
 
 class Launch(NamedTuple):

@@ -1,6 +1,5 @@
 """Chooses the variant for a call and builds its plan."""
 
-import functools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
@@ -216,7 +215,7 @@ def _render(call: Call, candidate: _Candidate) -> Plan:
             source = "enable f16;\n" + source
         resources = bound.bindings.resources
         access = tuple(item.access for item in resources)
-        can_be_cut = bound.spec.dispatch.folded and _is_placed_by_unfold(source)
+        can_be_cut = manifest.is_ours and bound.spec.dispatch.folded
         shader = Shader(bound.spec.name, source, access, manifest.is_ours, can_be_cut)
         windows = tuple(item.content for item in resources if isinstance(item.content, Window))
         uniforms = tuple(item.content for item in resources if not isinstance(item.content, Window))
@@ -228,18 +227,6 @@ def _render(call: Call, candidate: _Candidate) -> Plan:
     }
     input_count = len(call.layouts_of(manifest.inputs))
     return Plan(candidate.variant.id, input_count, candidate.intermediates, tuple(launches), loads)
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_placed_by_unfold(source: str) -> bool:
-    """The builtin that tells a workgroup its place is used nowhere but as the argument of `unfold`."""
-    code = re.sub(
-        r"//.*|fn unfold\([^}]*}|unfold\(workgroup\)|<workgroup>|@builtin\(workgroup_id\) workgroup\b",
-        "",
-        source,
-    )
-    others = r"\b(workgroup|workgroup_id|global_invocation_id|num_workgroups)\b"
-    return "UNFOLD_FIRST_OF_RUN + " in source and re.search(others, code) is None
 
 
 def _uses_f16(source: str) -> bool:
