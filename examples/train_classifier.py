@@ -37,12 +37,14 @@ torch.manual_seed(0)
 head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(0.1), nn.Linear(16, 3)
 model = nn.Sequential(block(1, 16), block(16, 16), *head).to("webgpu")
 optimizer, losses = torch.optim.AdamW(model.parameters(), 0.02), []
+schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
 for _ in (bar := trange(args.steps)):
     pictures, labels = draw_shapes(args.batch)
     loss = F.cross_entropy(model(pictures), labels)
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
+    schedule.step()
     losses.append(loss.item())
     bar.set_postfix(loss=losses[-1])
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 
-from torch_webgpu_ops.device import counted, draws
+from torch_webgpu_ops.device import counted, draws, lists
 from torch_webgpu_ops.lowering.random import KEYED
 from torch_webgpu_ops.lowering.stand_ins import STAND_INS
 from torch_webgpu_ops.lowering.table import LOWERINGS
@@ -31,13 +31,18 @@ FAMILIES = {
     "resampling": "Convolution, pooling and resizing",
     "stand_ins": "Kept whole",
     "random": "Random numbers",
+    "lists": "Lists of tensors, each in one program",
     "decomposed": "Decomposed by torch, then fused",
 }
 
 
 def page() -> str:
     names = defaultdict(
-        set, stand_ins=set(STAND_INS), random={*KEYED, *draws.KERNELS}, counted=set(counted.KERNELS)
+        set,
+        stand_ins=set(STAND_INS),
+        random={*KEYED, *draws.KERNELS},
+        counted=set(counted.KERNELS),
+        lists=set(lists.KERNELS),
     )
     for op, lowering in LOWERINGS.items():
         if op.namespace == "aten":

@@ -10,6 +10,7 @@ from parity import compare_with_cpu
 from support import DEVICE_DTYPES
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_webgpu_ops.lowering.random import KEYED
 from torch_webgpu_ops.lowering.table import LOWERINGS
@@ -23,6 +24,12 @@ COMPOSED = set(
     argsort msort interpolate upsample_nearest upsample_bilinear
     """.split()
 )
+RANDOM = [
+    "dropout",
+    "normal",
+    "bernoulli",
+    "scaled_dot_product_attention",
+]  # Other files test their gradients.
 
 
 def has_kernel(info):
@@ -31,6 +38,12 @@ def has_kernel(info):
 
 def pytest_generate_tests(metafunc):
     everything, cases = metafunc.config.getoption("--all-opinfo"), []
+    if "dtype" not in metafunc.fixturenames:
+        infos = [i for i in op_db if has_kernel(i) and torch.float32 in i.supported_backward_dtypes("cpu")]
+        infos = [info for info in infos if not any(word in info.name for word in RANDOM)]
+        infos = infos if everything else random.Random(0).sample(infos, len(infos) // 8)
+        metafunc.parametrize("info", infos, ids=lambda info: info.full_name)
+        return
     for info in filter(has_kernel, op_db):
         dtypes = [dtype for dtype in DEVICE_DTYPES if dtype in info.supported_dtypes("cpu")]
         for dtype in (
@@ -85,3 +98,25 @@ def test_samples_match_the_cpu(info, dtype, count):
             except Exception as fault:
                 fault.add_note(each.summary())
                 raise
+
+
+def test_gradients_match_the_cpus(info):
+    def gradients(args, kwargs):
+        args = tree_map_only(torch.Tensor, lambda own: own.detach().requires_grad_(wants.pop(0)), args)
+        leaves = [own for own in tree_leaves(args) if getattr(own, "requires_grad", False)]
+        results = [
+            own
+            for own in tree_leaves(comparable(info, info.op)(*args, **kwargs))
+            if getattr(own, "requires_grad", False)
+        ]
+        grads = [
+            torch.arange(own.numel(), device=own.device).cos().view(own.shape).to(own) for own in results
+        ]
+        found = torch.autograd.grad(results, leaves, grads, materialize_grads=True) if results else ()
+        return [own.clone(memory_format=torch.contiguous_format) for own in found]
+
+    samples = list(itertools.islice(info.sample_inputs_func(info, "cpu", torch.float32, True), 60))
+    for sample in random.Random(0).sample(samples, min(2, len(samples))):
+        args = sample.input, *sample.args
+        wants = [own.requires_grad for own in tree_leaves(args) if torch.is_tensor(own)] * 3  # For each run.
+        compare_with_cpu(gradients, *tree_map_only(torch.Tensor, torch.Tensor.detach, (args, sample.kwargs)))

@@ -128,7 +128,7 @@ def test_a_users_kernel_takes_expressions(size):
 def test_only_the_kernel_that_does_not_fit_is_split(tmp_path):
     manifest = json.loads((ROOT / "specs" / "elementwise.json").read_text())
     for variant in manifest["variants"]:
-        variant["when"].append("tensorDtypes.sources | length <= 3")
+        variant.setdefault("when", []).append("tensorDtypes.sources | length <= 3")
     (tmp_path / "elementwise.json").write_text(json.dumps(manifest))
 
     def function(a, b, c, d, e):
