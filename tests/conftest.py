@@ -30,7 +30,14 @@ def _seeded_and_strict():
         yield
 
 
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--thorough"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+
+
 def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run the slowest tests too")
     parser.addoption(
         "--all-opinfo", action="store_true", help="run all of torch's OpInfo samples, not a share"
     )

@@ -85,7 +85,7 @@ def round_trip(weight, format):
 
 def check_quantized_matmul(result, a, weight, format, bias=None, transpose=True):
     floats = expanded(weight, format)
-    if a.dtype != torch.float16:
+    if a.dtype == torch.float32:
         return check_fused_matmul(result, a, floats, bias=bias, trans_b=transpose)
     # Matrix units take the weights in float16.
     step = (floats.abs() * 2**-10).clamp(min=2**-24)

@@ -35,6 +35,11 @@ needs_reference_manifests = pytest.mark.skipif(
 )
 
 
+def thorough(*values):
+    """A case that runs only with --thorough."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
 def variants_of(manifest_of, names):
     return [pytest.param(op, v, id=f"{op}-{v.id}") for op in names for v in manifest_of(op).variants]
 

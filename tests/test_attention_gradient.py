@@ -42,6 +42,7 @@ def hiding_a_row():
     ],
     ids=["causal", "grouped", "biased"],
 )
+@pytest.mark.dawn
 def test_the_gradients_match_float64(dtype, shapes, make_options):
     tensors, options = (
         [torch.randn(shape).to(dtype) for shape in shapes],

@@ -167,6 +167,7 @@ def test_rows_have_distinct_names_and_generate_comes_first():
 
 
 @pytest.mark.skipif(os.name == "nt", reason="the stand-in for llama-bench is a shell script")
+@pytest.mark.thorough
 def test_language_rows_run_on_one_file_and_take_llama_cpps_median(tmp_path, monkeypatch):
     answer = '[{"samples_ts": [1, 500, 510], "backends": "Vulkan", "gpu_info": "a GPU"}]'
     (tmp_path / "llama-bench").write_text(f"#!/bin/sh\necho \"$@\" > {tmp_path}/arguments\necho '{answer}'\n")

@@ -43,7 +43,9 @@ def whole(*shape, dtype=torch.float32):
     return torch.randint(-3, 4, shape).to(dtype)
 
 
-@pytest.mark.parametrize("is_last", [False, True], ids=["channels_first", "channels_last"])
+@pytest.mark.parametrize(
+    "is_last", [pytest.param(False, marks=pytest.mark.dawn), True], ids=["channels_first", "channels_last"]
+)
 @pytest.mark.parametrize("variant", builtin_manifest("convolution").variants, ids=lambda variant: variant.id)
 def test_each_variant(variant, is_last):
     require_variant(variant)

@@ -101,7 +101,13 @@ def dtypes_of(op, variant):
 
 
 DEVICE_VARIANTS = [
-    pytest.param(op, variant, dtype, id=f"{op}-{variant.id}-{dtype}")
+    pytest.param(
+        op,
+        variant,
+        dtype,
+        id=f"{op}-{variant.id}-{dtype}",
+        marks=[pytest.mark.dawn] * ("matrix" in variant.id),
+    )
     for op in builtin_ops()
     if op not in OPS
     for variant in builtin_manifest(op).variants

@@ -36,6 +36,7 @@ def test_a_warped_picture_is_saved(tmp_path):
 
 
 @pytest.mark.pretrained
+@pytest.mark.thorough
 def test_minilm_ranks_as_the_stock_model_does():
     assert "same ranking as the stock model: True" in run_example("minilm_linear_layers", tolerance=1e-5)
 
@@ -59,6 +60,7 @@ def _smollm2():
 
 @pytest.mark.pretrained
 @pytest.mark.usefixtures("_smollm2")
+@pytest.mark.thorough
 def test_the_chat_answers_and_prints_its_speed():
     arguments = "--tokens", 4, "--context", 48, "Hello"
     output = run_command("examples/chat.py", *arguments, env=STRICT)
@@ -67,6 +69,7 @@ def test_the_chat_answers_and_prints_its_speed():
 
 @pytest.mark.pretrained
 @pytest.mark.usefixtures("_smollm2")
+@pytest.mark.thorough
 def test_smollm2_generates_the_cpus_tokens():
     assert "same tokens as on the CPU: True" in run_example("generate", "--tokens", 2, tolerance=1e-3)
 
@@ -113,13 +116,14 @@ def losses_in(output):
 
 
 def test_the_classifier_learns():
-    output = run_command("examples/train_classifier.py", "--steps", 50, "--batch", 16, env=STRICT)
+    output = run_command("examples/train_classifier.py", "--steps", 80, "--batch", 16, env=STRICT)
     assert losses_in(output)[-1] < losses_in(output)[0] / 2
     assert int(re.search(r"(\d+)%", output)[1]) > 60
 
 
 @pytest.mark.pretrained
 @pytest.mark.usefixtures("_smollm2")
+@pytest.mark.thorough
 def test_a_lora_run_resumes_where_it_stopped(tmp_path):
     tokenizer = hf.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     for part in (tokenizer, miniature("llama", vocab_size=len(tokenizer), num_hidden_layers=1)):

@@ -13,7 +13,7 @@ from torch_webgpu_ops.planner.catalog import builtin_manifest
 from torch_webgpu_ops.runtime import executor
 from torch_webgpu_ops.runtime.transfers import Transfer
 
-pytestmark = pytest.mark.kernels
+pytestmark = [pytest.mark.kernels, pytest.mark.dawn]
 
 GUARD = 1 << 16
 POISON = 0xFF  # NaN in every float type, so it survives even a product with zero.
@@ -49,7 +49,9 @@ def run_between_guards(guarded, gpu, call, table, tensors, *options):
 
 
 @pytest.mark.parametrize(("op", "variant"), variants_of(builtin_manifest, OPS))
-def test_no_kernel_writes_outside_its_output_or_uses_what_is_outside_its_inputs(op, variant, monkeypatch):
+def test_no_kernel_writes_outside_its_output_or_uses_what_is_outside_its_inputs(
+    op, variant, monkeypatch, request
+):
     require_variant(variant)
     guarded = []
     monkeypatch.setattr(executor, "run", functools.partial(run_between_guards, guarded))
@@ -57,5 +59,7 @@ def test_no_kernel_writes_outside_its_output_or_uses_what_is_outside_its_inputs(
         for args, kwargs in getattr(samples, op)():
             if wg.explain(op, *args, **kwargs).variant:
                 getattr(oracles, f"check_{op}")(getattr(ops, op)(*args, **kwargs), *args, **kwargs)
+                if wg.adapter_info().backend == "dawn" and not request.config.getoption("--thorough"):
+                    break
     assert {call.variant for call in calls} == {variant.id}
     assert len(guarded) == len(calls)

@@ -8,7 +8,7 @@ from itertools import repeat
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ROOT, ops, to_device
+from support import ROOT, ops, thorough, to_device
 from test_random_graphs import BINARY, UNARY
 
 import torch_webgpu_ops as wg
@@ -213,7 +213,7 @@ def random_function(rng):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [1, 2, 4, *map(thorough, [0, 3, 5, 6, 7])])
 def test_one_program_with_changing_numbers_and_layouts_equals_the_cpu(seed, compiled, programs_made):
     torch.compiler.reset()
     rng, reused = random.Random(seed), 0

@@ -191,6 +191,7 @@ def test_each_patch_is_still_needed(bert):
     assert run_python(code) == ""
 
 
+@pytest.mark.thorough
 def test_a_library_that_is_imported_later_is_patched_too(bert):
     code = f"""
         import sys

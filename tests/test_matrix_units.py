@@ -46,6 +46,7 @@ def test_attention_at_each_depth(depth, value_depth):
     check_attention(*tensors, enable_gqa=True, is_causal=depth % 32 != 0)
 
 
+@pytest.mark.dawn
 def test_attention_where_a_subgroup_may_be_wider_than_it_is(monkeypatch):
     require("attention", "subgroup_matrix")
     profile = current_gpu().profile
@@ -56,6 +57,7 @@ def test_attention_where_a_subgroup_may_be_wider_than_it_is(monkeypatch):
     check_attention(*halves((1, 2, 70, 16), (1, 2, 50, 16), (1, 2, 50, 16)), is_causal=True)
 
 
+@pytest.mark.dawn
 def test_attention_follows_peaks_that_keep_rising():
     query, key, value = halves((2, 1, 40, 32), (2, 1, 200, 32), (2, 1, 200, 32))
     check_attention(query, key * torch.linspace(0.1, 40, 200)[:, None].half(), value)
@@ -97,7 +99,11 @@ def of_wide_range(kind, shape):
 
 
 @pytest.mark.parametrize(
-    ("variant", "is_transposed"), [("subgroup_matrix_scaled", False), ("subgroup_matrix_scaled_splitk", True)]
+    ("variant", "is_transposed"),
+    [
+        pytest.param("subgroup_matrix_scaled", False, marks=pytest.mark.dawn),
+        ("subgroup_matrix_scaled_splitk", True),
+    ],
 )
 def test_bfloat16_of_any_range_is_within_its_own_error(variant, is_transposed):
     require("fused_matmul", variant)

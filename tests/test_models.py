@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from language import miniature, padded_batch
-from support import FLOATS, to_device
+from support import FLOATS, thorough, to_device
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.gpu.context import current_gpu
@@ -27,7 +27,7 @@ def _inference():
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("kind", ["bert", "gpt2", "llama"])
+@pytest.mark.parametrize("kind", [thorough("bert"), thorough("gpt2"), "llama"])
 def test_a_forward_pass_matches_the_cpu_eager_and_compiled(kind, dtype):
     (model, moved), batch = make(kind, dtype), padded_batch()
     on_cpu = model(**batch)[0]
@@ -39,7 +39,7 @@ def test_a_forward_pass_matches_the_cpu_eager_and_compiled(kind, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.parametrize("kind", [thorough("gpt2"), "llama"])
 def test_greedy_generation_matches_the_cpu(kind, dtype):
     (model, moved), batch = make(kind, dtype), padded_batch()
     actual = moved.generate(**to_device(batch), **GREEDY).cpu()
@@ -97,6 +97,7 @@ def test_gradients_match_the_cpu():
 
 
 @pytest.mark.pretrained
+@pytest.mark.thorough
 def test_pretrained_gpt2_runs_though_its_embedding_may_be_past_one_binding():
     model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
     ids = torch.tensor([[464, 3139, 286, 4881, 318, 50000]])

@@ -41,6 +41,7 @@ def submits(monkeypatch):
 @pytest.mark.parametrize(
     "function", [torch.mm, torch.compile(lambda a, b: (a @ b).relu(), backend="webgpu"), ops.fused_matmul]
 )
+@pytest.mark.dawn
 def test_a_product_past_the_budget_is_cut_over_several_submits(function, submits, monkeypatch):
     a, b = torch.randn(300, 200), torch.randn(200, 310)
     monkeypatch.setattr(current_gpu().stream, "budget", 2 * 300 * 200 * 310 / 5)
@@ -60,6 +61,7 @@ def test_queued_calls_go_out_before_they_pass_the_budget(submits, monkeypatch):
 
 
 @pytest.mark.kernels
+@pytest.mark.dawn
 def test_a_timed_trace_tells_which_kernel_is_slow():
     x, small = to_device((torch.randn(256, 256), torch.randn(4)))
     (x @ x).sum().item(), small.exp().cpu()
@@ -157,6 +159,7 @@ def test_an_adapter_that_does_not_start_gives_way_unless_it_was_named(monkeypatc
 
 
 @pytest.mark.kernels
+@pytest.mark.dawn
 def test_dawn_finds_its_shaders_on_disk_and_ignores_damaged_ones(tmp_path):
     if wg.adapter_info().backend != "dawn":
         pytest.skip("wgpu keeps no shaders")

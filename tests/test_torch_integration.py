@@ -120,6 +120,7 @@ def test_vmap_equals_a_loop(function, shapes, dims, kernels):
     assert len(calls) == kernels
 
 
+@pytest.mark.thorough
 def test_two_processes_train_under_ddp(tmp_path):
     (tmp_path / "train.py").write_text(f"""
 import os, torch, torch_webgpu_ops as wg

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 import zoo
 from language import miniature
-from support import STRICT, run_command, to_device
+from support import STRICT, run_command, thorough, to_device
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -67,7 +67,7 @@ def on_device(model, is_compiled=False):
     return torch.compile(moved, backend="webgpu") if is_compiled else moved
 
 
-@pytest.mark.parametrize("make", [transformer, resnet, unet], ids=lambda make: make.__name__)
+@pytest.mark.parametrize("make", [transformer, resnet, thorough(unet)], ids=lambda make: make.__name__)
 def test_the_losses_follow_the_cpus(make):
     model, *task = make()
     ours = [losses_of(on_device(model, is_compiled), *task) for is_compiled in (False, True)]

@@ -5,9 +5,11 @@ import copy
 import pytest
 import torch
 import zoo
-from support import to_device
+from support import thorough, to_device
 
 import torch_webgpu_ops as wg
+
+LIKE_OTHERS = zoo.efficientnet, zoo.detr, zoo.dpt, zoo.sam, zoo.vae, zoo.llava
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +23,9 @@ def results_of(model, arguments):
     return [value.cpu() for value in model(**arguments).to_tuple() if torch.is_tensor(value)]
 
 
-@pytest.mark.parametrize("make", zoo.ZOO, ids=lambda make: make.__name__)
+@pytest.mark.parametrize(
+    "make", [thorough(own) if own in LIKE_OTHERS else own for own in zoo.ZOO], ids=lambda make: make.__name__
+)
 def test_a_model_matches_the_cpu(make):
     model, arguments = make()
     expected, moved = results_of(model.eval(), arguments), copy.deepcopy(model).to("webgpu")
