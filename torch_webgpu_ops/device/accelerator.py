@@ -42,7 +42,10 @@ class _StandIn(type(_CpuGenerator)):  # type: ignore[misc]
     """Of a class that takes the place of one of torch's, and whose constructor gives one of `makes`."""
 
     def __instancecheck__(cls, value: Any) -> bool:
-        return isinstance(value, cls.makes) if "makes" in vars(cls) else cls in type(value).__mro__
+        return issubclass(type(value), cls)
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return issubclass(other, cls.makes) if "makes" in vars(cls) else cls in other.__mro__
 
 
 class Generator(_CpuGenerator, metaclass=_StandIn):

@@ -12,7 +12,7 @@ from ..gpu.context import Gpu
 from ..gpu.kernels import Kernels
 from ..gpu.native import Dispatch, Encoded, Handle
 from ..gpu.pool import Buffer, size_class
-from .pieces import in_pieces
+from .pieces import BYTE_COST, in_pieces
 from .program import Call
 from .traces import TracedCall
 from .transfers import transfer
@@ -91,7 +91,8 @@ def _run_piecemeal(
                 if is_timed:
                     times[-1] += gpu.timer.seconds([gpu.kernels.bind(piece, table)])
                 else:
-                    gpu.stream.enqueue([gpu.kernels.bind(piece, table)], cost=cost)
+                    gpu.stream.enqueue([gpu.kernels.bind(piece, table)], int(cost // BYTE_COST), cost)
+    gpu.stream.flush()
     program, remaining = call.program, iter(times)
     return [
         replace(kernel, gpu_seconds=sum(itertools.islice(remaining, count))) if is_timed else kernel
