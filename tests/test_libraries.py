@@ -18,6 +18,7 @@ from support import run_python
 from torch.utils.data import DataLoader
 
 import torch_webgpu_ops as wg
+from torch_webgpu_ops.device import libraries
 from torch_webgpu_ops.gpu.context import current_gpu
 
 WORDS = "[PAD] [UNK] [CLS] [SEP] [MASK] a cat dog sat ran".split()
@@ -53,7 +54,7 @@ def test_a_model_loads_onto_the_device_though_it_is_larger_than_a_buffer(bert, m
     monkeypatch.setattr(current_gpu().pool, "_largest", 1 << 17)
     with torch.device("webgpu"):
         models = [load(bert)]
-    models += [load(bert, device_map="webgpu"), load(bert).to("webgpu")]
+    models += [load(bert, device_map="webgpu"), load(bert, device_map="auto"), load(bert).to("webgpu")]
     for model in models:
         assert devices_of(model.train().eval()) == {"webgpu"}
         torch.testing.assert_close(model.state_dict(), load(bert).state_dict(), check_device=False)
@@ -81,6 +82,12 @@ def test_accelerate_prepares_for_the_device(options, device):
         torch.nn.Linear(1, 1), DataLoader(torch.ones(2, 1))
     )
     assert model(next(iter(loader))).device.type == device
+
+
+def test_beside_cuda_the_libraries_still_choose_cuda(monkeypatch):
+    monkeypatch.setattr(libraries, "has_cuda", lambda: True)
+    assert accelerate.PartialState.default_device.fget(None).type == "cuda"
+    assert diffusers.utils.torch_utils.get_device() == "cuda"
 
 
 def train(folder, output, resumes=False, **options):
@@ -177,6 +184,7 @@ def test_each_patch_is_still_needed(bert):
         load = hf.AutoModelForSequenceClassification.from_pretrained
         for name, works in dict(
             kernels=lambda: load({bert!r}, device_map="webgpu"),
+            auto=lambda: load({bert!r}, device_map="auto", use_kernels=False).device.type != "cpu",
             pipeline=lambda: hf.FeatureExtractionPipeline(load({bert!r}).to("webgpu")).device.type != "cpu",
             trainer=lambda: hf.TrainingArguments().device.type != "cpu",
             bfloat16=lambda: hf.TrainingArguments(bf16=True),

@@ -15,9 +15,9 @@ from .streams import Event
 _displaced: list[str] = []
 
 
-def displaced_accelerator() -> str | None:
-    """The process's accelerator before this device, such as "cuda", if it has a GPU."""
-    return next((kind for kind in _displaced if torch.get_device_module(kind).is_available()), None)
+def has_cuda() -> bool:
+    """Then a program that names no device means CUDA, as it did before this one was registered."""
+    return "cuda" in _displaced and torch.cuda.is_available()
 
 
 def _on_both(name: str) -> Callable[..., None]:
@@ -70,7 +70,7 @@ class AnyEvent(_StockEvent, metaclass=_StandIn):
     makes = _StockEvent, Event
 
     def __new__(cls, device: Any = None, **options: Any) -> Any:
-        device = device or displaced_accelerator() or NAME
+        device = device or ("cuda" if has_cuda() else NAME)
         if cls is AnyEvent and is_ours(device):
             return Event(**options)
         return _StockEvent.__new__(_StockEvent if cls is AnyEvent else cls, device, **options)  # type: ignore[call-arg]
@@ -78,7 +78,7 @@ class AnyEvent(_StockEvent, metaclass=_StandIn):
 
 def pin_memory(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
     """WebGPU has no pinned memory, and uploads any as fast. CUDA's is kept for a program that uses CUDA."""
-    return torch.empty_like(tensor, pin_memory=displaced_accelerator() == "cuda").copy_(tensor)
+    return torch.empty_like(tensor, pin_memory=has_cuda()).copy_(tensor)
 
 
 def serve_accelerator(displaced: str | None) -> None:

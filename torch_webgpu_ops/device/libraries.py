@@ -4,6 +4,7 @@ tests/test_libraries.py tells when one is no longer needed.
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,13 +12,13 @@ import torch
 
 from ..errors import InvalidArgumentError
 from . import module as webgpu
-from .accelerator import displaced_accelerator
+from .accelerator import has_cuda
 from .imports import Patch
 from .storage import NAME, is_ours
 
 
-def _is_the_only_gpu() -> bool:
-    return displaced_accelerator() is None and webgpu.is_available()
+def _is_the_default() -> bool:
+    return not has_cuda() and webgpu.is_available()
 
 
 def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -41,6 +42,15 @@ def _without_warm_up(loading: Any, name: str) -> None:
         theirs(model, {key: own for key, own in devices.items() if not is_ours(own)}, *args, **kwargs)
 
 
+def _transformers_models(models: Any) -> None:
+    _without_warm_up(models, "caching_allocator_warmup")
+
+    @_around(models, "check_and_set_device_map")
+    def choose_devices(theirs: Any, device_map: Any) -> Any:
+        """Where it cannot learn a GPU's free memory, "auto" would take the CPU."""
+        return theirs(NAME if device_map == "auto" and _is_the_default() else device_map)
+
+
 def _transformers_kernels(kernels: Any) -> None:
     @_around(kernels, "_kernels_kernelize")
     def kernelize(theirs: Any, model: Any, *, device: Any, **options: Any) -> Any:
@@ -56,7 +66,7 @@ def _transformers_pipelines(pipelines: Any) -> None:
     def start(theirs: Any, pipeline: Any, model: Any, *args: Any, **kwargs: Any) -> None:
         """By default, and as GPU 0, it would move the model to CUDA or to the CPU."""
         device, is_there = kwargs.get("device"), is_ours(getattr(model, "device", None))
-        is_meant = device in (None, 0) if is_there else device == 0 and _is_the_only_gpu()
+        is_meant = device in (None, 0) if is_there else device == 0 and _is_the_default()
         if is_meant and getattr(model, "hf_device_map", None) is None:
             kwargs["device"] = torch.device(NAME, 0)
         theirs(pipeline, model, *args, **kwargs)
@@ -71,17 +81,29 @@ def _transformers_training(training: Any) -> None:
             state.device if state is not None and is_ours(state.device) and not arguments.use_cpu else chosen
         )  # type: ignore[no-any-return]
 
-    _around(training, "is_torch_bf16_gpu_available")(lambda theirs: theirs() or _is_the_only_gpu())
+    _around(training, "is_torch_bf16_gpu_available")(lambda theirs: theirs() or _is_the_default())
 
 
-def _accelerate(state: Any) -> None:
-    @_around(state.PartialState, "default_device")
-    def default_device(theirs: Any, partial: Any) -> torch.device:
-        """Older versions would take the CPU, and newer ones this device from a program that uses CUDA."""
-        chosen: torch.device = theirs(partial)
-        if chosen.type not in ("cpu", NAME):
-            return chosen
-        return torch.device(NAME if _is_the_only_gpu() else displaced_accelerator() or "cpu")
+def _accelerate(accelerate: Any) -> None:
+    @_around(accelerate.PartialState, "default_device")
+    def default_device(theirs: Any, partial: Any) -> Any:
+        """Older versions do not ask torch for its accelerator."""
+        return torch.device(NAME) if _is_the_default() else theirs(partial)
+
+    for module in [own for name, own in sys.modules.items() if name.startswith("accelerate.")]:
+        # Newer ones do, and would take this device from a program that uses CUDA.
+        if "get_torch_accelerator_backend" in vars(module):
+            _around(module, "get_torch_accelerator_backend")(
+                lambda theirs, *args, **kwargs: (
+                    ("cuda", torch.cuda) if has_cuda() else theirs(*args, **kwargs)
+                )
+            )
+
+
+def _diffusers_devices(utilities: Any) -> None:
+    """It too would take this device from a program that uses CUDA."""
+    chooser = getattr(utilities, "TorchDeviceBackend", None)
+    _around(chooser, "_detect_device_type")(lambda theirs, *_: "cuda" if has_cuda() else theirs())
 
 
 class _MovingReader:
@@ -154,14 +176,15 @@ def _lightning(connector: Any) -> None:
 
 
 PATCHES: dict[str, Patch] = {
-    "accelerate.state": _accelerate,
+    "accelerate": _accelerate,
+    "diffusers.utils.torch_utils": _diffusers_devices,
     "diffusers.models.modeling_utils": lambda models: _without_warm_up(models, "_caching_allocator_warmup"),
     "lightning.pytorch.trainer.connectors.accelerator_connector": _lightning,
     "pytorch_lightning.trainer.connectors.accelerator_connector": _lightning,
     "safetensors": _safetensors,
     "safetensors.torch": _safetensors,
     "transformers.integrations.hub_kernels": _transformers_kernels,
-    "transformers.modeling_utils": lambda models: _without_warm_up(models, "caching_allocator_warmup"),
+    "transformers.modeling_utils": _transformers_models,
     "transformers.pipelines.base": _transformers_pipelines,
     "transformers.training_args": _transformers_training,
 }
