@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_map_only
 from tqdm import tqdm
 
 import torch_webgpu_ops as wg
@@ -27,10 +28,12 @@ UNCOMPARABLE = """
 def verdict(info) -> str:
     function = comparable(info, info.op)
     if any(word in info.name for word in UNCOMPARABLE):
-        function = lambda *args, **kwargs: [  # noqa: E731
-            own.new_zeros(own.shape) for own in torch.utils._pytree.tree_leaves(info.op(*args, **kwargs))
-        ]
-    for sample in itertools.islice(info.sample_inputs("cpu", torch.float32), SAMPLES):
+
+        def function(*args, **kwargs):
+            results = info.op(*tree_map_only(torch.Tensor, torch.clone, args), **kwargs)
+            return tree_map_only(torch.Tensor, lambda own: own.new_zeros(own.shape), results)
+
+    for sample in itertools.islice(info.sample_inputs_func(info, "cpu", torch.float32, False), SAMPLES):
         with wg.trace() as calls:
             try:
                 compare_with_cpu(function, sample.input, *sample.args, **sample.kwargs)

@@ -46,6 +46,7 @@ def test_a_users_kernel_runs_in_all_three_ways():
 
 
 @pytest.mark.pretrained
+@pytest.mark.thorough
 def test_minilm_on_the_device_ranks_as_on_the_cpu():
     assert "same ranking as the stock model: True" in run_example("minilm_on_device", tolerance=1e-5)
 
@@ -83,6 +84,7 @@ def test_a_picture_is_classified_as_on_the_cpu(tmp_path):
 
 
 @pytest.mark.pretrained
+@pytest.mark.thorough
 def test_a_recording_is_transcribed_as_on_the_cpu(tmp_path):
     processor = hf.AutoProcessor.from_pretrained("openai/whisper-tiny")
     model = hf.WhisperForConditionalGeneration(hf.WhisperConfig(**zoo.PAIRS, init_std=0.5)).eval()
@@ -97,6 +99,7 @@ def test_a_recording_is_transcribed_as_on_the_cpu(tmp_path):
     assert expected and output.endswith(f"{expected}\n")
 
 
+@pytest.mark.thorough
 def test_diffusion_draws_what_the_cpu_draws(tmp_path):
     blocks = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["AttnUpBlock2D", "UpBlock2D"]}
     unet = diffusers.UNet2DModel(
@@ -115,6 +118,7 @@ def losses_in(output):
     return list(map(float, re.search(r"^loss: (.*)", output, re.MULTILINE)[1].split()))
 
 
+@pytest.mark.thorough
 def test_the_classifier_learns():
     output = run_command("examples/train_classifier.py", "--steps", 80, "--batch", 16, env=STRICT)
     assert losses_in(output)[-1] < losses_in(output)[0] / 2

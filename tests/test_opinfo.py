@@ -49,7 +49,7 @@ def pytest_generate_tests(metafunc):
         for dtype in (
             dtypes if everything else random.Random(info.full_name).sample(dtypes, min(len(dtypes), 1))
         ):
-            cases.append(pytest.param(info, dtype, None if everything else 3, id=f"{info.full_name}-{dtype}"))
+            cases.append(pytest.param(info, dtype, None if everything else 2, id=f"{info.full_name}-{dtype}"))
     metafunc.parametrize(("info", "dtype", "count"), cases)
 
 
@@ -83,7 +83,7 @@ def comparable(info, op):
 def test_samples_match_the_cpu(info, dtype, count):
     samples = list(itertools.islice(info.sample_inputs_func(info, "cpu", dtype, False), 400))
     if count:
-        samples = random.Random(0).sample(samples, min(count, len(samples)))
+        samples = random.Random(0).sample(samples, min(3, len(samples)))[:count]
     for index, sample in enumerate(samples):
         in_place = info.inplace_variant if index % 3 == 2 and not sample.broadcasts_input else None
         for each in [sample, sample.noncontiguous()][index % 2 if count else 0 :][: 1 if count else 2]:

@@ -44,6 +44,7 @@ def test_a_wheel_built_from_the_sdist_runs_every_op(tmp_path):
     install_and_run(wheel, tmp_path)
 
 
+@pytest.mark.thorough
 def test_an_install_from_a_git_url_runs_every_op(tmp_path):
     repository = tmp_path / "repository"
     shutil.copytree(ROOT, repository, ignore=shutil.ignore_patterns(".*", "__pycache__"))

@@ -96,6 +96,7 @@ def test_results_do_not_share_memory_with_later_ones():
     torch.testing.assert_close(results, [2 * x for x in inputs])
 
 
+@pytest.mark.thorough
 def test_host_memory_stays_flat_over_20000_calls_with_changing_shapes():
     # The caches fill and clear once in each half, so the halves' peaks are compared. The shapes are
     # shuffled, because ever larger tensors would grow the C allocator's heap without any leak.

@@ -7,7 +7,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Kind
 from language import miniature, prompt
-from support import to_device
+from support import thorough, to_device
 
 import torch_webgpu_ops as wg
 from benchmarks.language.gguf_writer import write_gguf
@@ -42,7 +42,7 @@ def generated(model, batch):
     return results.sequences, [own.to(model.dtype) for own in results.logits]
 
 
-@pytest.mark.parametrize("way", [None, "q8_0", Kind.F32, Kind.Q8_0], ids=str)
+@pytest.mark.parametrize("way", [thorough(None), "q8_0", Kind.F32, thorough(Kind.Q8_0)], ids=str)
 def test_a_split_model_generates_saves_and_loads_as_a_whole_one(way, shrink, tmp_path):
     stock, batch = miniature("llama", **SIZES), prompt()
     batch["input_ids"][0, :3] = torch.tensor([1999, 128, 1000])

@@ -9,7 +9,17 @@ from support import thorough, to_device
 
 import torch_webgpu_ops as wg
 
-LIKE_OTHERS = zoo.efficientnet, zoo.detr, zoo.dpt, zoo.sam, zoo.vae, zoo.llava
+LIKE_OTHERS = (
+    zoo.efficientnet,
+    zoo.detr,
+    zoo.dpt,
+    zoo.sam,
+    zoo.vae,
+    zoo.llava,
+    zoo.encodec,
+    zoo.qwen2_vl,
+    zoo.segformer,
+)
 
 
 @pytest.fixture(autouse=True)

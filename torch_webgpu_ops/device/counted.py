@@ -116,5 +116,6 @@ _COUNTED: dict[Any, Kernel] = {
     aten.bincount.default: _bincount,
     aten.unique_consecutive.default: _runs,
     aten._unique2.default: _unique,
+    aten._unique.default: lambda *args: _unique(*args)[:2],
 }
 KERNELS: dict[Any, Any] = {op: _or_on_cpu(op, kernel) for op, kernel in _COUNTED.items()}

@@ -64,6 +64,11 @@ def _binary_cross_entropy(out: torch.Tensor, x: torch.Tensor, target: torch.Tens
     _through(decomposition, out, _as_chances(x), _as_chances(target), *options)
 
 
+@lowers(aten.softshrink_backward, aten.hardshrink_backward)
+def _shrink_gradient(out: torch.Tensor, grad: torch.Tensor, x: torch.Tensor, limit: float) -> None:
+    out.copy_(grad.masked_fill(x.abs() <= limit, 0))
+
+
 @lowers(aten.smooth_l1_loss_backward)
 def _smooth_l1_gradient(
     out: torch.Tensor, grad: torch.Tensor, x: torch.Tensor, target: torch.Tensor, reduction: int, beta: float
