@@ -78,6 +78,9 @@ def samples_of(op, dtype):
         yield by_groups, a, b.mT.contiguous(), GROUP_ENDS
     elif op == "grouped_quantized_matmul":
         blocks = packed_weight("q8_0", 4 * 10, 64).unflatten(0, (4, 10))
+        # Matrix units round the weights to float16, which holds them exactly if the scales are powers of two.
+        scales = blocks.view(-1, 34)[:, :2]
+        scales.copy_((2.0 ** torch.randint(-12, -7, (len(scales), 1))).half().view(torch.uint8))
         yield by_packed_groups, *tensors((45, 64)), blocks, GROUP_ENDS
     else:
         yield attend(enable_gqa=True), *tensors((2, 6, 1, 64), (2, 2, 700, 64), (2, 2, 700, 64))
