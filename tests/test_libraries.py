@@ -60,6 +60,12 @@ def test_a_model_loads_onto_the_device_though_it_is_larger_than_a_buffer(bert, m
         torch.testing.assert_close(model.state_dict(), load(bert).state_dict(), check_device=False)
 
 
+def test_loading_and_switching_modes_log_nothing(tmp_path, caplog):
+    miniature("llama").save_pretrained(tmp_path)
+    hf.AutoModelForCausalLM.from_pretrained(tmp_path, device_map="webgpu").train().eval()
+    assert not caplog.records
+
+
 def test_a_pipeline_stays_on_the_device_unless_it_is_sent_away(bert):
     def classifier(model, **options):
         return hf.pipeline("text-classification", model, tokenizer=bert, **options)

@@ -54,11 +54,9 @@ def _transformers_models(models: Any) -> None:
 def _transformers_kernels(kernels: Any) -> None:
     @_around(kernels, "_kernels_kernelize")
     def kernelize(theirs: Any, model: Any, *, device: Any, **options: Any) -> Any:
-        """The `kernels` package raises for a device that it does not know. Ours gets the plain layers."""
-        if not is_ours(getattr(device, "type", device)):
-            return theirs(model, device=device, **options)
-        with kernels.use_kernel_mapping({}, inherit_mapping=False):
-            return theirs(model, device="cpu", **options)
+        """The `kernels` package checks a device's name against a list, but takes any `torch.device`."""
+        is_here = is_ours(getattr(device, "type", device))
+        return theirs(model, device=torch.device(NAME) if is_here else device, **options)
 
 
 def _transformers_pipelines(pipelines: Any) -> None:
