@@ -12,7 +12,7 @@ import torch_webgpu_ops as wg
 # The calls of lowered ops that docs/device.md lists as having no kernel.
 _KNOWN_GAPS = re.compile(
     "float64|complex|float8|computes power in|kernels take f|has no channels|rows? (is|are) empty"
-    "|fractional bounds|linspace|by frequency|_linalg_svd|does not fit the dtype"
+    "|fractional bounds|linspace|_linalg_svd|does not fit the dtype"
     "|takes no bools|multiplies int64"
 )
 

@@ -1,5 +1,6 @@
 """Every variant of the device's manifests runs between guard words, and matches torch in float64."""
 
+import itertools
 import math
 
 import gguf
@@ -35,6 +36,12 @@ def by_groups(a, b, ends):
     return torch.cat(
         [rows @ matrix for rows, matrix in zip(a.tensor_split(ends[:-1].long()), b, strict=True)]
     )
+
+
+def by_stretches(a, b, ends):
+    if not a.is_cpu:
+        return torch._grouped_mm(a, b, ends)
+    return torch.stack([a[:, start:end] @ b[start:end] for start, end in itertools.pairwise([0, *ends])])
 
 
 def by_packed_groups(a, blocks, ends):
@@ -76,6 +83,10 @@ def samples_of(op, dtype):
         a, b = tensors((45, 24), (4, 40, 24))
         yield by_groups, a, b.mT, GROUP_ENDS
         yield by_groups, a, b.mT.contiguous(), GROUP_ENDS
+    elif op == "grouped_matmul_gradient":
+        a, b = tensors((48, 24), (48, 40))  # The last three rows are in no group.
+        yield by_stretches, a.T, b, GROUP_ENDS
+        yield by_stretches, a.T[1:].contiguous(), b.T[3:].contiguous().T, GROUP_ENDS
     elif op == "grouped_quantized_matmul":
         blocks = packed_weight("q8_0", 4 * 10, 64).unflatten(0, (4, 10))
         # Matrix units round the weights to float16, which holds them exactly if the scales are powers of two.

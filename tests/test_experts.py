@@ -46,10 +46,23 @@ def test_packed_experts_are_saved_as_blocks_and_load_back():
     assert second(**batch).logits.cpu().equal(first(**batch).logits.cpu())
 
 
-def test_experts_past_one_binding_go_a_few_at_a_time(small_bindings):
-    a, b = torch.randn(20, 32), torch.randn(5, 32, 48)
+def test_experts_and_their_gradients_go_a_binding_at_a_time(small_bindings):
+    def step(a, b, ends, weights):
+        product = torch._grouped_mm(a.requires_grad_(), b.requires_grad_(), ends)
+        return product, *torch.autograd.grad(product, (a, b), weights)
+
     ends = torch.tensor([4, 4, 9, 17, 20], dtype=torch.int32)
+    tensors = torch.randn(20, 32), torch.randn(5, 32, 48), ends, torch.randn(20, 48)
     with wg.trace() as calls:
-        actual = torch._grouped_mm(*to_device((a, b, ends)))
-    assert len(calls) > 1
-    torch.testing.assert_close(actual.cpu(), torch._grouped_mm(a, b, ends))
+        actual = step(*to_device(tensors))
+    assert [call.op for call in calls].count("grouped_matmul_gradient") > 1
+    torch.testing.assert_close(actual, step(*tensors), check_device=False)
+
+
+def test_a_models_experts_get_the_cpus_gradients():
+    model, ids = miniature("mixtral", **KINDS["mixtral"]), prompt()["input_ids"]
+    gradients = []
+    for own in (copy.deepcopy(model).to("webgpu"), model):
+        own(ids.to(own.device), labels=ids.to(own.device), output_router_logits=True).loss.backward()
+        gradients.append({name: weight.grad.cpu() for name, weight in own.named_parameters()})
+    torch.testing.assert_close(*gradients)

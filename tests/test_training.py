@@ -84,6 +84,12 @@ def test_mixed_precision_follows_float32(dtype):
     assert actual == pytest.approx(losses_of(model, *task, steps=4), rel=4 * torch.finfo(dtype).eps)
 
 
+def test_an_embeddings_gradient_may_be_scaled_by_frequency():
+    layer = nn.Embedding(4, 1, padding_idx=3, scale_grad_by_freq=True, device="webgpu")
+    layer(torch.tensor([[0, 2], [0, 3]]).to("webgpu")).flatten().backward(torch.arange(1.0, 5).to("webgpu"))
+    assert layer.weight.grad.flatten().tolist() == [2, 0, 2, 0]
+
+
 def peak_of(work):
     gc.collect()
     torch.webgpu.reset_peak_memory_stats()

@@ -15,6 +15,7 @@ from ..ops.grouped_quantized_matmul import grouped_quantized_matmul
 from ..torch_private import tree_leaves, tree_map_only
 
 FLOATS = SINGLE, HALF, BFLOAT = torch.float32, torch.float16, torch.bfloat16
+_GROUP_ENDS = torch.tensor([3, 3, 40, 45], dtype=torch.int32)
 _EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, 3.0, 1e-20, 6e4, -1e20, math.inf, -math.inf, math.nan]
 _FACTOR_PLACES = {"q4_k": (0, 2), "q5_k": (0, 2), "q6_k": (208,)}  # Of a block's float16s, if not just at 0.
 _ops: Any = torch.ops.webgpu
@@ -123,8 +124,15 @@ def _by_groups(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> Any:
     return aten._grouped_mm(a, b, ends)
 
 
+def _by_stretches(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> Any:
+    if a.is_cpu:
+        left, right = (own.tensor_split(ends[:-1].long()) for own in (a, b))
+        return torch.stack([first.T @ second for first, second in zip(left, right, strict=True)])
+    return aten._grouped_mm(a.T, b, ends)
+
+
 def _groups(is_packed: bool) -> Iterator[Probe]:
-    ends, weights = torch.tensor([3, 3, 40, 45], dtype=torch.int32), blocks("q8_0", 40, 64).view(4, 10, -1)
+    ends, weights = _GROUP_ENDS, blocks("q8_0", 40, 64).view(4, 10, -1)
     for dtype in FLOATS:
         a, b = floats(dtype, (45, 64), (4, 64, 40))
         yield (
@@ -220,6 +228,9 @@ PROBES: dict[str, Callable[[], Any]] = {
     "grid_sample": lambda: _grid_sample(False),
     "grid_sample_gradient": lambda: _grid_sample(True),
     "grouped_matmul": lambda: _groups(False),
+    "grouped_matmul_gradient": lambda: [
+        Probe(_by_stretches, (*floats(dtype, (45, 64), (45, 40)), _GROUP_ENDS)) for dtype in FLOATS
+    ],
     "grouped_quantized_matmul": lambda: _groups(True),
     "ngram_hash_mapping": _ngram_hash_mapping,
     "quantized_matmul": _quantized_matmul,

@@ -84,10 +84,12 @@ def _embedding(out: torch.Tensor, weight: torch.Tensor, index: torch.Tensor, *_:
 def _embedding_gradient(
     out: torch.Tensor, grad: torch.Tensor, index: torch.Tensor, rows: int, padding: int, by_frequency: bool
 ) -> None:
-    if by_frequency:
-        raise NoVariantError("the gradient is scaled by frequency")
     sums = torch.zeros_like(out, dtype=torch.float32)
     sums.index_put_((index,), grad.float().masked_fill((index == padding).unsqueeze(-1), 0), accumulate=True)
+    if by_frequency:
+        counts = index.new_zeros(rows, dtype=torch.int32)
+        counts.index_put_((index,), torch.ones_like(index, dtype=torch.int32), accumulate=True)
+        sums = sums / counts.clamp_min(1).unsqueeze(-1)
     out.copy_(sums.to(out.dtype))
 
 
