@@ -156,7 +156,10 @@ def test_ctrl_c_stops_training_at_any_moment_and_a_checkpoint_can_be_saved():
                 interrupted += 1
             finally:
                 torch.save(model.state_dict(), io.BytesIO())
-            torch.set_grad_enabled(True)  # On any device, it may land inside the optimizer's no_grad.
+            # On any device, it may land as no_grad or checkpoint enters or leaves, and their state stays.
+            torch.set_grad_enabled(True)
+            while torch._C._autograd._top_saved_tensors_default_hooks(True):
+                torch._C._autograd._pop_saved_tensors_default_hooks()
         assert step() < first
         print(interrupted)
     """

@@ -71,7 +71,7 @@ def _register() -> None:
     if (taken := torch_private.outside_device_name()) != "privateuseone":
         raise WebGPUError(f"torch has room for one outside device, and {taken!r} has taken it")
     displaced = torch.accelerator.current_accelerator()
-    if displaced is None:
+    if displaced is None or not torch.get_device_module(displaced).device_count():
         start_engine()
     torch_private.set_up_device(NAME, module, device_guard=Guard())
     lowered = [op for op in LOWERINGS if op.namespace != "webgpu"]
