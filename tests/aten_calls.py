@@ -72,6 +72,13 @@ def _add_by_hand(calls):
             aten.avg_pool3d_backward(pooled, volume, window, window, [0] * 3, False, True, None)
             pooled, chosen = aten.fractional_max_pool3d(volume, window, [1, 2, 3], torch.rand(1, 2, 3))
             aten.fractional_max_pool3d_backward(pooled, volume, window, [1, 2, 3], chosen)
+            pooled, chosen = aten.max_pool3d_with_indices(volume, window)
+            aten.max_pool3d_with_indices_backward(
+                pooled, volume, window, window, [0] * 3, [1] * 3, False, chosen
+            )
+            aten.col2im(x[0].mT.contiguous(), [2, 6], [2, 2], [1, 1], [0, 0], [1, 1])
+            aten.upsample_nearest2d(x, [7, 3])
+            aten.multilabel_margin_loss_forward(mask[:1].float(), torch.tensor([[3, 0, -1, 1, 2]]), 1)
             aten._cdist_forward(x.float(), x[:, :, 1:].float(), 1.5, None)
             aten._pdist_forward(mask.float())
             for mode in ("bilinear", "bicubic", "lanczos"):

@@ -4,6 +4,7 @@ import re
 import runpy
 
 import pytest
+import torch
 from support import ROOT, STRICT, run_command
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,6 +29,7 @@ def test_a_pages_code_runs_with_no_fallback(page):
     assert set(promised) <= set(output.splitlines())
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="it lacks some of the ops")
 def test_the_op_coverage_is_current():
     script = runpy.run_path(str(ROOT / "scripts" / "op_coverage.py"))
     assert script["page"]() == script["PAGE"].read_text(encoding="utf-8")

@@ -16,7 +16,7 @@ import torch
 from .errors import WebGPUError
 
 DEVICE, COMPILER, MODELS = 'the "webgpu" device', 'torch.compile(backend="webgpu")', "wg.optimize"
-_SUPPORTED = "2.11 to 2.13"
+_SUPPORTED = "2.11 to 2.14"
 _NAMES = {
     DEVICE: {
         "DeviceGuard": "torch:_C._acc.DeviceGuard",

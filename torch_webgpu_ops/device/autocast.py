@@ -31,6 +31,7 @@ _IN_FLOAT32 = """
     upsample_trilinear3d upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
 """
+_NEWER_IN_FLOAT32 = "linalg_matrix_sqrth"  # Torch 2.14 casts it, outside the lists in its header.
 _TO_FLOAT32 = "cumprod cumsum linalg_matrix_norm linalg_vector_norm log_softmax prod softmax sum"
 _IN_WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot"
 
@@ -58,13 +59,13 @@ def _refuse(op: Any, /, *args: Any, **kwargs: Any) -> None:
 
 def _cast_on_cuda(names: str) -> Iterator[Any]:
     """Which of their overloads are, this version of torch tells."""
-    for packet in map(functools.partial(getattr, aten), names.split()):
+    for packet in (getattr(aten, name) for name in names.split() if hasattr(aten, name)):
         for op in map(functools.partial(getattr, packet), packet.overloads()):
             if has_kernel(op.name()) and has_kernel_for_key(op.name(), "AutocastCUDA"):
                 yield op
 
 
-_CASTING = {in_half: _IN_HALF, in_float32: _IN_FLOAT32, in_widest: _IN_WIDEST}
+_CASTING = {in_half: _IN_HALF, in_float32: _IN_FLOAT32 + _NEWER_IN_FLOAT32, in_widest: _IN_WIDEST}
 _OTHERS: dict[Callable[..., Any], str] = {
     _to_float32: _TO_FLOAT32,
     _norm: "norm",
