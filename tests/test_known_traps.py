@@ -125,3 +125,32 @@ def test_a_storage_that_has_no_buffer_is_refused():
     ):
         with pytest.raises(wg.WebGPUError, match="slice of another or came through DLPack"):
             use()
+
+
+PADDED_LABELS = torch.tensor([[3, 0, -1, 1], [-1, 2, 0, 0], [2, 2, 1, -1], [0, 1, 2, 3]])
+
+
+@pytest.mark.parametrize(
+    ("loss", "shape", "labels", "reduction"),
+    [
+        (F.multilabel_margin_loss, (4, 4), PADDED_LABELS, "none"),
+        (F.multilabel_margin_loss, (4, 4), PADDED_LABELS, "mean"),
+        (F.multilabel_margin_loss, (4,), PADDED_LABELS[0], "none"),
+        (F.multi_margin_loss, (4,), torch.tensor(2), "none"),
+    ],
+)
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_margin_losses_of_padded_or_lone_labels(loss, shape, labels, reduction, is_compiled):
+    def stock(x, labels):
+        return loss(x, labels, reduction=reduction)
+
+    def results(function, x, labels):
+        with torch.inference_mode():
+            alone = function(x, labels)
+        value = function(x.requires_grad_(), labels)
+        return alone, value, torch.autograd.grad(value.sum(), x)
+
+    torch.compiler.reset()
+    x, ours = torch.randn(shape), torch.compile(stock, backend="webgpu", disable=not is_compiled)
+    actual = results(ours, x.to("webgpu"), labels.to("webgpu"))
+    torch.testing.assert_close(actual, results(stock, x, labels), check_device=False)

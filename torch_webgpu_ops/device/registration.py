@@ -9,7 +9,7 @@ import torch
 from .. import torch_private
 from ..errors import WebGPUError
 from ..lowering import random
-from ..lowering.decomposed import GRADIENTS
+from ..lowering.decomposed import CORRECTED, GRADIENTS
 from ..lowering.stand_ins import STAND_INS
 from ..lowering.table import LOWERINGS, aten, variants
 from ..runtime.custom_ops import Op, for_each_op
@@ -95,6 +95,8 @@ def _register() -> None:
         _implement(op, for_autograd, _AUTOGRAD_KEY, with_keyset=True)
     for op, kernel in GRADIENTS.items():
         _implement(op, kernel, _AUTOGRAD_KEY)
+    for op, kernel in CORRECTED.items():
+        op.py_impl(torch.DispatchKey.AutogradPrivateUse1)(kernel)  # What the compiler traces.
     _implement(aten._pin_memory.default, pin_memory, "CPU")
     for_each_op(_implement_custom)
     _library("_").fallback(dispatch.without_kernel, _KEY)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..errors import BAD_CHANCE, NoVariantError
+from ..errors import BAD_CHANCE, InvalidArgumentError, NoVariantError
 from ..torch_private import (
     OpOverload,
     below_autograd,
@@ -17,9 +17,9 @@ from ..torch_private import (
 )
 from . import resampling  # noqa: F401  # What it lowers must not be taken apart.
 from .emit import checked
-from .table import LOWERINGS, aten, is_composite, lowers, overloads
+from .table import LOWERINGS, SHAPE_RULES, aten, is_composite, lowers, overloads
 
-_MEAN = 1  # Among the reductions of a loss.
+_EACH, _MEAN = 0, 1  # Among the reductions of a loss.
 _NAMES = """
     celu elu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid_forward mish softplus
     softshrink threshold _prelu_kernel
@@ -79,6 +79,36 @@ def _smooth_l1_gradient(
     out.copy_(slope * grad / (x.numel() if reduction == _MEAN else 1))
 
 
+def _multilabel_margin(x: torch.Tensor, target: torch.Tensor, reduction: int) -> tuple[torch.Tensor, ...]:
+    """Before 2.14, torch's decomposition counts the padding after a row's labels as class 0."""
+    if x.shape != target.shape or x.dim() > 2 or 0 in x.shape[-1:]:
+        raise InvalidArgumentError(
+            "multilabel_margin_loss takes a vector or a matrix of scores, and labels of the same shape, "
+            f"not {list(x.shape)} and {list(target.shape)}"
+        )
+    scores, labels = torch.atleast_2d(x, target)
+    is_label = (labels == -1).cumsum(1) == 0
+    times = torch.zeros_like(labels).scatter_add(1, labels.masked_fill(labels == -1, 0), is_label.long())
+    hinges = (1 - scores[:, :, None] + scores[:, None]).relu() * times[:, :, None]
+    losses = hinges.where((times[:, :, None] > 0) & (times[:, None] == 0), 0).mean(2).sum(1)
+    if reduction != _EACH or x.dim() < 2:
+        losses = losses.mean() if reduction == _MEAN else losses.sum()
+    return losses, (times > 0).to(x.dtype).reshape(x.shape)
+
+
+def _multi_margin(x: torch.Tensor, target: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Torch's decomposition gives a lone label's loss an axis."""
+    losses = decomposition_table[aten.multi_margin_loss.default](x, target, *args, **kwargs)
+    return losses if target.dim() else losses.reshape(())
+
+
+CORRECTED: dict[Any, Callable[..., Any]] = {
+    aten.multilabel_margin_loss_forward.default: _multilabel_margin,
+    aten.multi_margin_loss.default: _multi_margin,
+}
+SHAPE_RULES.update(CORRECTED)
+
+
 def _taken_apart_when_compiled() -> Iterator[Any]:
     """Torch does that before a back end sees the graph, by kernels in its Python dispatcher."""
     # These two, by those of their callers.
@@ -101,10 +131,10 @@ def _on_floats(
     _through(decomposition, out, x, *args, **kwargs)
 
 
-def _differentiable(op: Any, *args: Any, **kwargs: Any) -> Any:
+def _differentiable(op: Any, decomposition: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The op's own gradient has no kernel, but those of its parts have."""
     if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in args):
-        return decomposition_table[op](*args, **kwargs)
+        return decomposition(*args, **kwargs)
     with below_autograd():
         return op(*args, **kwargs)
 
@@ -112,7 +142,6 @@ def _differentiable(op: Any, *args: Any, **kwargs: Any) -> Any:
 GRADIENTS: dict[Any, Callable[..., Any]] = {}
 for _op in _taken_apart_when_compiled():
     if _op not in LOWERINGS and "batch_norm" not in _op.name():  # Those only become another whole op.
-        lowers(_op)(
-            functools.partial(_through if "nearest" in _op.name() else _on_floats, decomposition_table[_op])
-        )
-        GRADIENTS[_op] = functools.partial(_differentiable, _op)
+        _parts = CORRECTED.get(_op, decomposition_table[_op])
+        lowers(_op)(functools.partial(_through if "nearest" in _op.name() else _on_floats, _parts))
+        GRADIENTS[_op] = functools.partial(_differentiable, _op, _parts)
