@@ -24,10 +24,9 @@ WITH_STATISTICS = """
     native_layer_norm native_batch_norm native_batch_norm_legit native_batch_norm_legit_functional
     native_batch_norm_legit_no_training log_sigmoid_forward
 """.split()
-# Which of two zeros these give depends on the CPU's vectors, or on torch's decomposition or version.
+# Which of two zeros these give depends on the CPU's vectors, or on torch's decomposition.
 ANY_ZERO = """
     maximum minimum clamp.Tensor clamp_min.Tensor clamp_max.Tensor softshrink lerp native_dropout_backward
-    special_bessel_j1
 """.split()
 # How far an infinity or a NaN spreads depends on the order of their arithmetic. docs/device.md lists them.
 FINITE_ONLY = """
