@@ -126,6 +126,11 @@ scale_of: Callable[[Any], Any] = operator.attrgetter("_scale")  # Of a GradScale
 gradients_into: Callable[[Any], Any] = operator.attrgetter("_input_metadata")  # Of a node of autograd's.
 
 
+def add_python_kernel(op: Any, key: torch.DispatchKey, kernel: Callable[..., Any]) -> None:
+    """For torch's Python dispatcher, through which the compiler traces."""
+    op.py_impl(key)(kernel)
+
+
 def untyped(storage: Any) -> Any:
     return getattr(storage, "_untyped_storage", storage)
 

@@ -96,7 +96,7 @@ def _register() -> None:
     for op, kernel in GRADIENTS.items():
         _implement(op, kernel, _AUTOGRAD_KEY)
     for op, kernel in CORRECTED.items():
-        op.py_impl(torch.DispatchKey.AutogradPrivateUse1)(kernel)  # What the compiler traces.
+        torch_private.add_python_kernel(op, torch.DispatchKey.AutogradPrivateUse1, kernel)
     _implement(aten._pin_memory.default, pin_memory, "CPU")
     for_each_op(_implement_custom)
     _library("_").fallback(dispatch.without_kernel, _KEY)
