@@ -1,6 +1,7 @@
 """Queueing, memory, and errors that arrive with the next read."""
 
 import gc
+import types
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from support import run_python
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.gpu.context import current_gpu
 from torch_webgpu_ops.gpu.native import OutOfMemoryError
+from torch_webgpu_ops.gpu.pool import Pool
 
 
 def test_work_goes_out_in_batches():
@@ -140,3 +142,24 @@ def test_a_process_may_end_while_the_driver_still_compiles():
         print("queued")
     """
     assert run_python(code, env={"MESA_SHADER_CACHE_DISABLE": "true"}) == "queued\n"
+
+
+def test_a_loop_whose_phases_need_other_sizes_keeps_its_buffers():
+    created = []
+    native = types.SimpleNamespace(
+        create_buffer=lambda size, usage: created.append(size), release_dropped=lambda: None
+    )
+    pool = Pool(native, 1 << 30, idle_limit=0, let_go=lambda: None)
+
+    def phase(count, size):
+        return [pool.acquire(size) for _ in range(count)]
+
+    for _ in range(4):
+        created.clear()
+        phase(16, 1 << 20)
+        phase(2, 2 << 20)
+        phase(2, 1 << 19)
+    assert not created
+    for size in range(3, 16):  # Sizes that never return are not hoarded.
+        phase(1, size << 20)
+    assert pool.reserved_bytes <= 1.5 * pool.peak_bytes + (15 << 20)

@@ -40,6 +40,7 @@ class Conventions:
     appended: Collection[Hashable] = ()  # Tensors that are written only where nothing valid was.
     skipped: Collection[Hashable] = ()  # Of the model: what the function does not look at.
     pure_hooks: tuple[str, ...] = ()  # Packages whose forward hooks may be traced like any other code.
+    is_read_next: bool = False  # Its work can then wait for the submit of that read.
 
 
 @contextlib.contextmanager
@@ -75,7 +76,7 @@ class Replay:
         """Raises NoVariantError, with nothing done, if the function must run as plain Python."""
         self._root[0] = state
         if repeat := self._repeat():
-            return self._run(*repeat, owner=self)
+            return self._run(*repeat, owner=None if self._conventions.is_read_next else self)
         try:
             snapshot, call = self._look_up()
         except BaseException:

@@ -1,6 +1,8 @@
 """All that Python can reach from some objects, as a flat list of cells to compare and to write."""
 
 import enum
+import functools
+import itertools
 import operator
 import weakref
 from collections.abc import Collection, Hashable, Iterable
@@ -71,11 +73,17 @@ class Tensors:
         return True
 
 
+@functools.lru_cache(maxsize=1024)
+def _is_always_branch(kind: type) -> bool | None:
+    """None if it depends on the value."""
+    if issubclass(kind, torch.Tensor):
+        return hasattr(kind, "__tensor_flatten__")
+    return issubclass(kind, dict | list | torch.nn.Module) or None
+
+
 def _is_branch(value: Any) -> bool:
-    if isinstance(value, torch.Tensor):
-        return hasattr(value, "__tensor_flatten__")
-    if isinstance(value, dict | list | torch.nn.Module):
-        return True
+    if (is_branch := _is_always_branch(type(value))) is not None:  # type: ignore[arg-type]
+        return is_branch
     is_function = hasattr(value, "__name__") and callable(value)
     return hasattr(value, "__dict__") and not isinstance(value, _LEAVES) and not is_function
 
@@ -94,7 +102,8 @@ def write(owner: Any, key: Hashable, value: Any) -> None:
 class State:
     def __init__(self, cells: Iterable[Cell], skipped: Collection[Hashable] = ()) -> None:
         """`skipped` has keys, and pairs of a container's id and a key."""
-        self._skipped = skipped
+        self._skipped = frozenset(skipped)
+        self._partly_skipped = {own[0] for own in skipped if isinstance(own, tuple)}
         self.owners: list[Any] = []
         self.keys: list[Any] = []
         self.values: list[Any] = []
@@ -104,42 +113,48 @@ class State:
         self._numbers: dict[int, int] = {}  # Of the branches, by id.
         self._shape: list[Any] = []
         for owner, key in cells:
-            self._add(owner, [(key, read(owner, key))])
+            self._add(owner, [key], [read(owner, key)])
         for branch in self.branches:  # It grows meanwhile.
             self._open(branch)
         self._sizes = list(map(len, self.containers))
 
     def _open(self, branch: Any) -> None:
-        self._shape.append(type(branch))
+        """A model has thousands, and each call of `generate` walks them all."""
+        self._shape.append(kind := type(branch))
+        if kind is dict:
+            return self._add_dict(branch)
         if isinstance(branch, torch.Tensor):
             self._shape += branch.dtype, branch.shape
-        if isinstance(branch, dict | list):
-            self._add_container(branch, enumerate(branch) if isinstance(branch, list) else branch.items())
-        if (attributes := getattr(branch, "__dict__", None)) is None:
-            return
+        elif isinstance(branch, dict):
+            self._add_dict(branch)
+        elif isinstance(branch, list):
+            self._add_container(branch, range(len(branch)), branch)
         if isinstance(branch, torch.nn.Module):
+            attributes = branch.__dict__
             for name in MODULE_FORWARD_HOOKS:
                 self.hooks += attributes[name].values()
-            self._add_container(
-                attributes, [pair for pair in attributes.items() if pair[0] not in _BOOKKEEPING]
-            )
-        else:
-            self._add_container(attributes, attributes.items())
+            keys = list(itertools.filterfalse(_BOOKKEEPING.__contains__, attributes))
+            self._add_container(attributes, keys, list(map(attributes.__getitem__, keys)))
+        elif hasattr(branch, "__dict__"):
+            self._add_dict(branch.__dict__)
 
-    def _add_container(self, container: Any, pairs: Iterable[tuple[Any, Any]]) -> None:
+    def _add_dict(self, container: dict[Any, Any]) -> None:
+        self._add_container(container, container.keys(), container.values())
+
+    def _add_container(self, container: Any, keys: Collection[Any], values: Collection[Any]) -> None:
         self.containers.append(container)
-        if skipped := self._skipped:
-            pairs = [
-                pair for pair in pairs if pair[0] not in skipped and (id(container), pair[0]) not in skipped
-            ]
-        self._add(container, pairs)
+        if keys:
+            if id(container) in self._partly_skipped or not self._skipped.isdisjoint(keys):
+                kept = [self._skipped.isdisjoint([key, (id(container), key)]) for key in keys]
+                keys, values = (list(itertools.compress(own, kept)) for own in (keys, values))
+            self._add(container, keys, values)
         self._shape.append(len(self.keys))
 
-    def _add(self, owner: Any, pairs: Iterable[tuple[Any, Any]]) -> None:
-        for key, value in pairs:
-            self.owners.append(owner)
-            self.keys.append(key)
-            self.values.append(value)
+    def _add(self, owner: Any, keys: Collection[Any], values: Collection[Any]) -> None:
+        self.owners += [owner] * len(keys)
+        self.keys += keys
+        self.values += values
+        for value in values:
             if type(value) not in PLAIN:
                 self._note(value)
 

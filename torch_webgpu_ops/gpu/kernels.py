@@ -1,13 +1,14 @@
 """Turns launches into dispatches, and keeps what that builds."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from ..cache import Cache
 from ..errors import DeviceError, ShaderError
+from ..planner.late import traced
 from ..planner.plan import Launch, Shader
 from .native import DYNAMIC_UNIFORMS, Dispatch, Handle, Native, Pipeline
 from .pool import size_class
@@ -16,6 +17,17 @@ from .uniforms import Uniforms
 _MAX_PIPELINES = 1024
 _MAX_BOUND = 4096
 _MAX_COMPILERS = 8
+
+_size_class = traced(size_class)
+
+
+def extents(launch: Launch) -> list[Any]:
+    """The numbers that its bind group depends on."""
+    numbers: list[Any] = list(launch.uniforms[DYNAMIC_UNIFORMS:])
+    for _, start, size in launch.windows:
+        is_rounded = launch.shader.is_ours and type(start) is int and not start
+        numbers += start, _size_class(size) if is_rounded else size
+    return numbers
 
 
 class Kernels:
@@ -47,16 +59,14 @@ class Kernels:
             self._groups.put(key, known)
         return tuple.__new__(Dispatch, (*known, offsets[:DYNAMIC_UNIFORMS], *grid))
 
-    def renumber(self, launch: Launch, before: Launch, dispatch: Dispatch, page: object) -> Dispatch | None:
-        """`dispatch` was bound for `before`, on that page of uniforms. None if it needs another group."""
-        shader, windows, contents, grid, _ = launch
-        for new, old in zip(windows, before.windows, strict=True):
-            if new is not old and (new[1] or old[1] or size_class(new[2]) != size_class(old[2])):
-                return None
-        offsets = self.uniforms.place(contents)
-        if not shader.is_ours or page is not self.uniforms.page or len(offsets) > DYNAMIC_UNIFORMS:
-            return None
-        return tuple.__new__(Dispatch, (dispatch[0], dispatch[1], offsets, *grid))
+    def renumber(self, dispatches: list[Dispatch], launches: Sequence[Launch], changed: Iterable[int]) -> None:
+        """For launches that keep their bind groups: their `extents` and the page of uniforms are as before."""
+        placed: dict[int, tuple[int, ...]] = {}  # The layers of a model have the very same uniforms.
+        for index in changed:
+            (_, _, contents, grid, _), old = launches[index], dispatches[index]
+            if (offsets := placed.get(id(contents))) is None:
+                offsets = placed[id(contents)] = self.uniforms.place(contents)[:DYNAMIC_UNIFORMS]
+            dispatches[index] = tuple.__new__(Dispatch, (old[0], old[1], offsets, *grid))
 
     def forget_buffers(self) -> None:
         """A bind group keeps its buffers alive."""

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import weakref
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from heapq import heappop, heappush
 from typing import Any
@@ -50,6 +50,7 @@ class Pool:
         self._loans: dict[int, _Loan] = {}
         self._returns: deque[Any] = deque()
         self._serials = itertools.count()
+        self._trimmed, self._missed_bytes = Counter[int](), 0  # By size; and of those, what was wanted again.
         self.reserved_bytes = self.lent_bytes = self.peak_bytes = self.peak_reserved_bytes = 0
 
     def acquire(self, nbytes: int) -> Buffer:
@@ -74,9 +75,7 @@ class Pool:
         return buffer
 
     def _create(self, size: int) -> _Block:
-        # A program that once held much at a time will soon want it again.
-        if self.reserved_bytes - self.lent_bytes > max(self._idle_limit, self.peak_bytes - self.lent_bytes):
-            self.empty()
+        self._trim(size)
         try:
             handle = self._native.create_buffer(size, STORAGE | COPY_SRC | COPY_DST)
         except OutOfMemoryError:
@@ -85,6 +84,20 @@ class Pool:
         self.reserved_bytes += size
         self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes)
         return next(self._serials), handle, size
+
+    def _trim(self, wanted: int) -> None:
+        """A program that once held much at a time will soon want it again.
+
+        A training step needs more than its peak, since its phases need other sizes. What it misses shows that.
+        """
+        if self._trimmed[wanted]:
+            self._trimmed[wanted] -= 1
+            self._missed_bytes += wanted
+        missed = min(self._missed_bytes, self.peak_bytes // 2)
+        if self.reserved_bytes > max(self.lent_bytes + self._idle_limit, self.peak_bytes + missed):
+            trimmed = Counter({size: len(blocks) for size, blocks in self._idle.items()})
+            self.empty()
+            self._trimmed, self._missed_bytes = trimmed, missed
 
     def collect(self) -> None:
         """Take back the buffers whose borrowers have died."""
@@ -99,5 +112,6 @@ class Pool:
         self._let_go()
         self.collect()
         self._idle.clear()
+        self._trimmed, self._missed_bytes = Counter(), 0
         self.reserved_bytes = self.lent_bytes
         self._native.release_dropped()

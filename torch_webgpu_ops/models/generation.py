@@ -17,8 +17,9 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDe
 from ..device.storage import NAME
 from ..device.transfer import start_download
 from . import transformers_private as private
-from .sampling import Sampler, is_stock
+from .sampling import Sampler
 from .stepping import NOTICES, Stepper
+from .stopping import Stopper
 
 Loop = Callable[..., Any]
 
@@ -79,7 +80,7 @@ def _sample(
     }
     with Stepper(model, config, moved, warn) as stepper:
         sampler = Sampler(logits_processor, config, home, warn)
-        results = _decode(stepper, sampler, _Stopper(stopping_criteria, config, input_ids), streamer)
+        results = _decode(stepper, sampler, Stopper(stopping_criteria, config, input_ids), streamer)
     if streamer is not None:
         streamer.end()
     if not config.return_dict_in_generate:
@@ -91,27 +92,7 @@ def _sample(
     return kind(**results, **{cache_name: stepper.cache})
 
 
-class _Stopper:
-    """Transformers' own criteria look at a copy of the tokens on the CPU, so that they wait for nothing."""
-
-    def __init__(self, criteria: Any, config: Any, input_ids: torch.Tensor) -> None:
-        self.config, self.prompt, self._criteria = config, input_ids, criteria
-        self._host_ids = input_ids.cpu()
-        self._on_host = [is_stock(criterion) for criterion in criteria]
-        self.finished = torch.zeros(len(input_ids), dtype=torch.bool, device="cpu")
-        pads = len(input_ids) > 1 and any(hasattr(criterion, "eos_token_id") for criterion in criteria)
-        self.pad_token = int(private.pad_token(config)) if pads else None
-
-    def add(self, tokens: torch.Tensor, input_ids: torch.Tensor, scores: Any) -> int:
-        """How many rows have finished now."""
-        self._host_ids = torch.cat([self._host_ids, tokens], -1)
-        for criterion, on_host in zip(self._criteria, self._on_host, strict=True):
-            verdict = criterion(self._host_ids if on_host or self.prompt.is_cpu else input_ids, scores)
-            self.finished |= torch.as_tensor(verdict, device="cpu").bool()
-        return sum(self.finished.tolist())
-
-
-def _decode(stepper: Stepper, sampler: Sampler, stopper: _Stopper, streamer: Any) -> dict[str, Any]:
+def _decode(stepper: Stepper, sampler: Sampler, stopper: Stopper, streamer: Any) -> dict[str, Any]:
     config, home, ids = stopper.config, stopper.prompt.device, stopper.prompt.to(NAME)
     all_scores: Any = () if config.return_dict_in_generate and config.output_scores else None
     all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None

@@ -28,7 +28,7 @@ _BLIND = {
     transformers.TypicalLogitsWarper,
 }
 _LENGTHS = "min_length min_new_tokens prompt_length_to_skip max_length begin_index key".split()
-_CONVENTIONS = Conventions(growing={"input_ids": -1, **dict.fromkeys(_LENGTHS, 0)})
+_CONVENTIONS = Conventions(growing={"input_ids": -1, **dict.fromkeys(_LENGTHS, 0)}, is_read_next=True)
 _NO_MODEL = torch.nn.Identity()
 
 

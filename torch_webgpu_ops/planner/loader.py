@@ -224,7 +224,7 @@ class _Loader:
         )
 
     def _pass(self, node: Node, outer: Names, tensors: list[str]) -> Pass:
-        node.only("id name shader source derive bindings dispatch repeat cost")
+        node.only("id name shader source derive bindings dispatch repeat cost shares")
         repeat = outer.optional(node, "repeat")
         if repeat:
             outer = replace(outer, visible=outer.visible | {"round"})
@@ -249,6 +249,7 @@ class _Loader:
         _refuse_repeats(
             listed, "writable tensor", [buffer.tensor for buffer in buffers if buffer.tensor in written]
         )
+        needs = node["shares"].only("threads memory") if "shares" in node else None
         return Pass(
             name=node.get("name", shader_name).expect(str),
             shader=shader_name,
@@ -257,6 +258,7 @@ class _Loader:
             dispatch=_dispatch(node["dispatch"], names),
             repeat=repeat,
             cost=names.optional(node, "cost"),
+            shares=tuple(names.expression(needs[key]) for key in ("threads", "memory")) if needs is not None else (),
         )
 
     def _binding(self, node: Node, names: Names, tensors: list[str]) -> StorageBinding | UniformBinding:

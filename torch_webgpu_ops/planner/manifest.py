@@ -76,6 +76,7 @@ class Pass:
     dispatch: Dispatch
     repeat: Expression | None = None  # How often it runs. Its expressions then see `round`, from 0.
     cost: Expression | None = None
+    shares: tuple[Expression, ...] = ()  # A workgroup's threads and bytes, if it may share a dispatch.
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,20 @@ class Window(NamedTuple):
     size: int
 
 
+class Sharing(NamedTuple):
+    """What a workgroup takes, of a shader that may share a dispatch with others."""
+
+    threads: int
+    memory: int
+
+
 class Shader(NamedTuple):
     name: str
     source: str
     access: tuple[str, ...]  # "Uniform", "ReadOnlyStorage" or "Storage" for each binding.
     is_ours: bool
     can_be_cut: bool = False  # Its workgroups learn their place only from `unfold`, as ours of one axis do.
+    sharing: Sharing | None = None
 
 
 class Launch(NamedTuple):

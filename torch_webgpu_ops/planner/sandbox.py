@@ -132,8 +132,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
             self.tests[name] = lambda value, test=TESTS[name]: test(hint(value))
 
     def compile(self, source: Any, name: Any = None, filename: Any = None, *args: Any, **kwargs: Any) -> Any:
-        tree = self.parse(source, name, filename) if isinstance(source, str) else source
-        tree = _Metering().visit(tree).set_lineno(1).set_environment(self)
+        if isinstance(source, str):
+            return _compiled(source, name, filename)
+        tree = _Metering().visit(source).set_lineno(1).set_environment(self)
         return super().compile(tree, name, filename, *args, **kwargs)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
@@ -167,6 +168,13 @@ class Sandbox(ImmutableSandboxedEnvironment):
             return charged(power(left, right))
         exact = isinstance(hint(left), int) and isinstance(hint(right), int) and left % right == 0
         return left // right if exact else left / right
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(source: str, name: Any, filename: Any) -> Any:
+    """Each manifest has a sandbox of its own, and most include the same templates."""
+    sandbox = Sandbox()
+    return sandbox.compile(sandbox.parse(source, name, filename), name, filename)
 
 
 def _describe(obj: Any) -> str:

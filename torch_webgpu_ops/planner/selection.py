@@ -9,11 +9,11 @@ from . import bindings
 from .call import FOLD_WIDTH, Call, count
 from .document import unknown
 from .expression import Expression, ExpressionError, Scope
-from .late import hint
+from .late import hint, pinned
 from .layout import Layout
 from .limits import MAX_ROUNDS
 from .manifest import Pass, Requirements, StorageBinding, UniformBinding, Variant
-from .plan import Launch, Plan, Shader, Verdict, Window
+from .plan import Launch, Plan, Shader, Sharing, Verdict, Window
 from .profile import DeviceProfile
 
 
@@ -216,7 +216,9 @@ def _render(call: Call, candidate: _Candidate) -> Plan:
         resources = bound.bindings.resources
         access = tuple(item.access for item in resources)
         can_be_cut = manifest.is_ours and bound.spec.dispatch.folded
-        shader = Shader(bound.spec.name, source, access, manifest.is_ours, can_be_cut)
+        needs = [pinned(count(need, bound.scope)) for need in bound.spec.shares if can_be_cut]
+        sharing = Sharing(*needs) if needs else None
+        shader = Shader(bound.spec.name, source, access, manifest.is_ours, can_be_cut, sharing)
         windows = tuple(item.content for item in resources if isinstance(item.content, Window))
         uniforms = tuple(item.content for item in resources if not isinstance(item.content, Window))
         launches.append(Launch(shader, windows, uniforms, bound.grid, bound.cost))

@@ -136,16 +136,17 @@ class _Replay:
         launches, before = (
             list(itertools.chain(*(stage for _, stage in c.stages))) for c in (call, self.call)
         )
-        moved, dispatches = set[int](), self._last.copy()
+        changed, moved = list(_where(map(operator.is_not, launches, before))), set[int]()
         for buffer in _where(map(operator.is_not, table, self.table)):
             moved.update(call.program.users.get(buffer, ()))
-        for index in moved.union(_where(map(operator.is_not, launches, before))):
-            launch = launches[index]
-            same = index not in moved and kernels.renumber(
-                launch, before[index], dispatches[index], self.page
-            )
-            dispatches[index] = same or kernels.bind(launch, table)
-        return dispatches
+        dispatches = self._last.copy()
+        if call.extents == self.call.extents:
+            kernels.renumber(dispatches, launches, changed)
+        else:
+            moved.update(changed)
+        for index in moved:
+            dispatches[index] = kernels.bind(launches[index], table)
+        return dispatches if page is kernels.uniforms.page else []
 
     def submit(self, gpu: Gpu, dispatches: list[Dispatch]) -> None:
         steady, last, self._last = self._steady, self._last, dispatches

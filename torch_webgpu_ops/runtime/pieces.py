@@ -8,13 +8,13 @@ from ..planner.call import FOLD_WIDTH
 from ..planner.plan import Launch, Shader
 
 BYTE_COST = 16  # The operations that a GPU does while it moves a byte.
-_WHOLE = "const UNFOLD_FIRST_OF_RUN = 0u;"  # In common/storage.wgsl.jinja.
+WHOLE_RUN = "const UNFOLD_FIRST_OF_RUN = 0u;"  # In common/storage.wgsl.jinja.
 
 
 @functools.lru_cache(maxsize=256)
 def _starting_anywhere(shader: Shader) -> Shader:
     uniform = f"@group(0) @binding({len(shader.access)}) var<uniform> UNFOLD_FIRST_OF_RUN: u32;"
-    return shader._replace(source=shader.source.replace(_WHOLE, uniform), access=(*shader.access, "Uniform"))
+    return shader._replace(source=shader.source.replace(WHOLE_RUN, uniform), access=(*shader.access, "Uniform"))
 
 
 def in_pieces(launch: Launch, budget: float) -> list[tuple[Launch, float]]:

@@ -5,22 +5,25 @@ from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from ..gpu.kernels import extents
 from ..ir.fusion import fuse
 from ..ir.graph import Graph
 from ..ir.step import Step
 from ..ir.target import Planned
 from ..ir.view import FAULT_SLOT, NO_SLOT, View, views_in
-from ..planner.late import Trace, traced
+from ..planner.late import Late, Trace, traced
 from ..planner.layout import DTYPES, dense_strides
 from ..planner.plan import Launch, Window
 from .pieces import BYTE_COST
 from .scratch import Scratch
+from .sharing import in_groups, joined
 from .tensors import torch_dtype
 from .traces import TracedCall
 from .transfers import Transfer
 
 _STAGE = 16  # Launches that are bound together, so that one new buffer does not bind a whole model again.
 _sum = traced(sum)
+_Group = Sequence[tuple[Step, Planned | None]]  # One step, or those that share a dispatch. A transfer has no plan.
 
 
 class Placed(NamedTuple):
@@ -36,6 +39,7 @@ class Call:
 
     __slots__ = (
         "cost",
+        "extents",
         "has_run",
         "made",
         "nbytes",
@@ -50,7 +54,7 @@ class Call:
     def __init__(self, program: "Program", values: tuple[Any, ...]) -> None:
         self.program, self.weight, self.has_run = program, len(values[0]), False
         self.spares: Any = ()  # Earlier results of its layout, for whoever makes its tensors.
-        self.stages, self.made, self.scratch, self.nbytes, self.cost, self.results = values
+        self.stages, self.made, self.scratch, self.nbytes, self.cost, self.extents, self.results = values
 
 
 class Program:
@@ -62,14 +66,17 @@ class Program:
         kept, scratch = [*range(graph.inputs), *made], Scratch()
         steps = _fused(graph, set(kept))
         plans = [None if step.is_transfer else graph.target.plan(step) for step in steps]
-        work = list(_placed_work(graph, steps, plans, kept, scratch))
+        places = in_groups(steps, [own and own.plan for own in plans], graph.target.profile.limits)
+        groups = [[(steps[place], plans[place]) for place in group] for group in places]
+        work = list(_placed_work(graph, groups, kept, scratch))
         stages = [(_buffers_of(stage), stage) for stage in _stages(work)]
-        self.kernels = [
-            TracedCall(step.op, planned.plan.variant, sources=tuple(dict.fromkeys(step.sources)))
-            for step, planned in zip(steps, plans, strict=True)
-            if planned
-        ]
-        self.launch_counts = [len(planned.plan.launches) for planned in plans if planned]  # Of each kernel.
+        self.kernels, self.launch_counts = list[TracedCall](), list[int]()  # The counts are of each kernel.
+        for group in groups:
+            step, planned = group[0]
+            if planned:
+                sources = tuple(dict.fromkeys(source for member, _ in group for source in member.sources))
+                self.kernels.append(TracedCall(step.op, planned.plan.variant, sources=sources))
+                self.launch_counts.append(len(planned.plan.launches))
         self.written_inputs = sorted({slot for step in steps for slot in step.writes if slot < graph.inputs})
         launches = [item for item in work if isinstance(item, Launch)]
         windows = [window for launch in launches for window in launch.windows]
@@ -83,7 +90,9 @@ class Program:
         nbytes = _sum([window.size for window in windows])
         cost = _sum([BYTE_COST * nbytes, *(launch.cost for launch in launches)])
         placed = [_placed(result, made) for result in results]
-        self._evaluate = trace.function((stages, sizes, tuple(scratch.sizes), nbytes, cost, placed))
+        late = {own.name: own for launch in launches for own in extents(launch) if type(own) is Late}
+        values = stages, sizes, tuple(scratch.sizes), nbytes, cost, tuple(late.values()), placed
+        self._evaluate = trace.function(values)
 
     def call(self, numbers: Sequence[Any]) -> Call | None:
         values = self._evaluate(numbers)
@@ -102,31 +111,36 @@ def _fused(graph: Graph, kept: set[int]) -> list[Step]:
 
 
 def _placed_work(
-    graph: Graph,
-    steps: Sequence[Step],
-    plans: Sequence[Planned | None],
-    kept: Sequence[int],
-    scratch: Scratch,
+    graph: Graph, groups: Sequence[_Group], kept: Sequence[int], scratch: Scratch
 ) -> Iterator[Launch | Transfer]:
-    """With places in the table for tensors. A transfer has no plan."""
-    slots = [p.slots if p else [*step.reads, *step.writes] for step, p in zip(steps, plans, strict=True)]
+    """With places in the table for tensors."""
+    slots = [
+        [slot for step, planned in group for slot in (planned.slots if planned else [*step.reads, *step.writes])]
+        for group in groups
+    ]
     last_use = {slot: index for index, own in enumerate(slots) for slot in own}
     places = {slot: place for place, slot in enumerate(kept)} | {FAULT_SLOT: -1, NO_SLOT: -1}
     lasting = set(places)
-    for index, (step, planned, own) in enumerate(zip(steps, plans, slots, strict=True)):
+    for index, (group, own) in enumerate(zip(groups, slots, strict=True)):
         for slot in own:
             if slot not in places:
                 places[slot] = len(kept) + scratch.take(graph.sizes[slot])
-        if planned is None:
-            yield Transfer.of(step, places)
-        else:
+        launches, used = list[Launch](), list[int]()
+        for step, planned in group:
+            if planned is None:
+                yield Transfer.of(step, places)
+                continue
             parts = [
                 scratch.take(p.span * max(DTYPES[p.dtype].itemsize, 4)) for p in planned.plan.intermediates
             ]
-            table = [*(places[slot] for slot in own), *(len(kept) + part for part in parts)]
-            for launch in planned.plan.launches:
-                yield launch._replace(windows=tuple(Window(table[w.tensor], *w[1:]) for w in launch.windows))
-            scratch.free += parts
+            table = [*(places[slot] for slot in planned.slots), *(len(kept) + part for part in parts)]
+            launches += (
+                launch._replace(windows=tuple(Window(table[w.tensor], *w[1:]) for w in launch.windows))
+                for launch in planned.plan.launches
+            )
+            used += parts
+        yield from [joined(launches)] if len(group) > 1 else launches
+        scratch.free += used
         scratch.free += [places[slot] - len(kept) for slot in set(own) - lasting if last_use[slot] == index]
 
 

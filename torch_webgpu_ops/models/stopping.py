@@ -1,0 +1,46 @@
+"""Which rows of a batch have finished."""
+
+import math
+from typing import Any
+
+import torch
+from transformers import EosTokenCriteria, MaxLengthCriteria
+
+from . import transformers_private as private
+from .sampling import is_stock
+
+
+class Stopper:
+    """Transformers' own criteria look at a copy of the tokens on the CPU, so that they wait for nothing.
+
+    The usual two are asked only when they may say yes: their small ops would take a tenth of a token's time.
+    """
+
+    def __init__(self, criteria: Any, config: Any, input_ids: torch.Tensor) -> None:
+        self.config, self.prompt, self._criteria = config, input_ids, criteria
+        self._host_ids, self._length = [input_ids.cpu()], input_ids.shape[1]
+        self._on_host = [is_stock(criterion) for criterion in criteria]
+        self.finished, self._count = torch.zeros(len(input_ids), dtype=torch.bool, device="cpu"), 0
+        pads = len(input_ids) > 1 and any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+        self.pad_token = int(private.pad_token(config)) if pads else None
+        self._last_tokens, self._ask_from = set[int](), math.inf
+        for criterion in criteria:
+            if type(criterion) is EosTokenCriteria:
+                self._last_tokens.update(criterion.eos_token_id.flatten().tolist())
+            elif type(criterion) is MaxLengthCriteria:
+                limits = criterion.max_length, criterion.max_position_embeddings or math.inf
+                self._ask_from = min(self._ask_from, *limits)
+            else:
+                self._ask_from = 0
+
+    def add(self, tokens: torch.Tensor, input_ids: torch.Tensor, scores: Any) -> int:
+        """How many rows have finished now. `tokens` is a column."""
+        self._host_ids.append(tokens)
+        self._length += 1
+        if self._length >= self._ask_from or any(token in self._last_tokens for (token,) in tokens.tolist()):
+            self._host_ids = [torch.cat(self._host_ids, -1)]
+            for criterion, on_host in zip(self._criteria, self._on_host, strict=True):
+                verdict = criterion(self._host_ids[0] if on_host or self.prompt.is_cpu else input_ids, scores)
+                self.finished |= torch.as_tensor(verdict, device="cpu").bool()
+            self._count = sum(self.finished.tolist())
+        return self._count
