@@ -61,6 +61,12 @@ def _add_by_hand(calls):
             aten.norm.ScalarOpt_dtype(x, 2, dtype=dtype)
             aten.norm.ScalarOpt_dim_dtype(x, 1, [1], True, dtype=dtype)
             aten.sigmoid_backward(x, x.sigmoid())
+            aten.gelu_backward(x, x + 1)
+            aten.softshrink_backward(x, x + 1, 0.5)
+            aten.huber_loss_backward(x, x + 1, x * 2, 0, 1.0)
+            aten._prelu_kernel(x, mask[:3, :1, None])
+            aten._prelu_kernel_backward(x + 1, x, mask[:3, :1, None])
+            aten._upsample_nearest_exact3d(x[None], [4, 7, 3])
             aten.slice_scatter(x, x[:, 1:] * 2, 1, 1)
             aten._upsample_nearest_exact1d(x[0], [11])
             aten._grouped_mm(x[0, 0], x[1].repeat(1, 2, 1)[:, :8], torch.tensor([2, 2, 5], dtype=torch.int32))
@@ -76,6 +82,8 @@ def _add_by_hand(calls):
             aten.max_pool3d_with_indices_backward(
                 pooled, volume, window, window, [0] * 3, [1] * 3, False, chosen
             )
+            pooled, chosen = aten.adaptive_max_pool3d(volume, window)
+            aten.adaptive_max_pool3d_backward(pooled, volume, chosen)
             aten.col2im(x[0].mT.contiguous(), [2, 6], [2, 2], [1, 1], [0, 0], [1, 1])
             aten.upsample_nearest2d(x, [7, 3])
             aten.multilabel_margin_loss_forward(mask[:1].float(), torch.tensor([[3, 0, -1, 1, 2]]), 1)

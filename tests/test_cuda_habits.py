@@ -1,6 +1,7 @@
 """What a script written for CUDA asks of torch works with "webgpu" in its place."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -66,7 +67,7 @@ def test_the_modules_seed_repeats_draws():
     assert draws[0] == draws[1] != draws[2]
 
 
-@pytest.mark.parametrize("make", [torch.Event, torch.webgpu.Event])
+@pytest.mark.parametrize("make", [functools.partial(torch.Event, "webgpu"), torch.webgpu.Event])
 def test_events_wait_and_tell_the_time(make):
     start, end, side = make(enable_timing=True), make(enable_timing=True), torch.webgpu.Stream()
     start.record()
@@ -79,6 +80,7 @@ def test_events_wait_and_tell_the_time(make):
         start.elapsed_time(end)
     end.record()
     assert isinstance(end, torch.Event) and end.query() and start.elapsed_time(end) > 0
+    assert isinstance(torch.Event(), torch.webgpu.Event) != torch.cuda.is_available()
 
 
 @pytest.mark.parametrize("options", [{}, {"mode": "reduce-overhead"}])

@@ -99,6 +99,9 @@ def test_float_algebra_is_not_simplified(run):
     x = torch.tensor([math.inf, math.nan, 1])
     results = run(lambda x: (x - x, x * 0, x / x - 1, x + -x, (x + 1) - x - 1), x)
     torch.testing.assert_close([result.cpu() for result in results], [x - x] * 5, equal_nan=True)
+    edges = torch.tensor([0.0, -0.0, -math.inf, math.nan])
+    for result in run(lambda x: (x / x, -x / x, x // x, x % x, x.fmod(x), x * x.reciprocal()), edges):
+        assert result.isnan().all()
     assert run(lambda x, y: (x + y) - y, torch.ones(1), torch.tensor([1e10])).item() == 0
 
 
@@ -154,3 +157,12 @@ def test_margin_losses_of_padded_or_lone_labels(loss, shape, labels, reduction, 
     x, ours = torch.randn(shape), torch.compile(stock, backend="webgpu", disable=not is_compiled)
     actual = results(ours, x.to("webgpu"), labels.to("webgpu"))
     torch.testing.assert_close(actual, results(stock, x, labels), check_device=False)
+
+
+def test_a_bessel_function_keeps_the_sign_of_a_zero_and_its_phase(run):
+    result = run(torch.special.bessel_j1, torch.tensor([-0.0, 0.0])).cpu()
+    assert result.tolist() == [0, 0] and result.signbit().tolist() == [True, False]
+    far = torch.tensor([-(2.0**31)])
+    assert run(torch.special.bessel_j1, far).item() == pytest.approx(
+        torch.special.bessel_j1(far.double()), 1e-3
+    )

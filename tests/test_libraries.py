@@ -22,6 +22,7 @@ from torch_webgpu_ops.device import libraries
 from torch_webgpu_ops.gpu.context import current_gpu
 
 WORDS = "[PAD] [UNK] [CLS] [SEP] [MASK] a cat dog sat ran".split()
+HAS_CUDA = torch.cuda.is_available()  # Then it stays the device of a script that names none.
 
 
 def devices_of(model):
@@ -41,6 +42,11 @@ def bert(tmp_path_factory):
 
 def load(folder, **options):
     return hf.AutoModelForSequenceClassification.from_pretrained(folder, **options)
+
+
+def name_the_device_beside_cuda(monkeypatch):
+    if HAS_CUDA:
+        monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "webgpu")
 
 
 @pytest.fixture
@@ -71,19 +77,19 @@ def test_a_pipeline_stays_on_the_device_unless_it_is_sent_away(bert):
         return hf.pipeline("text-classification", model, tokenizer=bert, **options)
 
     on_cpu = classifier(load(bert, device_map="webgpu").to("webgpu"), device="cpu")
-    assert devices_of(on_cpu.model) == devices_of(classifier(bert).model) == {"cpu"}
-    for own in (
-        classifier(load(bert).to("webgpu")),
-        classifier(bert, device="webgpu"),
-        classifier(bert, device=0),
-    ):
+    assert devices_of(on_cpu.model) == {"cpu"}
+    assert devices_of(classifier(bert).model) == {"cuda" if HAS_CUDA else "cpu"}
+    assert devices_of(classifier(bert, device=0).model) == {"cuda" if HAS_CUDA else "webgpu"}
+    for own in (classifier(load(bert).to("webgpu")), classifier(bert, device="webgpu")):
         assert devices_of(own.model) == {"webgpu"}
         assert own("a cat sat")[0]["score"] == pytest.approx(on_cpu("a cat sat")[0]["score"], rel=1e-4)
 
 
 @pytest.mark.usefixtures("_fresh_accelerate")
 @pytest.mark.parametrize(("options", "device"), [({}, "webgpu"), ({"cpu": True}, "cpu")])
-def test_accelerate_prepares_for_the_device(options, device):
+def test_accelerate_prepares_for_the_device(options, device, monkeypatch):
+    if device == "webgpu":
+        name_the_device_beside_cuda(monkeypatch)
     model, loader = accelerate.Accelerator(**options).prepare(
         torch.nn.Linear(1, 1), DataLoader(torch.ones(2, 1))
     )
@@ -106,9 +112,10 @@ def train(folder, output, resumes=False, **options):
 
 
 @pytest.mark.usefixtures("_fresh_accelerate")
-def test_the_trainer_trains_saves_and_resumes_as_on_the_cpu(bert, tmp_path):
+def test_the_trainer_trains_saves_and_resumes_as_on_the_cpu(bert, tmp_path, monkeypatch):
     devices, expected = train(bert, tmp_path / "cpu", use_cpu=True)
     assert devices == {"cpu"} and expected[-1] < expected[0]
+    name_the_device_beside_cuda(monkeypatch)
     for resumes in (False, True):
         assert train(bert, tmp_path, resumes) == ({"webgpu"}, pytest.approx(expected, rel=1e-3))
     assert train(bert, tmp_path, fp16=True)[0] == {"webgpu"}
@@ -180,6 +187,7 @@ def test_lightning_fits_as_on_the_cpu(precision, dtype, tmp_path):
     torch.testing.assert_close(*(own.state_dict() for own in models), rtol=0, atol=4 * torch.finfo(dtype).eps)
 
 
+@pytest.mark.skipif(HAS_CUDA, reason="the libraries would take CUDA where they fail without it")
 def test_each_patch_is_still_needed(bert):
     """Without the patches, each of these fails. Where one no longer does, its patch can go."""
     code = f"""

@@ -11,6 +11,7 @@ from twists import (
     TWISTS,
     channels_last,
     edge_scalar,
+    extreme_integers,
     overflowing_parts,
     permuted,
     same_twice,
@@ -37,6 +38,7 @@ FINITE_ONLY = """
     upsample_lanczos2d_aa upsample_bilinear2d_aa_backward upsample_bicubic2d_aa_backward
     upsample_lanczos2d_aa_backward native_batch_norm_legit native_batch_norm_legit_functional
     convolution convolution_backward nll_loss2d_backward hardswish_backward special_zeta
+    softshrink_backward
     fractional_max_pool2d fractional_max_pool3d grid_sampler_2d_backward grid_sampler_3d_backward
 """.split()
 # The CPU refuses or misreads other layouts, which its callers never give it.
@@ -47,10 +49,12 @@ DENSE_ONLY = """
 UNTRACEABLE = [torch.ops.aten._grouped_mm.default]  # Torch traces it only in bfloat16, on any device.
 LEFT_OUT = {
     # Scattered sums are rounded after each term, as on the CPU, but in another order.
-    # A fractional pool's draws lie under 1.
+    # A fractional pool's draws lie under 1. Where a norm's gradient overflows, the CPU's terms cancel to 0.
     overflowing_parts: """
         scatter_add index_add index_put index_put_impl unsafe_index_put put fractional_max_pool2d
+        native_layer_norm_backward
     """,
+    extreme_integers: "polygamma special_bessel_j1",  # The CPU misses the poles there, and loses the phase.
     small_spread: "softmax_backward_data native_batch_norm_backward",  # Their terms cancel in another order.
     **dict.fromkeys([permuted, channels_last, zero_tensor], DENSE_ONLY),
     edge_scalar: "linalg_vector_norm norm xlogy",  # An order or a factor of 1e38 overflows on the way.

@@ -73,7 +73,7 @@ def test_a_port_reads_any_part_of_its_expression():
         doubled = weight * 2
         return x @ doubled[70:, 1:].T, x @ doubled[:3, :-1].T
 
-    assert ran(layer, torch.randn(2, 6), torch.randn(80, 7)) == ["fused_matmul"] * 2
+    assert ran(layer, torch.randn(2, 6), torch.randn(80, 7)) == ["fused_matmul"]  # They share it.
 
 
 def test_an_expression_is_rounded_as_its_tensor_would_be():

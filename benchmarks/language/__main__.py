@@ -1,6 +1,6 @@
 """Times `wg.load_gguf(file).generate()` beside llama.cpp on the same files, and checks our tokens.
 
-The weights are random, at the real models' sizes. The files take 6 GB, and 21 GB more with the 8B row.
+The weights are random, at the real models' sizes. The files take 11 GB.
 """
 
 from pathlib import Path

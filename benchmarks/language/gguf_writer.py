@@ -1,10 +1,12 @@
 """Writes a transformers model as a GGUF file with no vocabulary, in llama.cpp's conventions."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import gguf
+import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Kind
 
@@ -28,6 +30,40 @@ def write_gguf(model: Any, path: Path, kind: Kind = Kind.F32, edit: Edit | None 
     for key, tensor in tensors.items():
         own = kind if tensor.dim() == 2 else Kind.F32
         writer.add_tensor(key, gguf.quantize(tensor.numpy(), own), raw_dtype=own)
+    return _finish(writer, path)
+
+
+def write_enlarged(source: Path, model: Any, path: Path) -> Path:
+    """A Q4_K_M file of a Llama on the meta device, filled with the blocks of a smaller one.
+
+    It has the types that llama-quantize would choose, which needs the model in floats and minutes for it.
+    """
+    config, given = model.config, gguf.GGUFReader(source).tensors
+    depth, layers = config.hidden_size // config.num_attention_heads, config.num_hidden_layers
+    writer = gguf.GGUFWriter(path, "llama")
+    _describe(writer, config, depth, config.rope_parameters)
+    finer = {"output.weight"} | {
+        f"blk.{layer}.{name}.weight"
+        for layer in range(layers)
+        if not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2
+        for name in ("attn_v", "ffn_down")
+    }
+    stock = {
+        kind: np.concatenate([own.data.ravel() for own in given if own.tensor_type == kind])
+        for kind in (Kind.Q4_K, Kind.Q6_K)
+    }
+    for number, (key, tensor) in enumerate(_tensors(model, "llama", depth).items()):
+        if tensor.dim() == 1:
+            writer.add_tensor(key, np.ones(tensor.shape, np.float32))
+            continue
+        kind = Kind.Q6_K if key in finer else Kind.Q4_K
+        first = 1000 * number * gguf.GGML_QUANT_SIZES[kind][1] % len(stock[kind])
+        shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
+        writer.add_tensor(key, np.resize(stock[kind][first:][: math.prod(shape)], shape), raw_dtype=kind)
+    return _finish(writer, path)
+
+
+def _finish(writer: gguf.GGUFWriter, path: Path) -> Path:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -13,6 +13,7 @@ from ..models.work import Call, Generate
 
 TABLE = "language"
 MODELS = {"Llama-3.2-1B": architectures.LLAMA_1B, "Llama-3.1-8B": architectures.LLAMA_8B}
+ENLARGED = {"Llama-3.1-8B": "Llama-3.2-1B"}  # Its file is filled with the other's blocks.
 _NEAR_TIE = 5e-2
 _SHORT_PROMPT = 16
 

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import torch
 from gguf import GGMLQuantizationType as Kind
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from ..command_line import Settings
 from ..models import run as model_run
 from ..results import Results
 from . import llama_cpp
-from .gguf_writer import write_gguf
-from .rows import MODELS, Task, catalog
+from .gguf_writer import write_enlarged, write_gguf
+from .rows import ENLARGED, MODELS, Task, catalog
 
 _CONTEXT = 8192
 
@@ -28,6 +29,12 @@ def _make_file(task: Task, folder: Path, tools: Path) -> Path:
             model = MODELS[task.model].build(torch.float16)
             model.config.max_position_embeddings = _CONTEXT
             write_gguf(model, draft, Kind.F16)
+        elif task.model in ENLARGED:
+            source = _make_file(dataclasses.replace(task, model=ENLARGED[task.model]), folder, tools)
+            config = LlamaConfig(**MODELS[task.model].config, max_position_embeddings=_CONTEXT)
+            with torch.device("meta"):
+                model = LlamaForCausalLM(config)
+            write_enlarged(source, model, draft)
         else:
             source = _make_file(dataclasses.replace(task, kind="F16"), folder, tools)
             llama_cpp.quantize(tools, source, draft, task.kind)

@@ -8,25 +8,22 @@ from weakref import WeakKeyDictionary
 
 from ..cache import Cache
 from ..errors import DeviceError, ShaderError
-from ..planner.late import traced
 from ..planner.plan import Launch, Shader
 from .native import DYNAMIC_UNIFORMS, Dispatch, Handle, Native, Pipeline
-from .pool import size_class
 from .uniforms import Uniforms
 
 _MAX_PIPELINES = 1024
 _MAX_BOUND = 4096
 _MAX_COMPILERS = 8
-
-_size_class = traced(size_class)
+_WHOLE = -1
 
 
 def extents(launch: Launch) -> list[Any]:
     """The numbers that its bind group depends on."""
     numbers: list[Any] = list(launch.uniforms[DYNAMIC_UNIFORMS:])
     for _, start, size in launch.windows:
-        is_rounded = launch.shader.is_ours and type(start) is int and not start
-        numbers += start, _size_class(size) if is_rounded else size
+        if not (launch.shader.is_ours and type(start) is int and not start):
+            numbers += start, size
     return numbers
 
 
@@ -44,12 +41,10 @@ class Kernels:
         """The launch's windows count through `buffers`."""
         shader, windows, contents, grid, _ = launch
         offsets = self.uniforms.place(contents)
-        spans = []
+        spans, is_ours = [], shader.is_ours
         for index, start, size in windows:
-            # Ours never ask for a length, so a growing one can keep its group.
-            if shader.is_ours and not start:
-                size = min(size_class(size), self._longest)
-            spans.append((buffers[index], start, size))
+            # Ours never ask for a length, so they get the whole buffer, and a growing tensor keeps its group.
+            spans.append((buffers[index], start, size if start or not is_ours else _WHOLE))
         key = (shader, self.uniforms.page, *spans, *map(len, contents), *offsets[DYNAMIC_UNIFORMS:])
         known = self._groups[key]
         if known is None:
@@ -59,8 +54,10 @@ class Kernels:
             self._groups.put(key, known)
         return tuple.__new__(Dispatch, (*known, offsets[:DYNAMIC_UNIFORMS], *grid))
 
-    def renumber(self, dispatches: list[Dispatch], launches: Sequence[Launch], changed: Iterable[int]) -> None:
-        """For launches that keep their bind groups: their `extents` and the page of uniforms are as before."""
+    def renumber(
+        self, dispatches: list[Dispatch], launches: Sequence[Launch], changed: Iterable[int]
+    ) -> None:
+        """For launches that keep their bind groups: their `extents` and the uniforms' page are as before."""
         placed: dict[int, tuple[int, ...]] = {}  # The layers of a model have the very same uniforms.
         for index in changed:
             (_, _, contents, grid, _), old = launches[index], dispatches[index]
@@ -96,7 +93,11 @@ class Kernels:
         self, launch: Launch, spans: list[tuple[Handle, int, int]], offsets: tuple[int, ...]
     ) -> tuple[Handle, Handle]:
         pipeline, page = self.pipeline(launch.shader), self.uniforms.page.handle
-        entries, index = spans.copy(), 0
+        entries = [
+            (buffer, start, min(self._native.size_of(buffer), self._longest) if size == _WHOLE else size)
+            for buffer, start, size in spans
+        ]
+        index = 0
         for place, access in enumerate(launch.shader.access):
             if access == "Uniform":
                 start = offsets[index] if index >= DYNAMIC_UNIFORMS else 0

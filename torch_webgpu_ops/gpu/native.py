@@ -140,6 +140,9 @@ class Native:
             error = OutOfMemoryError(f"the GPU has no room for {size:,} bytes: {fault}")
             raise self._unless_lost(fault, error) from None
 
+    def size_of(self, buffer: Handle) -> int:
+        return self._lib.wgpuBufferGetSize(buffer)  # type: ignore[no-any-return]
+
     def create_stamps(self) -> Handle:
         fields = {"type": self._lib.WGPUQueryType_Timestamp, "count": 2}
         return self._checked.wgpuDeviceCreateQuerySet(

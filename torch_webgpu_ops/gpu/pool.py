@@ -88,7 +88,7 @@ class Pool:
     def _trim(self, wanted: int) -> None:
         """A program that once held much at a time will soon want it again.
 
-        A training step needs more than its peak, since its phases need other sizes. What it misses shows that.
+        A training step needs more than its peak, since its phases need other sizes. Its misses show that.
         """
         if self._trimmed[wanted]:
             self._trimmed[wanted] -= 1

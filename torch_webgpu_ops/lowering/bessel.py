@@ -63,7 +63,8 @@ def _formulas(order: int) -> dict[Any, Any]:
     def j(x: Node) -> Node:
         size = absolute(x)
         wave = with_cosine(size) * apply("cos", size) + with_sine(size) * apply("sin", size)
-        return signed((size < _FAR).choose(near_j(size), wave), x)
+        value = signed((size < _FAR).choose(near_j(size), wave), x)
+        return x.equals(0).choose(x, value) if order else value
 
     def y(x: Node) -> Node:
         small = near_y(x) + (apply("log", x) * near_j(x) - (1 / x if order else 0)) * (2 / math.pi)

@@ -35,6 +35,19 @@ class Geometry(NamedTuple):
         is_plain = self.groups == 1 == max(self.stride) and not any(self.padding)
         return is_plain and math.prod(weight.shape[2:]) == 1 and images[0].shape[2:] == images[1].shape[2:]
 
+    def cuts_patches(self, weight: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> bool:
+        """Whether the windows lie side by side within the image, as a vision transformer's do."""
+        is_plain = self.groups == 1 == max(self.dilation) and not any(self.padding)
+        axes = zip(self.stride, weight.shape[2:], x.shape[2:], y.shape[2:], strict=True)
+        return is_plain and all(stride == taps and count * taps <= size for stride, taps, size, count in axes)
+
+
+def _patches(x: torch.Tensor, weight: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """As [images, positions, a filter's elements]."""
+    for axis in range(2, y.dim()):
+        x = x.narrow(axis, 0, y.shape[axis] * weight.shape[axis]).unfold(axis, *[weight.shape[axis]] * 2)
+    return x.movedim(1, y.dim() - 1).flatten(y.dim() - 1).flatten(1, -2)
+
 
 def _lines(image: torch.Tensor) -> torch.Tensor:
     """As [images, positions, channels]."""
@@ -84,10 +97,13 @@ def _slide(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, geometry: G
         for own_x, own_out, own in halves:
             _slide(own_out, own_x, weight, own)
         return
-    if geometry.is_pointwise(weight, x, out) and _lines(out).is_contiguous():
-        return launch_op("fused_matmul", [_lines(out)], _lines(x), weight.flatten(1), trans_b=True)
-    if geometry.is_pointwise(weight, x, out) and out.is_contiguous():
-        return launch_op("fused_matmul", [out.flatten(2)], weight.flatten(1), x.flatten(2))
+    # A copy of the patches is no larger than the image, and so few channels would be gathered one by one.
+    is_cut = weight.shape[1] % GROUP and geometry.cuts_patches(weight, x, out)
+    if is_cut or geometry.is_pointwise(weight, x, out):
+        if _lines(out).is_contiguous():
+            return launch_op("fused_matmul", [_lines(out)], _patches(x, weight, out), weight.flatten(1).t())
+        if out.is_contiguous():
+            return launch_op("fused_matmul", [out.flatten(2)], weight.flatten(1), _patches(x, weight, out).mT)
     # The matrix is read along the axis that has whole vectors.
     if weight.shape[1] % GROUP:
         matrix = weight.movedim(1, -1).movedim(0, -1).contiguous().flatten(0, -2)

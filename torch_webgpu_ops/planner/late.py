@@ -35,6 +35,7 @@ class Trace:
         self._lines: list[str] = []
         self._known: dict[str, Any] = {}  # By expression, so that each is computed or guarded once.
         self._constants: dict[str, Any] = {}
+        self._bytes: dict[bytes, bytes] = {}
 
     def bind(self, values: Sequence[Any], roles: Sequence[Hashable | None]) -> list[Any]:
         """The numbers for the traced code. One without a role is fixed, and those of one role are equal."""
@@ -59,6 +60,8 @@ class Trace:
             return f"({value!r})"
         if holds_late(value):
             return self._sequence(value).name
+        if type(value) is bytes:  # Equal ones get one name, so that what holds them is made once.
+            value = self._bytes.setdefault(value, value)
         self._constants[name := f"c{id(value)}"] = value
         return name
 

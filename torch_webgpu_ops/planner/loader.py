@@ -258,7 +258,9 @@ class _Loader:
             dispatch=_dispatch(node["dispatch"], names),
             repeat=repeat,
             cost=names.optional(node, "cost"),
-            shares=tuple(names.expression(needs[key]) for key in ("threads", "memory")) if needs is not None else (),
+            shares=tuple(names.expression(needs[key]) for key in ("threads", "memory"))
+            if needs is not None
+            else (),
         )
 
     def _binding(self, node: Node, names: Names, tensors: list[str]) -> StorageBinding | UniformBinding:

@@ -14,7 +14,9 @@ WHOLE_RUN = "const UNFOLD_FIRST_OF_RUN = 0u;"  # In common/storage.wgsl.jinja.
 @functools.lru_cache(maxsize=256)
 def _starting_anywhere(shader: Shader) -> Shader:
     uniform = f"@group(0) @binding({len(shader.access)}) var<uniform> UNFOLD_FIRST_OF_RUN: u32;"
-    return shader._replace(source=shader.source.replace(WHOLE_RUN, uniform), access=(*shader.access, "Uniform"))
+    return shader._replace(
+        source=shader.source.replace(WHOLE_RUN, uniform), access=(*shader.access, "Uniform")
+    )
 
 
 def in_pieces(launch: Launch, budget: float) -> list[tuple[Launch, float]]:

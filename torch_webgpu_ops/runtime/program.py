@@ -23,7 +23,9 @@ from .transfers import Transfer
 
 _STAGE = 16  # Launches that are bound together, so that one new buffer does not bind a whole model again.
 _sum = traced(sum)
-_Group = Sequence[tuple[Step, Planned | None]]  # One step, or those that share a dispatch. A transfer has no plan.
+_Group = Sequence[
+    tuple[Step, Planned | None]
+]  # One step, or those that share a dispatch. A transfer has no plan.
 
 
 class Placed(NamedTuple):
@@ -115,7 +117,11 @@ def _placed_work(
 ) -> Iterator[Launch | Transfer]:
     """With places in the table for tensors."""
     slots = [
-        [slot for step, planned in group for slot in (planned.slots if planned else [*step.reads, *step.writes])]
+        [
+            slot
+            for step, planned in group
+            for slot in (planned.slots if planned else [*step.reads, *step.writes])
+        ]
         for group in groups
     ]
     last_use = {slot: index for index, own in enumerate(slots) for slot in own}

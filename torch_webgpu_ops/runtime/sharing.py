@@ -26,7 +26,9 @@ _BINDING = re.compile(r"(?<=@binding\()\d+")
 _pack = traced(struct.pack)
 
 
-def in_groups(steps: Sequence[Step], plans: Sequence[Plan | None], limits: Mapping[str, int]) -> list[list[int]]:
+def in_groups(
+    steps: Sequence[Step], plans: Sequence[Plan | None], limits: Mapping[str, int]
+) -> list[list[int]]:
     """The steps' places, in an order of the same effect. Those of a group share a dispatch."""
     groups: list[list[int]] = []
     for place, step in enumerate(steps):
