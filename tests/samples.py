@@ -94,6 +94,7 @@ def quantized_matmul():
     products = [
         (torch.float32, (96,), "q4_0", 7, 96, True),
         (torch.bfloat16, (3, 512), "q6_k", 9, 512, True),
+        (torch.float16, (1, 1056), "q4_0", 19, 1056, True),
         (torch.float16, (2, 35, 256), "q4_k", 68, 256, True),
         (torch.bfloat16, (5, 37), "q8_0", 37, 96, False),
         (torch.float16, (9, 40), "q5_0", 40, 32, False),

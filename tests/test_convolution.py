@@ -89,3 +89,13 @@ def test_the_windows_are_never_written_out():
     with wg.trace() as calls:
         F.conv2d(x, weight, padding=3)
     assert [call.op for call in calls] == ["convolution"]
+
+
+@pytest.mark.parametrize("is_last", [False, True], ids=["channels_first", "channels_last"])
+@pytest.mark.parametrize(("sizes", "taps"), [((9, 14), (4, 3)), ((7,), (2,)), ((2, 5, 4), (2, 2, 1))])
+def test_patches_of_few_channels_go_to_a_plain_product(sizes, taps, is_last):
+    x, axes = whole(2, 3, *sizes), len(sizes)
+    options = list(taps), [0] * axes, [1] * axes, False, [0] * axes, 1
+    assert not check(
+        channels_last(x) if is_last else x, whole(5, 3, *taps), whole(5), *options, gradients=False
+    )

@@ -28,6 +28,27 @@ def test_one_row(format):
 
 
 @each_format
+def test_one_row_as_integers_keeps_its_bound_beside_outliers(format):
+    weight, a = packed_weight(format, 11, 2304), torch.randn(1, 2304).bfloat16()
+    a[0, 5], a[0, 8:16], a[0, 2000:2008] = 3e4, 0, a[0, 2000:2008] * 1e-30
+    floats = oracles.expanded(weight, format).double()
+    largest = a.double().abs().view(-1, 8).amax(1).repeat_interleave(8)
+    with wg.options(variant="gemv_integer"):
+        result = on_gpu(ops.quantized_matmul, a, weight, format, variant="gemv_integer")
+        oracles.assert_rounded(result, a.double() @ floats.T, a.dtype, floats.abs() @ largest * 2**-14)
+        a[0, 7] = torch.inf
+        assert ops.quantized_matmul(a, weight, format).isnan().all()
+
+
+@pytest.mark.parametrize("scale", [2.0**-100, 1, 2.0**100])
+def test_integers_hold_values_of_one_size_exactly(scale):
+    weight, a = packed_weight("q8_0", 4, 32), torch.randint(-127, 128, (1, 32)).bfloat16() * scale
+    with wg.options(variant="gemv_integer"):
+        result = on_gpu(ops.quantized_matmul, a, weight, "q8_0", variant="gemv_integer")
+    assert result.equal((a.double() @ oracles.expanded(weight, "q8_0").double().T).bfloat16())
+
+
+@each_format
 @pytest.mark.parametrize("transpose", [True, False])
 def test_float64_falls_back_to_the_same_weights(format, transpose):
     weight = packed_weight(format, 1031, 256)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from samples import packed_weight
 from support import check_compiled, ops
 
+import torch_webgpu_ops as wg
 from torch_webgpu_ops.gpu.context import current_gpu
 
 pytestmark = pytest.mark.kernels
@@ -20,13 +21,15 @@ def projections(x, *weights):
 
 @pytest.mark.dawn
 @pytest.mark.usefixtures("between_guards")
-def test_products_of_other_formats_and_sizes_share_one():
+@pytest.mark.parametrize(("variant", "dtype"), [("gemv", torch.float32), ("gemv_integer", torch.float16)])
+def test_products_of_other_formats_and_sizes_share_one(variant, dtype):
     def layer(x, query, key, value, cache):
         cache[3:10] = ops.quantized_matmul(x, value, "q6_k")[0]
         return ops.quantized_matmul(x, query, "q4_k").relu(), ops.quantized_matmul(x, key, "q8_0")
 
     weights = [packed_weight(format, rows, 256) for format, rows in (("q4_k", 21), ("q8_0", 2), ("q6_k", 7))]
-    ran = check_compiled(layer, torch.randn(1, 256), *weights, torch.zeros(12), **CLOSE)
+    with wg.options(variant=variant):
+        ran = check_compiled(layer, torch.randn(1, 256).to(dtype), *weights, torch.zeros(12).to(dtype))
     assert ran.count("quantized_matmul") == 1
 
 

@@ -109,7 +109,8 @@ def _fused_matmul() -> Iterator[Probe]:
 
 
 def _quantized_matmul() -> Iterator[Probe]:
-    for format, dtype, rows in zip(FORMATS, FLOATS * 2, (1, 35, 3, 35, 3, 35), strict=True):
+    cases = zip(FORMATS, FLOATS * 2, (1, 35, 3, 35, 3, 35), strict=True)
+    for format, dtype, rows in (*cases, ("q4_k", HALF, 1), ("q8_0", BFLOAT, 1)):
         yield Probe(_ops.quantized_matmul, (*floats(dtype, (rows, 512)), blocks(format, 37, 512), format))
 
 

@@ -34,16 +34,21 @@ def run(
     `host` has those that are CPU tensors. Work with an `owner` is expected again: it keeps its scratch
     buffers, and goes to the GPU at once.
     """
-    kernels, replay = gpu.kernels, None
+    if call.program.written_inputs and gpu.copied:
+        for index in call.program.written_inputs:
+            gpu.copied.pop(id(table[index]), None)
+    kernels, only, replay = gpu.kernels, call.only_stage, None
+    is_at_once = call.cost <= gpu.stream.budget and not is_timed
+    # Nearly every eager op ends here: what follows would only find these dispatches.
+    if only and is_at_once and owner is None and (bound := kernels.bound[call, only, only(table)]):
+        gpu.stream.enqueue(bound, call.nbytes, call.cost)
+        return call.program.kernels
     if not call.program.is_compiled:
         kernels.compile_together(call.program.shaders)
         call.program.is_compiled = True
-    is_at_once = call.cost <= gpu.stream.budget and not is_timed
     if owner is not None and is_at_once:
         # It is taken out meanwhile, so that an interruption keeps no half-updated state.
         replay = kernels.retained.pop(owner, None) or _Replay()
-    for index in call.program.written_inputs if gpu.copied else ():
-        gpu.copied.pop(id(table[index]), None)
     if call.scratch:
         scratch = (
             replay.scratch_for(gpu, call.scratch) if replay else list(map(gpu.pool.acquire, call.scratch))
@@ -68,6 +73,8 @@ def run(
                 key, [kernels.bind(x, table) for x in stage]
             )
     call.has_run = True
+    if len(call.stages) == 1 and not call.scratch and not call.program.may_fault:
+        call.only_stage = call.stages[0][0]
     if replay:
         replay.submit(gpu, dispatches)
         replay.call, replay.table = call, table

@@ -45,6 +45,7 @@ class Call:
         "has_run",
         "made",
         "nbytes",
+        "only_stage",
         "program",
         "results",
         "scratch",
@@ -55,6 +56,7 @@ class Call:
 
     def __init__(self, program: "Program", values: tuple[Any, ...]) -> None:
         self.program, self.weight, self.has_run = program, len(values[0]), False
+        self.only_stage: Any = None  # What picks its buffers, once it has run and needed nothing else.
         self.spares: Any = ()  # Earlier results of its layout, for whoever makes its tensors.
         self.stages, self.made, self.scratch, self.nbytes, self.cost, self.extents, self.results = values
 

@@ -23,6 +23,8 @@ _DECLARED = re.compile(r"^(?:fn|const|struct|alias|.*\bvar<[^>]*>) (\w+)", re.MU
 _DIRECTIVE = re.compile(r"^enable .*\n", re.MULTILINE)
 _OF_ENTRY_POINT = re.compile(r"@compute .*|@builtin\(\w+\) ")
 _BINDING = re.compile(r"(?<=@binding\()\d+")
+_NAME = re.compile(r"(?<![.\w])\w+")
+_STRUCT, _FIELD = re.compile(r"\bstruct \w+ \{[^}]*"), re.compile(r"\w+:")
 _pack = traced(struct.pack)
 
 
@@ -106,6 +108,13 @@ def _as_member(source: str, number: int, first_binding: int) -> str:
     declared = set(_DECLARED.findall(source))
     source = _OF_ENTRY_POINT.sub("", _DIRECTIVE.sub("", source))
     source = _BINDING.sub(lambda binding: str(first_binding + int(binding[0])), source)
-    return re.sub(
-        r"(?<![.\w])\w+", lambda word: f"member{number}_{word[0]}" if word[0] in declared else word[0], source
-    )
+    fields = {
+        word.start()
+        for body in _STRUCT.finditer(source)
+        for word in _FIELD.finditer(source, body.start(), body.end())
+    }
+
+    def renamed(word: re.Match[str]) -> str:
+        return f"member{number}_{word[0]}" if word[0] in declared and word.start() not in fields else word[0]
+
+    return _NAME.sub(renamed, source)
