@@ -51,17 +51,21 @@ def _always_read(node: nodes.Node) -> set[str]:
 def _survey(source: str) -> _Survey:
     tree = Sandbox().parse(source)
     check_syntax(tree)
-    names = list(tree.find_all(nodes.Name))
-    imported = [name for node in tree.find_all(nodes.FromImport) for name in node.names]
-    defined = {name.name for name in names if name.ctx != "load"} | {
-        node.name for node in tree.find_all(nodes.Macro)
-    }
-    defined |= {name if isinstance(name, str) else name[1] for name in imported}
+    defined, pulls = set[str](), list[nodes.Node]()
+    for node in tree.find_all(nodes.Node):  # In one walk, since a process's first op waits for this.
+        if isinstance(node, nodes.Macro) or (isinstance(node, nodes.Name) and node.ctx != "load"):
+            defined.add(node.name)
+        elif isinstance(node, nodes.FromImport):
+            defined.update(name if isinstance(name, str) else name[1] for name in node.names)
+        elif isinstance(node, nodes.Import):
+            defined.add(node.target)
+        if isinstance(node, nodes.Extends | nodes.FromImport | nodes.Import | nodes.Include):
+            pulls.append(node)
     return _Survey(
         read=frozenset(meta.find_undeclared_variables(tree)),
         needed=frozenset(_always_read(tree)),
-        defined=frozenset(defined | {node.target for node in tree.find_all(nodes.Import)}),
-        pulled_in=tuple(meta.find_referenced_templates(tree)),
+        defined=frozenset(defined),
+        pulled_in=tuple(meta.find_referenced_templates(nodes.Template(pulls))),
     )
 
 
