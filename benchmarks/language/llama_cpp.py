@@ -9,7 +9,7 @@ from ..results import Figures
 from .rows import TABLE, Task
 
 NAME = "llama.cpp"
-_RUNS = 15
+_RUNS = 9
 
 
 def quantize(tools: Path, source: Path, target: Path, kind: str) -> None:

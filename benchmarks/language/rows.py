@@ -10,12 +10,14 @@ import torch
 from ..models import architectures
 from ..models.rows import ModelRow
 from ..models.work import Call, Generate
+from ..timing import median_seconds
 
 TABLE = "language"
 MODELS = {"Llama-3.2-1B": architectures.LLAMA_1B, "Llama-3.1-8B": architectures.LLAMA_8B}
 ENLARGED = {"Llama-3.1-8B": "Llama-3.2-1B"}  # Its file is filled with the other's blocks.
 _NEAR_TIE = 5e-2
 _SHORT_PROMPT = 16
+_BUDGET = 2.0  # Seconds for a row. The host sets the pace, and varies from call to call.
 
 
 @dataclass(frozen=True)
@@ -71,11 +73,11 @@ class _FromFile(Generate):
         self._task = task
 
     def time(self, call: Call) -> float:
-        seconds = super().time(call)
+        seconds = median_seconds(call, _BUDGET)
         if not self._task.depth:
             return seconds / self._task.prompt if self.count == 1 else seconds
         one_token = self._options | {"min_new_tokens": 1, "max_new_tokens": 1}
-        prefill = super().time(lambda: self._model.generate(self._prompt, **one_token))
+        prefill = median_seconds(lambda: self._model.generate(self._prompt, **one_token), _BUDGET / 4)
         return (seconds - prefill) * self.count / (self.count - 1)
 
 
