@@ -118,8 +118,14 @@ def test_the_trainer_trains_saves_and_resumes_as_on_the_cpu(bert, tmp_path, monk
     name_the_device_beside_cuda(monkeypatch)
     for resumes in (False, True):
         assert train(bert, tmp_path, resumes) == ({"webgpu"}, pytest.approx(expected, rel=1e-3))
-    assert train(bert, tmp_path, fp16=True)[0] == {"webgpu"}
     assert hf.TrainingArguments(tmp_path, bf16=True).device.type == "webgpu"
+
+
+@pytest.mark.usefixtures("_fresh_accelerate")
+def test_the_trainer_takes_float16(bert, tmp_path, monkeypatch):
+    pytest.importorskip("accelerate", "1.16")  # Older ones know the devices with float16 from a list.
+    name_the_device_beside_cuda(monkeypatch)
+    assert train(bert, tmp_path, fp16=True)[0] == {"webgpu"}
 
 
 def test_safetensors_loads_onto_the_device(tmp_path):

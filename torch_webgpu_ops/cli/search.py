@@ -14,7 +14,6 @@ from ..runtime.settings import trace
 from .probes import Probe
 
 _LEAST_GAIN, _MOST_LOSS = 1.03, 1.02  # Smaller differences may be noise.
-_SLIGHT_LOSS = 4e-6  # Seconds. Tiny calls like tiny tiles, and must not keep large ones from all others.
 _RUNS = 5
 
 
@@ -88,9 +87,8 @@ def compare(trials: Sequence[Trial], old: dict[str, Any], new: dict[str, Any], p
                 if isinstance(fault, NoVariantError | ShaderError)
                 else str(fault)
             )
-        before, after = trial.seconds(old), trial.seconds(new)
-        gains.append(before / after)
-        if after > max(before * _MOST_LOSS, before + _SLIGHT_LOSS):
+        gains.append(trial.seconds(old) / trial.seconds(new))
+        if gains[-1] * _MOST_LOSS < 1:
             return Verdict()
     gain = statistics.geometric_mean(gains or [1])
     return Verdict(gain, len(gains)) if gain >= _LEAST_GAIN else Verdict()
