@@ -89,6 +89,7 @@ def test_model_rows_are_checked_and_a_bad_one_stops_no_other(tmp_path):
         found.exit_on_faults()
 
 
+@pytest.mark.thorough
 def test_op_rows_are_checked_on_a_baseline_checkout(tmp_path):
     for folder in ("torch_webgpu_ops", "specs", "wgsl"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
@@ -104,6 +105,7 @@ def test_op_rows_are_checked_on_a_baseline_checkout(tmp_path):
     assert "the result is wrong" in parse(op_tables.markdown(found))["wrong"]["Notes"]
 
 
+@pytest.mark.thorough
 def test_a_worker_that_dies_or_hangs_is_replaced_and_software_is_refused():
     worker = Worker(Unruly, CPU, list, timeout=60)
     try:

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import require_variant, to_device
+from support import require_variant, thorough, to_device
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.planner.catalog import builtin_manifest
@@ -46,7 +46,14 @@ def whole(*shape, dtype=torch.float32):
 @pytest.mark.parametrize(
     "is_last", [pytest.param(False, marks=pytest.mark.dawn), True], ids=["channels_first", "channels_last"]
 )
-@pytest.mark.parametrize("variant", builtin_manifest("convolution").variants, ids=lambda variant: variant.id)
+@pytest.mark.parametrize(
+    "variant",
+    [
+        thorough(own) if own.id.startswith("subgroup") and own.id.endswith("splitk") else own
+        for own in builtin_manifest("convolution").variants
+    ],
+    ids=lambda variant: variant.id,
+)
 def test_each_variant(variant, is_last):
     require_variant(variant)
     dtype = torch.bfloat16 if "scaled" in variant.id else torch.float16

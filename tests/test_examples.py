@@ -75,6 +75,7 @@ def test_smollm2_generates_the_cpus_tokens():
     assert "same tokens as on the CPU: True" in run_example("generate", "--tokens", 2, tolerance=1e-3)
 
 
+@pytest.mark.thorough
 def test_a_picture_is_classified_as_on_the_cpu(tmp_path):
     zoo.resnet()[0].save_pretrained(tmp_path)
     hf.ConvNextImageProcessorPil(size={"shortest_edge": 32}).save_pretrained(tmp_path)

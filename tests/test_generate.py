@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from language import miniature, padded_batch, prompt, stock_and_optimized
-from support import to_device
+from support import thorough, to_device
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers.generation import BaseStreamer
 
@@ -53,9 +53,9 @@ class Collector(BaseStreamer):
     [
         ("llama", {}),
         ("gpt2", {}),
-        ("mistral", WINDOW),
+        thorough("mistral", WINDOW),
         ("gemma3_text", WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}),
-        ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 10}),
+        thorough("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 10}),
         ("mamba", {"state_size": 4}),
         ("t5", {"d_kv": 8, "d_ff": 32, "num_decoder_layers": 2, "decoder_start_token_id": 0}),
     ],

@@ -194,6 +194,7 @@ def test_lightning_fits_as_on_the_cpu(precision, dtype, tmp_path):
 
 
 @pytest.mark.skipif(HAS_CUDA, reason="the libraries would take CUDA where they fail without it")
+@pytest.mark.thorough
 def test_each_patch_is_still_needed(bert):
     """Without the patches, each of these fails. Where one no longer does, its patch can go."""
     code = f"""

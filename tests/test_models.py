@@ -54,7 +54,10 @@ def test_greedy_generation_matches_the_cpu(kind, dtype):
     assert regret[actual[:, 7:] != 0].max() <= 4 * torch.finfo(dtype).eps * logits.max()
 
 
-@pytest.mark.parametrize(("kind", "cache"), [("gpt2", "static"), ("llama", "static"), ("llama", "dynamic")])
+@pytest.mark.parametrize(
+    ("kind", "cache"),
+    [thorough("gpt2", "static"), ("llama", "static"), ("llama", "dynamic")],
+)
 def test_compiled_generation_gives_the_same_tokens(kind, cache):
     (model, moved), batch = make(kind), padded_batch()
     moved.forward = torch.compile(moved.forward, backend="webgpu")

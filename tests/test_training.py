@@ -98,7 +98,7 @@ def peak_of(work):
     return torch.webgpu.max_memory_allocated() - before
 
 
-@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("is_compiled", [thorough(False), True])
 def test_activations_make_room_for_gradients_and_checkpoints_keep_few(is_compiled):
     """Activations and gradients are as large as each other, so to hold both would take twice the room."""
     blocks = nn.Sequential(*(nn.Sequential(*[nn.Linear(64, 64), nn.Tanh()] * 3) for _ in range(12))).to(
