@@ -1,6 +1,6 @@
 """The parts of a Markdown table that both benchmarks use."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from .results import Figures, Results, Row
 
@@ -50,6 +50,12 @@ def ratio(over: Figures | None, under: Figures | None) -> float | None:
     if not over or not under or over.fault or under.fault:
         return None
     return over.seconds / under.seconds
+
+
+def speeds(rows: Mapping[str, Row], ours: tuple[str, str], peer: tuple[str, str]) -> dict[str, float]:
+    """Ours over the peer's, each named by contender and mode, for the rows where both are right."""
+    ratios = {name: ratio(row.get(peer), row.get(ours)) for name, row in rows.items()}
+    return {name: value for name, value in ratios.items() if value}
 
 
 def ratio_cell(over: Figures | None, under: Figures | None) -> str:

@@ -4,16 +4,8 @@ import statistics
 from collections import defaultdict
 from pathlib import Path
 
-from .cells import ratio
+from .cells import speeds
 from .results import Results
-
-
-def _against(results: Results, table: str, peer: str, ours: str, theirs: str) -> dict[str, float]:
-    ratios = {
-        name: ratio(row.get((peer, theirs)), row.get(("dawn", ours)))
-        for name, row in results.rows(table).items()
-    }
-    return {name: value for name, value in ratios.items() if value}
 
 
 def _by_op(ratios: dict[str, float]) -> dict[str, float]:
@@ -27,12 +19,14 @@ def draw(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
     panels = {
-        "generate() on GGUF files, against llama.cpp (Vulkan)": _against(
-            results, "language", "llama.cpp", "eager", "eager"
+        "generate() on GGUF files, against llama.cpp (Vulkan)": speeds(
+            results.rows("language"), ("dawn", "eager"), ("llama.cpp", "eager")
         ),
-        "Compiled, against eager CUDA": _against(results, "models", "cuda", "compiled", "eager"),
+        "Compiled, against eager CUDA": speeds(
+            results.rows("models"), ("dawn", "compiled"), ("cuda", "eager")
+        ),
         "Single ops, against ONNX Runtime WebGPU": _by_op(
-            _against(results, "ops", "ort-webgpu", "resident", "resident")
+            speeds(results.rows("ops"), ("dawn", "resident"), ("ort-webgpu", "resident"))
         ),
     }
     panels = {title: ratios for title, ratios in panels.items() if ratios}

@@ -79,9 +79,12 @@ def test_a_pipeline_stays_on_the_device_unless_it_is_sent_away(bert):
     on_cpu = classifier(load(bert, device_map="webgpu").to("webgpu"), device="cpu")
     assert devices_of(on_cpu.model) == {"cpu"}
     assert devices_of(classifier(bert).model) == {"cuda" if HAS_CUDA else "cpu"}
-    assert devices_of(classifier(bert, device=0).model) == {"cuda" if HAS_CUDA else "webgpu"}
-    for own in (classifier(load(bert).to("webgpu")), classifier(bert, device="webgpu")):
-        assert devices_of(own.model) == {"webgpu"}
+    for own, device in (
+        (classifier(load(bert).to("webgpu")), "webgpu"),
+        (classifier(bert, device="webgpu"), "webgpu"),
+        (classifier(bert, device=0), "cuda" if HAS_CUDA else "webgpu"),
+    ):
+        assert devices_of(own.model) == {device}
         assert own("a cat sat")[0]["score"] == pytest.approx(on_cpu("a cat sat")[0]["score"], rel=1e-4)
 
 

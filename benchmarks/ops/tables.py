@@ -4,7 +4,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from ..cells import LABELS, faults, heading, ratio, ratio_cell, table, time_cell
+from ..cells import LABELS, faults, heading, ratio_cell, speeds, table, time_cell
 from ..results import Results, Row
 
 
@@ -28,11 +28,7 @@ def _table(title: str, rows: dict[str, Row], way: str) -> list[str]:
 
 
 def _resident_ratios(results: Results, peer: str, backend: str) -> dict[str, float]:
-    ratios = {
-        name: ratio(row.get((peer, "resident")), row.get((backend, "resident")))
-        for name, row in results.rows("ops").items()
-    }
-    return {name: value for name, value in ratios.items() if value}
+    return speeds(results.rows("ops"), (backend, "resident"), (peer, "resident"))
 
 
 def markdown(results: Results) -> str:

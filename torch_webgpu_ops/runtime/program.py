@@ -23,9 +23,8 @@ from .transfers import Transfer
 
 _STAGE = 16  # Launches that are bound together, so that one new buffer does not bind a whole model again.
 _sum = traced(sum)
-_Group = Sequence[
-    tuple[Step, Planned | None]
-]  # One step, or those that share a dispatch. A transfer has no plan.
+# One step, or those that share a dispatch. A transfer has no plan.
+_Group = Sequence[tuple[Step, Planned | None]]
 
 
 class Placed(NamedTuple):

@@ -33,15 +33,21 @@ def in_groups(
 ) -> list[list[int]]:
     """The steps' places, in an order of the same effect. Those of a group share a dispatch."""
     groups: list[list[int]] = []
-    for place, step in enumerate(steps):
-        for group in groups[: -_REACH - 1 : -1] if _sharer(plans[place]) else ():
+    sharers = [_sharer(plan) for plan in plans]
+
+    def group_to_join(place: int) -> list[int] | None:
+        step = steps[place]
+        for group in reversed(groups[-_REACH:]):
             if any(step.depends_on(steps[other]) for other in group):
-                groups.append([place])
-                break
-            launches = [_sharer(plans[member]) for member in (*group, place)]
+                return None
+            launches = [sharers[member] for member in (*group, place)]
             if step.reads & steps[group[0]].reads and _fit_together(launches, limits):
-                group.append(place)
-                break
+                return group
+        return None
+
+    for place, sharer in enumerate(sharers):
+        if sharer and (group := group_to_join(place)):
+            group.append(place)
         else:
             groups.append([place])
     return groups
