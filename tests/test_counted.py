@@ -27,7 +27,7 @@ def assigned(x):
 
 
 COUNTED = {
-    "nonzero": lambda x: x.nonzero().contiguous(),
+    "nonzero": lambda x: x.nonzero(),
     "nothing": lambda x: (x > 9).nonzero(),
     "mask": lambda x: x[x > 2],
     "mask_of_rows": lambda x: x[:, x[0] > 1],
@@ -38,6 +38,7 @@ COUNTED = {
     "repeat_interleave": lambda x: x.repeat_interleave(x[0], 1),
     "unique": lambda x: x.unique(return_inverse=True, return_counts=True),
     "unique_consecutive": lambda x: x.unique_consecutive(return_inverse=True, return_counts=True),
+    "consecutive_slices": lambda x: x.view(7, 10, 30).mT.unique_consecutive(dim=0),
 }
 
 

@@ -18,7 +18,8 @@ _UNUSUAL = "its arguments are unusual"
 
 
 def _nonzero(x: torch.Tensor) -> torch.Tensor:
-    return torch.nonzero_static(x, size=int(x.count_nonzero()))
+    """Column by column, as on the CPU, so that each result of `torch.where(mask)` is contiguous."""
+    return torch.nonzero_static(x, size=int(x.count_nonzero())).t().contiguous().t()
 
 
 def _masked_select(x: torch.Tensor, mask: torch.Tensor) -> Any:
@@ -72,7 +73,7 @@ def _runs(
     firsts = is_first.nonzero()[:, 0]
     inverse = (is_first.cumsum(0) - 1).view(x.shape if dim is None else -1) if has_inverse else nothing
     counts = firsts.diff(append=firsts.new_full((1,), len(items))) if has_counts else nothing.clone()
-    return items[firsts].movedim(0, dim or 0), inverse, counts
+    return items[firsts].contiguous().movedim(0, dim or 0), inverse, counts
 
 
 def _unique(
