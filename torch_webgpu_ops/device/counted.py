@@ -17,9 +17,13 @@ _MASKS = (torch.bool, torch.uint8)
 _UNUSUAL = "its arguments are unusual"
 
 
+def _places_of(x: torch.Tensor) -> torch.Tensor:
+    return torch.nonzero_static(x, size=int(x.count_nonzero()))
+
+
 def _nonzero(x: torch.Tensor) -> torch.Tensor:
     """Column by column, as on the CPU, so that each result of `torch.where(mask)` is contiguous."""
-    return torch.nonzero_static(x, size=int(x.count_nonzero())).t().contiguous().t()
+    return _places_of(x).t().contiguous().t()
 
 
 def _masked_select(x: torch.Tensor, mask: torch.Tensor) -> Any:
@@ -39,7 +43,7 @@ def with_places_for_masks(op: OpOverload, args: Sequence[Any], kwargs: dict[str,
         if index is None or index.dtype not in _MASKS:
             places.append(index)
         elif index.dim() and index.shape == x.shape[len(places) : len(places) + index.dim()]:
-            places += index.nonzero().unbind(1)
+            places += _places_of(index).unbind(1)
         else:
             return run_on_cpu(op, args, kwargs, _UNUSUAL)
     return op(x, places, *rest, **kwargs)
