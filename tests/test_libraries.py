@@ -101,6 +101,7 @@ def test_accelerate_prepares_for_the_device(options, device, monkeypatch):
 
 def test_beside_cuda_the_libraries_still_choose_cuda(monkeypatch):
     monkeypatch.setattr(libraries, "has_cuda", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)  # Older versions of accelerate ask this.
     assert accelerate.PartialState.default_device.fget(None).type == "cuda"
     assert diffusers.utils.torch_utils.get_device() == "cuda"
 
@@ -205,9 +206,11 @@ def test_each_patch_is_still_needed(bert):
         libraries.PATCHES.clear()
         wg.register_device()
         import lightning, safetensors.torch, transformers as hf
+        from transformers.integrations import hub_kernels
+        kernelizes = hasattr(hub_kernels, "_kernels_kernelize")  # Only beside the `kernels` package.
         load = hf.AutoModelForSequenceClassification.from_pretrained
         for name, works in dict(
-            kernels=lambda: load({bert!r}, device_map="webgpu"),
+            kernels=lambda: kernelizes and load({bert!r}, device_map="webgpu"),
             auto=lambda: load({bert!r}, device_map="auto", use_kernels=False).device.type != "cpu",
             pipeline=lambda: hf.FeatureExtractionPipeline(load({bert!r}).to("webgpu")).device.type != "cpu",
             trainer=lambda: hf.TrainingArguments().device.type != "cpu",

@@ -38,7 +38,7 @@ FINITE_ONLY = """
     upsample_lanczos2d_aa upsample_bilinear2d_aa_backward upsample_bicubic2d_aa_backward
     upsample_lanczos2d_aa_backward native_batch_norm_legit native_batch_norm_legit_functional
     convolution convolution_backward nll_loss2d_backward hardswish_backward special_zeta
-    softshrink_backward
+    softshrink_backward native_batch_norm_backward
     fractional_max_pool2d fractional_max_pool3d grid_sampler_2d_backward grid_sampler_3d_backward
 """.split()
 # The CPU refuses or misreads other layouts, which its callers never give it.

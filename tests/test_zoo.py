@@ -39,7 +39,8 @@ def results_of(model, arguments):
 def test_a_model_matches_the_cpu(make):
     model, arguments = make()
     expected, moved = results_of(model.eval(), arguments), copy.deepcopy(model).to("webgpu")
-    assert expected and all(result.float().std() > 0 for result in expected)
+    spreads = [result.std() for result in expected if result.is_floating_point()]
+    assert spreads and all(spread > 0 for spread in spreads)
     for run in (moved, torch.compile(moved, backend="webgpu")):
         for ours, theirs in zip(results_of(run, to_device(arguments)), expected, strict=True):
             torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4 * theirs.abs().max().item())
