@@ -6,6 +6,7 @@ it is set: the guard takes it, to be raised after the pass. The other is a signa
 
 import ctypes
 import functools
+import operator
 import threading
 from collections.abc import Iterator
 from itertools import compress, repeat, starmap
@@ -30,7 +31,7 @@ _calls = _giving(torch_private.outside_device_type, map(asking.discard, _threads
 _lookups = _giving(
     _calls.__next__,
     starmap(ctypes.pythonapi.PyErr_Fetch, repeat(_places)),
-    map(_taken.__setitem__, map(bytes, repeat(_state)), _threads),
+    map(operator.setitem, repeat(_taken), iter(memoryview(_state).tobytes, None), _threads),
     map(asking.add, _threads),
 )
 

@@ -1,6 +1,5 @@
 """An op on CPU tensors: a program that uploads, runs and downloads; or else torch computes it."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,9 +35,7 @@ def run(op: Op, /, *args: Any, **kwargs: Any) -> Any:
         require_reference(op, call)
         permit_fallback(op.name, call, settings)
         return op.in_torch(*args, **kwargs)
-    with contextlib.ExitStack() as named, gpu.lock:
-        for kernel in call.program.kernels:
-            named.enter_context(named_in_profiler(kernel))
+    with named_in_profiler(*call.program.kernels), gpu.lock:
         settings.record(executor.run(gpu, call, [None] * len(tensors), tensors, None, settings.is_timed))
     return as_returned(results)
 

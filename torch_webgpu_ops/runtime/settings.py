@@ -48,10 +48,17 @@ class Settings:
             own += calls
 
 
-def named_in_profiler(call: TracedCall) -> contextlib.AbstractContextManager[object]:
-    if not is_profiling():
-        return _UNNAMED
-    return torch.profiler.record_function(f"webgpu::{call.op}[{call.variant or 'fallback'}]")
+def named_in_profiler(*calls: TracedCall) -> contextlib.AbstractContextManager[object]:
+    return _named(calls) if is_profiling() else _UNNAMED
+
+
+@contextlib.contextmanager
+def _named(calls: Iterable[TracedCall]) -> Iterator[None]:
+    with contextlib.ExitStack() as named:
+        for call in calls:
+            name = f"webgpu::{call.op}[{call.variant or 'fallback'}]"
+            named.enter_context(torch.profiler.record_function(name))
+        yield
 
 
 _current = ContextVar("settings", default=Settings())  # noqa: B039 (it is frozen)
