@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from support import ROOT, check_on_device, ops, run_python, to_device
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.cli import main
 from torch_webgpu_ops.cli.probes import with_gradients
-from torch_webgpu_ops.gpu import adapter, backends, context
+from torch_webgpu_ops.gpu import adapter, backends, context, timing
 from torch_webgpu_ops.gpu.context import current_gpu
 from torch_webgpu_ops.gpu.native import Dispatch
 
@@ -58,6 +59,21 @@ def test_queued_calls_go_out_before_they_pass_the_budget(submits, monkeypatch):
     for _ in range(12):
         x = x @ x / 64
     assert x.mean().item() == 1 and max(submits) <= sum(submits) / 4
+
+
+@pytest.mark.parametrize("rate", [2e10, 5e13])
+@pytest.mark.parametrize(("delay", "share_stamped"), [(1e-4, 1), (0.01, 1), (1e-4, 0), (0.01, 0)])
+def test_the_budget_follows_a_gpu_that_is_busy_or_stamps_no_time(rate, delay, share_stamped, monkeypatch):
+    runs = []
+
+    def seconds(dispatches):
+        runs.append(dispatches[0].x * dispatches[0].y * timing._OPERATIONS / rate)
+        return runs[-1] * share_stamped
+
+    monkeypatch.setattr(current_gpu().timer, "seconds", seconds)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: sum(runs) + delay * len(runs)))
+    assert 0.0125 < current_gpu().timer.measure_budget() / rate <= 0.05
+    assert max(runs) <= (0.016 if share_stamped else 0.2)
 
 
 @pytest.mark.kernels

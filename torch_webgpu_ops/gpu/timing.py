@@ -61,14 +61,22 @@ class Timer:
         return time.perf_counter() - start
 
     def measure_budget(self) -> float:
-        """In operations. A delay can only lower a rate, so the best one counts, and two long runs end it."""
+        """In operations. A delay can only lower a rate, so the best one counts, and two long runs end it.
+
+        Timestamps tell a long run from one that waited for another program. They give no rate: if they
+        were wrong, it could be too high.
+        """
         native = self._native
         pipeline = native.create_pipeline(_ARITHMETIC, ["Storage"])
         group = native.create_bind_group(pipeline, [(native.create_buffer(16, STORAGE), 0, 16)])
         side, rate, was_long = 4, 0.0, False
         for _ in range(24):
-            seconds = self._by_the_clock([Dispatch(pipeline.handle, group, (), side, side, 1)])
-            rate, is_long = max(rate, side * side * _OPERATIONS / seconds), seconds > _LONG_ENOUGH
+            start = time.perf_counter()
+            worked = self.seconds([Dispatch(pipeline.handle, group, (), side, side, 1)])
+            waited = time.perf_counter() - start
+            operations = side * side * _OPERATIONS
+            rate = max(rate, operations / waited)
+            is_long = worked > _LONG_ENOUGH or operations > rate * _SECONDS_AT_PEAK
             if is_long and was_long:
                 break
             side, was_long = side if is_long else 2 * side, is_long
