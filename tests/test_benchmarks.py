@@ -170,9 +170,12 @@ def test_rows_have_distinct_names_and_generate_comes_first():
 
 @pytest.mark.skipif(os.name == "nt", reason="the stand-in for llama-bench is a shell script")
 @pytest.mark.thorough
-def test_language_rows_run_on_one_file_and_take_llama_cpps_median(tmp_path, monkeypatch):
-    answer = '[{"samples_ts": [1, 500, 510], "backends": "Vulkan", "gpu_info": "a GPU"}]'
-    (tmp_path / "llama-bench").write_text(f"#!/bin/sh\necho \"$@\" > {tmp_path}/arguments\necho '{answer}'\n")
+def test_language_rows_run_on_one_file_and_take_llama_cpps_warm_median(tmp_path, monkeypatch):
+    answer = '[{"samples_ts": [1, %s, 510], "backends": "Vulkan", "gpu_info": "a GPU"}]'
+    (tmp_path / "llama-bench").write_text(
+        f"#!/bin/sh\ncd {tmp_path}\n[ -e arguments ] && rate=500 || rate=100\n"
+        f"echo \"$@\" > arguments\nprintf '{answer}' $rate\n"
+    )
     (tmp_path / "llama-bench").chmod(0o755)
     monkeypatch.setitem(language_rows.MODELS, "tiny", architectures.LLAMA_1B.shrunk())
     task = language_rows.Task("tiny", "F16", prompt=20, tokens=4)

@@ -17,11 +17,15 @@ def quantize(tools: Path, source: Path, target: Path, kind: str) -> None:
 
 
 def measure(tools: Path, folder: Path, task: Task) -> Figures:
-    """The median, since the mean that it prints includes its compiles. It samples nothing."""
+    """The median of its second process. It samples nothing.
+
+    A process that has shaders to compile stays slow for most of its runs, on a prompt by three or four times.
+    """
     prompt, tokens = (task.prompt, 0) if task.tokens == 1 else (0, task.tokens)
     options = {"-m": task.path(folder), "-p": prompt, "-n": tokens, "-d": task.depth}
     options |= {"-fa": 1, "-r": _RUNS, "-o": "json"}
     command = [tools / "llama-bench", *(str(word) for pair in options.items() for word in pair)]
+    subprocess.run(command, capture_output=True)
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         return Figures(TABLE, task.name, NAME, "eager", fault=done.stderr.strip()[-200:] or "it failed")
