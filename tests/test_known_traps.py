@@ -166,3 +166,32 @@ def test_a_bessel_function_keeps_the_sign_of_a_zero_and_its_phase(run):
     assert run(torch.special.bessel_j1, far).item() == pytest.approx(
         torch.special.bessel_j1(far.double()), 1e-3
     )
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.copysign,
+        torch.heaviside,
+        torch.logaddexp2,
+        lambda x, y: torch.div(x, y, rounding_mode="floor"),
+        lambda x, y: torch.ops.aten.glu_backward(x[:, :2], x, 1),
+        lambda x, y: torch.ops.aten.native_dropout_backward(x.int(), y > 0, 2.0),
+        lambda x, y: F.binary_cross_entropy(x.sigmoid().expand_as(y), y.sigmoid(), reduction="none"),
+    ],
+)
+def test_results_of_permuted_operands_have_the_cpus_strides(function):
+    x, y = torch.randn(2, 4, 3, 5).contiguous(memory_format=torch.channels_last), torch.randn(2, 4, 3, 5)
+    for operands in ((x, y), (y, x), (x[:, :, :1], y)):
+        assert compare_with_cpu(function, *operands)
+
+
+def test_a_lone_value_is_scattered_by_its_mask(run):
+    assert run(torch.masked_scatter, torch.tensor(1.0), torch.tensor(True), torch.tensor([2.0])).item() == 2
+
+
+def test_a_scattered_product_of_complex_numbers_falls_back():
+    def product(x, index):
+        return x.scatter_reduce(0, index, x, "prod", include_self=False)
+
+    assert compare_with_cpu(product, torch.tensor([1j, 2 + 1j]), torch.tensor([1, 1]))

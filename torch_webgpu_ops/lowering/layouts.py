@@ -15,11 +15,12 @@ _ASKED_OF_THE_CPU = """
     native_batch_norm _native_batch_norm_legit_no_training constant_pad_nd roll
     hardtanh_backward mse_loss_backward _log_softmax_backward_data _softmax_backward_data
     huber_loss_backward smooth_l1_loss_backward logit_backward special_xlog1py native_batch_norm_backward
-    _native_batch_norm_legit _native_batch_norm_legit_functional
+    _native_batch_norm_legit _native_batch_norm_legit_functional copysign heaviside logaddexp2
+    binary_cross_entropy native_dropout_backward
 """
 for _name in _ASKED_OF_THE_CPU.split():
     LAYOUTS.update(dict.fromkeys(overloads(getattr(aten, _name)), laid_out_as_on_cpu))
-LAYOUTS[aten.pow.Scalar] = laid_out_as_on_cpu
+LAYOUTS[aten.pow.Scalar] = LAYOUTS[aten.div.Tensor_mode] = laid_out_as_on_cpu
 
 
 def _in_format_of(
@@ -32,10 +33,11 @@ def _in_format_of(
 
 _PADS = [f"{mode}_pad{axes}d" for mode in ("reflection", "replication") for axes in (1, 2, 3)]
 _RESIZING_GRADIENTS = [f"_upsample_{mode}2d_aa_backward" for mode in ("bicubic", "lanczos")]
+_RESIZING_GRADIENTS = [name for name in _RESIZING_GRADIENTS if hasattr(aten, name)]
 for _place, _names in {
     0: ["channel_shuffle", "pixel_shuffle", "pixel_unshuffle", "max_unpool2d", *_PADS],
     1: [f"{name}_backward" for name in _PADS],
-    None: ["nonzero_static", "max_unpool3d", *(name for name in _RESIZING_GRADIENTS if hasattr(aten, name))],
+    None: ["nonzero_static", "max_unpool3d", "glu_backward", *_RESIZING_GRADIENTS],
 }.items():
     for _name in _names:
         LAYOUTS.update(

@@ -52,6 +52,8 @@ def _scatter_reduce(
 ) -> None:
     if reduce not in _OPS or source.dtype != base.dtype or (reduce, base.dtype) == ("mean", torch.bool):
         raise NoVariantError("the reduction is unknown, or the source has another dtype")
+    if base.is_complex():
+        raise NoVariantError("no kernel takes complex numbers")
     if not index.numel():
         out.copy_(base)
         return
