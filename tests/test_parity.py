@@ -38,7 +38,7 @@ FINITE_ONLY = """
     upsample_lanczos2d_aa upsample_bilinear2d_aa_backward upsample_bicubic2d_aa_backward
     upsample_lanczos2d_aa_backward native_batch_norm_legit native_batch_norm_legit_functional
     convolution convolution_backward nll_loss2d_backward hardswish_backward special_zeta
-    softshrink_backward native_batch_norm_backward
+    softshrink_backward hardshrink_backward native_batch_norm_backward
     fractional_max_pool2d fractional_max_pool3d grid_sampler_2d_backward grid_sampler_3d_backward
 """.split()
 # The CPU refuses or misreads other layouts, which its callers never give it.
@@ -75,6 +75,8 @@ def check(op, named, is_compiled=False):
         if name in ("kthvalue", "median", "nanmedian") and isinstance(results, tuple):
             chosen = results[1] if named.get("keepdim") or not args[0].dim() else results[1].unsqueeze(dim)
             return results[0], args[0].gather(dim, chosen).contiguous()
+        if name == "convolution" and results.dim() == 5 and len(results) == 1:
+            return results.contiguous()  # The CPU keeps channels last in a batch of volumes, but not in one.
         return results[0] if name in WITH_STATISTICS else results
 
     options = {"is_pointwise": torch.Tag.pointwise in op.tags, "is_compiled": is_compiled}

@@ -1,6 +1,7 @@
 """Ways to make an ATen call awkward. Each changes a call's arguments, by name, or returns False."""
 
 import math
+import re
 
 import torch
 from parity import staying_on_cpu
@@ -73,9 +74,11 @@ def zero_tensor(op, named, rng):
         written = [named.get(own.name) for own in op._schema.arguments if own.is_write]
         return tensor.is_floating_point() and not any(tensor is own for own in written)
 
-    return _replace_one(
-        named, rng, lambda t: torch._efficientzerotensor(t.shape, dtype=t.dtype), is_only_read
-    )
+    def is_fit(tensor):
+        # Torch's own shortcut makes a lone zero float64 when a number multiplies or divides it.
+        return is_only_read(tensor) and (tensor.dim() > 0 or not isinstance(named.get("other"), float))
+
+    return _replace_one(named, rng, lambda t: torch._efficientzerotensor(t.shape, dtype=t.dtype), is_fit)
 
 
 def channels_last(op, named, rng):
@@ -106,7 +109,7 @@ def cpu_scalar(op, named, rng):
 def edge_scalar(op, named, rng):
     if (names := _scalars(op, named)) and op.overloadpacket is not torch.ops.aten.arange:  # It would be huge.
         # A huge factor of a product overflows its terms, or only their sum.
-        is_product = op.name().startswith(("aten::addm", "aten::baddbmm"))
+        is_product = op.name().startswith(("aten::addm", "aten::addbmm", "aten::baddbmm"))
         named[rng.choice(names)] = rng.choice(
             [e for e in EDGES if not (is_product and abs(e) in (3e38, math.inf))]
         )
@@ -133,7 +136,11 @@ def extreme_integers(op, named, rng):
 
 def same_twice(op, named, rng):
     names = _tensors(named, lambda tensor: True)
-    if op._schema.is_mutable and torch.Tag.pointwise not in op.tags and "mm" in op.name():
+    if (
+        op._schema.is_mutable
+        and torch.Tag.pointwise not in op.tags
+        and re.search("mm|masked_scatter", op.name())
+    ):
         return False  # The CPU would read what it has overwritten.
     pairs = [
         (a, b)
@@ -151,7 +158,8 @@ def same_twice(op, named, rng):
 def small_spread(op, named, rng):
     names, spread = _tensors(named)[:1], rng.choice([0, 0.01])
     for name in names:
-        named[name] = 1234.567 + spread * torch.randn_like(named[name])
+        # The CPU's worst error is the yardstick, and among a few values it may be small by luck.
+        named[name] = 1234.567 + spread * (named[name].numel() > 4) * torch.randn_like(named[name])
     return bool(names) and torch.Tag.pointwise not in op.tags
 
 
