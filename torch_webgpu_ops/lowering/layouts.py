@@ -32,8 +32,11 @@ def _in_format_of(
 
 
 _PADS = [f"{mode}_pad{axes}d" for mode in ("reflection", "replication") for axes in (1, 2, 3)]
-_RESIZING_GRADIENTS = [f"_upsample_{mode}2d_aa_backward" for mode in ("bicubic", "lanczos")]
-_RESIZING_GRADIENTS = [name for name in _RESIZING_GRADIENTS if hasattr(aten, name)]
+_RESIZING_GRADIENTS = [
+    name
+    for name in ("_upsample_bicubic2d_aa_backward", "_upsample_lanczos2d_aa_backward")
+    if hasattr(aten, name)
+]
 for _place, _names in {
     0: ["channel_shuffle", "pixel_shuffle", "pixel_unshuffle", "max_unpool2d", *_PADS],
     1: [f"{name}_backward" for name in _PADS],

@@ -14,7 +14,7 @@ _OPS = {"sum": "add", "mean": "add", "prod": "multiply", "amax": "maximum", "ami
 def _neutral(op: str, dtype: torch.dtype) -> float:
     least, most = (
         (-torch.inf, torch.inf)
-        if dtype.is_floating_point
+        if dtype.is_floating_point or dtype.is_complex
         else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     )
     return {"add": 0, "multiply": 1, "maximum": least, "minimum": most}[op]
@@ -52,8 +52,6 @@ def _scatter_reduce(
 ) -> None:
     if reduce not in _OPS or source.dtype != base.dtype or (reduce, base.dtype) == ("mean", torch.bool):
         raise NoVariantError("the reduction is unknown, or the source has another dtype")
-    if base.is_complex():
-        raise NoVariantError("no kernel takes complex numbers")
     if not index.numel():
         out.copy_(base)
         return

@@ -70,7 +70,8 @@ def _masked_scatter(out: torch.Tensor, base: torch.Tensor, mask: torch.Tensor, s
     flags = mask.expand(out.shape)
     places = torch.where(flags, places_among(flags.reshape(-1)).view(out.shape), 0)
     if source.numel():
-        out.copy_(torch.where(flags, source.reshape(-1)[places[None]][0], base))
+        taken = aten.index.Tensor(source.reshape(-1), [places])  # Brackets would read a lone index back.
+        out.copy_(torch.where(flags, taken, base))
     else:
         out.copy_(checked(base.expand(out.shape), ~flags, BAD_COUNT))
 
