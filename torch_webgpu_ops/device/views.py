@@ -16,14 +16,14 @@ from ..torch_private import cpu_kernel, reinterpreted
 @functools.lru_cache(maxsize=1024)
 def _viewed(shape: torch.Size, strides: tuple[int, ...], *size: int) -> tuple[Sequence[int], Sequence[int]]:
     view = torch.empty_strided(shape, strides, device="meta").view(size)
-    return view.shape, view.stride()
+    return tuple(view.shape), view.stride()
 
 
 KERNELS: dict[Any, Any] = {
     aten.view.default: lambda tensor, size: reinterpreted(
         tensor, *_viewed(tensor.shape, tensor.stride(), *size)
     ),
-    aten._reshape_alias.default: lambda tensor, size, strides: reinterpreted(tensor, size, strides),
+    aten._reshape_alias.default: lambda tensor, size, strides: reinterpreted(tensor, (*size,), (*strides,)),
     aten.as_strided.default: lambda tensor, *layout: tensor.data.as_strided_(*layout),
     aten.transpose.int: lambda tensor, first, second: tensor.data.transpose_(first, second),
     aten.t.default: lambda tensor: tensor.data.t_(),
