@@ -1,6 +1,6 @@
 """PyTorch on any GPU, through WebGPU. Importing this registers `torch.ops.webgpu.*` and touches no GPU."""
 
-from .device import register_device
+from .compat import register_device
 from .errors import NoVariantError, WebGPUError
 from .gpu import context as _context
 from .gpu.adapter import AdapterInfo as _AdapterInfo

@@ -1,4 +1,4 @@
-"""Every private name of torch's that the package uses, other than the names of ATen ops.
+"""Every private name of torch's that the package uses, other than ATen ops and the targets in compat/.
 
 Each is looked up when it is first used. The ops on CPU tensors need none of them, and a feature whose name is
 missing says which versions of torch it has been tested with.
@@ -9,76 +9,50 @@ import functools
 import operator
 import pkgutil
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .errors import WebGPUError
 
 DEVICE, COMPILER, MODELS = 'the "webgpu" device', 'torch.compile(backend="webgpu")', "wg.optimize"
-_SUPPORTED = "2.11 to 2.14"
+_SUPPORTED = "2.11 to 2.16"
 _NAMES = {
     DEVICE: {
         "DeviceGuard": "torch:_C._acc.DeviceGuard",
         "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
-        "OpOverload": "torch._ops:OpOverload",
-        "OpOverloadPacket": "torch._ops:OpOverloadPacket",
         "SchemaInfo": "torch:_C._SchemaInfo",
-        "StorageBase": "torch:_C.StorageBase",
         "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
-        "accelerator_empty_cache": "torch:_C._accelerator_emptyCache",
-        "accelerator_has_allocator": "torch:_C._accelerator_isAllocatorInitialized",
-        "accelerator_memory": "torch:_C._accelerator_getMemoryInfo",
-        "accelerator_reset_peaks": "torch:_C._accelerator_resetPeakStats",
-        "accelerator_statistics": "torch:_C._accelerator_getDeviceStats",
-        "accelerator_synchronize": "torch:_C._accelerator_synchronizeDevice",
         "are_transforms_active": "torch:_C._are_functorch_transforms_active",
         "below_autograd": "torch:_C._AutoDispatchBelowADInplaceOrView",
-        "convolution_format": "torch:_C._conv_determine_backend_memory_format",
         "decomposition_table": "torch._decomp:decomposition_table",
         "dispatch_keys": "torch:_C._dispatch_keys",
         "excluding_key": "torch:_C._SetExcludeDispatchKeyGuard",
-        "format_tensor": "torch._tensor_str:_tensor_str",
-        "forward_ad_level": "torch.autograd.forward_ad:_current_level",
         "fused_adam": "torch.optim.adam:_fused_adam",
         "fused_sgd": "torch.optim.sgd:_fused_sgd",
         "has_kernel": "torch:_C._dispatch_has_kernel",
         "has_kernel_for_key": "torch:_C._dispatch_has_kernel_for_dispatch_key",
-        "inductor": "torch:_TorchCompileInductorWrapper.__call__",
-        "is_deterministic": "torch:_C._get_deterministic_algorithms",
         "is_zero_tensor": "torch:Tensor._is_zerotensor",
-        "multi_tensor_adam": "torch.optim.adam:_multi_tensor_adam",
-        "multi_tensor_sgd": "torch.optim.sgd:_multi_tensor_sgd",
-        "name_for_fused_layers": "torch.utils.backend_registration:_privateuse1_backend_name",
         "new_storage": "torch:_C._construct_storage_from_data_pointer",
         "new_tensor": "torch:_C._acc.create_empty_tensor",
-        "outside_device_name": "torch:_C._get_privateuse1_backend_name",
         "outside_device_type": "torch:_C._autograd.DeviceType.PrivateUse1",
+        "pop_mode": "torch:_C._pop_torch_dispatch_stack",
+        "push_mode": "torch:_C._push_on_torch_dispatch_stack",
         "python_dispatcher": "torch:_C._EnablePythonDispatcher",
-        "read_storage": "torch:UntypedStorage._set_from_file",
         "reinterpreted": "torch:_C._dynamo.guards._reinterpret_tensor",
-        "run_backward": "torch.autograd:_engine_run_backward",
         "set_conj": "torch:_C._set_conj",
         "set_neg": "torch:_C._set_neg",
         "set_up_device": "torch.utils.backend_registration:_setup_privateuseone_for_python_backend",
         "storage_use_count": "torch:_C._storage_Use_Count",
         "suggest_memory_format": "torch._prims_common:suggest_memory_format",
-        "swap_storage_bytes": "torch:UntypedStorage._byteswap",
         "tree_leaves": "torch.utils._pytree:tree_leaves",
         "tree_map": "torch.utils._pytree:tree_map",
-        "tree_map_only": "torch.utils._pytree:tree_map_only",
-        "without_modes": "torch.utils._python_dispatch:_disable_current_modes",
-        "write_storage": "torch:UntypedStorage._write_file",
     },
     COMPILER: {
-        "lookup_backend": "torch._dynamo:lookup_backend",
         "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
-        "default_partition": "torch._functorch.partitioners:default_partition",
     },
     MODELS: {
-        "compiling_flag": "torch.compiler:_is_compiling_flag",
         "make_wrapper": "torch:Tensor._make_wrapper_subclass",
-        "no_torch_function": "torch:_C._disabled_torch_function_impl",
         "tree_flatten": "torch.utils._pytree:tree_flatten",
     },
     "a backward pass on another accelerator": {
@@ -106,24 +80,28 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(name)
 
 
+_resolved = functools.cache(__getattr__)
+
+
 def require(feature: str) -> None:
     """Fails before anything has been changed, rather than halfway."""
     for name in _NAMES[feature]:
         __getattr__(name)
 
 
-def replace(name: str, value: Any) -> None:
-    """Puts ours in the place of torch's."""
-    module, _, path = (_NAMES[DEVICE] | _NAMES[MODELS])[name].partition(":")
-    owner, _, attribute = path.rpartition(".")
-    setattr(pkgutil.resolve_name(f"{module}:{owner}"), attribute, value)
-
-
+if TYPE_CHECKING:
+    OpOverload = OpOverloadPacket = Any
+else:
+    OpOverload, OpOverloadPacket = type(torch.ops.aten.add.Tensor), type(torch.ops.aten.add)
 schema_of: Callable[[Any], Any] = operator.attrgetter("_schema")
 python_kernels: Callable[[Any], Any] = operator.attrgetter("py_kernels")  # By dispatch key.
 storage_address: Callable[[Any], int] = operator.attrgetter("_cdata")
 scale_of: Callable[[Any], Any] = operator.attrgetter("_scale")  # Of a GradScaler.
 gradients_into: Callable[[Any], Any] = operator.attrgetter("_input_metadata")  # Of a node of autograd's.
+
+
+def tree_map_only(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    return _resolved("tree_map")(lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf, tree)
 
 
 def add_python_kernel(op: Any, key: torch.DispatchKey, kernel: Callable[..., Any]) -> None:

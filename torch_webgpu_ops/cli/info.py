@@ -1,4 +1,4 @@
-"""Show the adapters, the variants that the chosen one can run, and a self-test.
+"""Show the adapters, the variants that the chosen one can run, the patches, and a self-test.
 
 Exits with 1 if there is no adapter or the self-test fails.
 """
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..compat import patches
 from ..errors import WebGPUError
 from ..gpu.adapter import AdapterInfo, list_adapters
 from ..gpu.context import current_gpu
@@ -74,6 +75,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             }
             for op in builtin_ops()
         },
+        "patches": [{"name": p.name, "targets": p.targets, "reason": p.reason} for p in patches()],
         "self_test": outcomes,
     }
 
@@ -88,6 +90,9 @@ def as_text(report: dict[str, Any]) -> str:
     for op, variants in report["variants"].items():
         lines.append(f"  {op}: {', '.join(name for name, state in variants.items() if state == 'ok')}")
         lines += [f"    not {name}: {state}" for name, state in variants.items() if state != "ok"]
+    lines += ["", "Patches that register_device() makes:"]
+    for patch in report["patches"]:
+        lines.append(f"  {patch['targets'][0].replace(':', '.')}: {patch['reason']}")
     return "\n".join(
         [*lines, "", "Self-test:", *(f"  {op}: {state}" for op, state in report["self_test"].items())]
     )

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from functorch.compile import default_partition
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..device.storage import touches_device
-from ..torch_private import aot_autograd, default_partition, taking_a_list
+from ..torch_private import aot_autograd, taking_a_list
 from .graph import CompiledGraph, Role
 from .layout import VISIBLE_RESULTS, sees_strides
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import signals
 from ..device.storage import is_on_device
 from ..errors import NoVariantError
 from ..ir.graph import Graph
@@ -59,29 +60,40 @@ def _containers(snapshot: Snapshot) -> list[Any]:
     return snapshot.state.containers + snapshot.held.state.containers
 
 
-def _copies(containers: Sequence[Any]) -> list[dict[Hashable, Any]]:
-    return [dict(enumerate(c) if isinstance(c, list) else c.items()) for c in containers]
+def _copies(snapshot: Snapshot) -> list[dict[Hashable, Any]]:
+    """Of each container. What the function does not look at is left out: other threads may write it."""
+    copies = [dict(enumerate(c) if isinstance(c, list) else c.items()) for c in _containers(snapshot)]
+    for copy in copies[len(snapshot.state.containers) :]:
+        for key in copy.keys() & snapshot.held.skipped:
+            del copy[key]
+    return copies
 
 
 def _changed_keys(before: dict[Hashable, Any], after: dict[Hashable, Any]) -> list[Hashable]:
     return [key for key in before | after if before.get(key, ABSENT) is not after.get(key, ABSENT)]
 
 
-def trace_effects(
-    call: Callable[[], Sequence[Any]], snapshot: Snapshot, arguments: Sequence[Any], graph: Graph
-) -> list[Any]:
-    """The program's results. The model and the state are left as they were."""
+@signals.contextmanager
+def _restored(snapshot: Snapshot) -> Iterator[None]:
     containers = _containers(snapshot)
-    originals, tracer = _copies(containers), Tracer(graph, snapshot.tensors.slots, snapshot.tensors.on_cpu)
+    originals = _copies(snapshot)
     try:
-        assignments, leaves = _run(call, snapshot, arguments, tracer)
+        yield
     finally:
-        for container, original, now in zip(containers, originals, _copies(containers), strict=True):
+        for container, original, now in zip(containers, originals, _copies(snapshot), strict=True):
             if isinstance(container, list):
                 container[:] = original.values()
             for key in _changed_keys(original, now) if isinstance(container, dict) else ():
                 write(container, key, original.get(key, ABSENT))
-            now.clear()
+
+
+def trace_effects(
+    call: Callable[[], Sequence[Any]], snapshot: Snapshot, arguments: Sequence[Any], graph: Graph
+) -> list[Any]:
+    """The program's results. The model and the state are left as they were."""
+    tracer = Tracer(graph, snapshot.tensors.slots, snapshot.tensors.on_cpu)
+    with _restored(snapshot):
+        assignments, leaves = _run(call, snapshot, arguments, tracer)
     tracer.require_no_leak()
     return [Effects(assignments, tracer.constants()), *leaves]
 
@@ -92,13 +104,13 @@ def _run(
     state, containers = snapshot.state, _containers(snapshot)
     for index, argument in zip(snapshot.arguments, arguments, strict=True):
         write(state.owners[index], state.keys[index], tracer.for_python(argument))
-    given = _copies(containers)
+    given = _copies(snapshot)
     with tracer.running():
         returned = call()
     free = {(id(owner), key) for owner, key in zip(state.owners, state.keys, strict=True)}
     assignments, leaves, moved = [], [], []
     for index, (container, before, after) in enumerate(
-        zip(containers, given, _copies(containers), strict=True)
+        zip(containers, given, _copies(snapshot), strict=True)
     ):
         if isinstance(container, list) and len(before) != len(after):
             raise NoVariantError("it changes the length of a list that it keeps")

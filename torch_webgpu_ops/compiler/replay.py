@@ -6,8 +6,8 @@ list of tensors. What it assigns to either is assigned again by every replay.
 
 import contextlib
 import functools
-import gc
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -23,6 +23,7 @@ from ..runtime import executor
 from ..runtime.program import Call, Program
 from ..runtime.program_cache import find, make
 from ..runtime.settings import current_settings
+from ..signals import reraise_if_from_handler
 from ..torch_private import global_forward_hooks
 from .effects import ModelChanged, Undo, trace_effects
 from .snapshot import Held, Snapshot
@@ -30,6 +31,7 @@ from .state import Cell, write
 
 _FREE_TRACES, _CALLS_A_TRACE = 6, 64  # A function that needs more is faster without.
 _ASSIGNED: WeakKeyDictionary[torch.nn.Module, dict[Hashable, Cell]] = WeakKeyDictionary()
+_LOCKS: WeakKeyDictionary[torch.nn.Module, Any] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -43,16 +45,9 @@ class Conventions:
     is_read_next: bool = False  # Its work can then wait for the submit of that read.
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A model's program takes many small objects, and each full collection walks all of torch's too."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def lock_of(model: torch.nn.Module) -> contextlib.AbstractContextManager[Any]:
+    """A trace puts tensors without values into the model, so no other thread may run it meanwhile."""
+    return _LOCKS.get(model) or _LOCKS.setdefault(model, threading.RLock())
 
 
 class Replay:
@@ -63,6 +58,7 @@ class Replay:
     ) -> None:
         self._function, self._model, self._conventions = function, model, conventions
         self._assigned = _ASSIGNED.setdefault(model, {})  # Cells of the model that a function assigns to.
+        self._lock = lock_of(model)
         self._root: list[Any] = [None]
         self._calls = self._traces = 0
         self._undo: Undo = []
@@ -75,30 +71,33 @@ class Replay:
     def run(self, state: Any) -> list[Any]:
         """Raises NoVariantError, with nothing done, if the function must run as plain Python."""
         self._root[0] = state
-        if repeat := self._repeat():
-            return self._run(*repeat, owner=None if self._conventions.is_read_next else self)
-        try:
-            snapshot, call = self._look_up()
-        except BaseException:
-            self.forget()
-            raise
-        return self._run(snapshot, call)
+        with self._lock:
+            if repeat := self._repeat():
+                return self._run(*repeat, owner=None if self._conventions.is_read_next else self)
+            try:
+                snapshot, call = self._look_up()
+            except BaseException:
+                self.forget()
+                raise
+            return self._run(snapshot, call)
 
     def run_ahead(self, state: Any, is_state_kept: bool) -> list[Any] | None:
         """As `run`, but only if that needs no new program and `undo` could take it back."""
         self._root[0] = state
-        try:
-            repeat = self._repeat() or self._find()
-        except NoVariantError:
-            return None
-        if repeat[1] is None or not self._can_undo(repeat[0], repeat[1].program, is_state_kept):
-            return None
-        return self._run(repeat[0], repeat[1], owner=self)
+        with self._lock:
+            try:
+                snapshot, call = self._repeat() or self._find()
+            except NoVariantError:
+                return None
+            if call is None or not self._can_undo(snapshot, call.program, is_state_kept):
+                return None
+            return self._run(snapshot, call, owner=self)
 
     def undo(self) -> None:
         """Takes the last call back, and with it any complaint about its data."""
-        for owner, key, value in reversed(self._undo):
-            write(owner, key, value)
+        with self._lock:
+            for owner, key, value in reversed(self._undo):
+                write(owner, key, value)
         with contextlib.suppress(BadIndexError, InvalidArgumentError):
             current_gpu().synchronize()
 
@@ -149,8 +148,7 @@ class Replay:
                 raise NoVariantError("it would need a new program for nearly every step")
             try:
                 restless = snapshot.restless(self._conventions.growing)
-                with _collector_paused():
-                    call = make(snapshot.signature, self._lower, snapshot, restless=restless)
+                call = make(snapshot.signature, self._lower, snapshot, restless=restless)
             except ModelChanged as change:
                 self._assigned.update(((id(owner), key), (owner, key)) for owner, key in change.cells)
                 self.forget()
@@ -167,6 +165,7 @@ class Replay:
         except (NoVariantError, ModelChanged, DeviceError, ShaderError):
             raise
         except Exception as fault:  # If the call itself is wrong, plain Python will say so.
+            reraise_if_from_handler(fault)
             raise NoVariantError(f"tracing it raised {type(fault).__name__}: {fault}") from None
 
     def _run(self, snapshot: Snapshot, call: Call, owner: object = None) -> list[Any]:

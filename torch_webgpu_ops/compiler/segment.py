@@ -20,7 +20,6 @@ from ..runtime.program_cache import find, make
 from ..runtime.settings import current_settings
 from ..runtime.signature import Signature, describe, describe_tensor
 from ..runtime.tensors import is_flagged
-from ..torch_private import is_deterministic
 from .capture import Capture, Foreign
 
 # Making a long graph's program costs more than several eager runs of it. So if call after call fits none of
@@ -71,7 +70,13 @@ class Segment:
         gpu, settings = current_gpu(), current_settings()
         with gpu.lock:
             try:
-                context = self._token, settings.catalog, settings.variant, gpu.profile, is_deterministic()
+                context = (
+                    self._token,
+                    settings.catalog,
+                    settings.variant,
+                    gpu.profile,
+                    torch.are_deterministic_algorithms_enabled(),
+                )
                 call = self._call_for(values, context)
             except BaseException:
                 self._forget()

@@ -19,6 +19,7 @@ class Held:
     """The part of a model that a function only reads. All of it is structure."""
 
     def __init__(self, model: torch.nn.Module, skipped: Collection[Hashable]) -> None:
+        self.skipped = skipped
         self.state, self.tensors = State([([model], 0)], skipped), Tensors()
         self.outline = self.state.outline(
             [self.state.token(value, self.tensors) for value in self.state.values]

@@ -3,36 +3,38 @@
 Their sizes may be late numbers, so a branch on a length leaves a guard, as it does inside a lowering.
 """
 
-import contextlib
 import gc
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 
-from .. import torch_private
+from .. import signals, torch_private
 from ..device.storage import DEVICE, NAME, buffer_of, is_on_device
 from ..device.transfer import download, upload
 from ..errors import NoVariantError, WebGPUError
 from ..ir.graph import Graph
 from ..ir.view import View
+from ..lowering.modes import active
 from ..lowering.symbolic import for_torch
 from ..lowering.table import aten, is_composite, is_in_place
 from ..planner.late import as_number, pinned
 from ..planner.layout import BINDING_ALIGNMENT
 from ..runtime.signature import CpuNumber
 from ..runtime.tensors import torch_dtype, view_in
-from ..torch_private import TorchDispatchMode, make_wrapper, no_torch_function, schema_of, tree_leaves
+from ..torch_private import TorchDispatchMode, make_wrapper, schema_of, tree_leaves
 from .splice import Splicer
 
 _READS = (aten.item, aten.is_nonzero, aten._local_scalar_dense, aten.equal, aten.nonzero, aten._assert_async)
 _READ_BACK = "its Python looks at a value that is on the GPU"
+_is_tracing = ContextVar("is_tracing", default=False)
+is_tracing = _is_tracing.get  # Whether this thread's tensors have no values to look at.
 
 
 class Traced(torch.Tensor):
     place: View
-    __torch_function__ = no_torch_function
 
     def __new__(cls, place: View) -> Any:
         shape, strides = (list(map(for_torch, numbers)) for numbers in (place.shape, place.strides))
@@ -67,17 +69,15 @@ class Tracer(TorchDispatchMode):
         self._living: weakref.WeakValueDictionary[int, Traced] = weakref.WeakValueDictionary()
         self._fault: Exception | None = None
 
-    @contextlib.contextmanager
+    @signals.contextmanager
     def running(self) -> Iterator[None]:
-        # Libraries leave out their looks at values, and their caches of tensors, when they see this flag.
-        was_compiling, was_caching = torch.compiler.is_compiling(), torch.is_autocast_cache_enabled()
-        torch_private.replace("compiling_flag", True)
+        was_caching, token = torch.is_autocast_cache_enabled(), _is_tracing.set(True)
         torch.set_autocast_cache_enabled(False)
         try:
-            with torch_private.below_autograd(), self:
+            with torch_private.below_autograd(), active(self):
                 yield
         finally:
-            torch_private.replace("compiling_flag", was_compiling)
+            _is_tracing.reset(token)
             torch.set_autocast_cache_enabled(was_caching)
         if self._fault:  # The traced code has caught it, and gone a way that it would not have gone.
             raise self._fault
@@ -115,7 +115,7 @@ class Tracer(TorchDispatchMode):
 
     def _call(self, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if wrapper := next((kind for kind in types if kind is not Traced), None):
-            with self:
+            with active(self):
                 return wrapper.__torch_dispatch__(op, types, args, kwargs)
         leaves = tree_leaves((args, kwargs))
         devices = {leaf.type for leaf in leaves if isinstance(leaf, torch.device)}
@@ -125,7 +125,7 @@ class Tracer(TorchDispatchMode):
         if op.overloadpacket in _READS or (devices - {NAME} and NAME in homes):
             raise NoVariantError(_READ_BACK)
         if is_composite(op) and (devices or op.overloadpacket in (aten.to, aten.type_as)):
-            with self:  # Only here is it known whether anything moves.
+            with active(self):  # Only here is it known whether anything moves.
                 return op.decompose(*args, **kwargs)
         if op is aten.lift_fresh.default:
             return self.for_python(self._constant(download(args[0])))

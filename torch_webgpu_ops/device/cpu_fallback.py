@@ -9,6 +9,7 @@ import torch
 
 from ..errors import NoVariantError
 from ..gpu.context import current_gpu
+from ..lowering.random import GENERATOR
 from ..lowering.recorder import op_name
 from ..lowering.table import by_name
 from ..runtime.custom_ops import OPS
@@ -92,6 +93,9 @@ def run_on_cpu(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], r
 
     # It runs before the policy is asked, so that a wrong call raises its own error under any policy.
     host_args, host_kwargs = tree_map(on_cpu, (args, kwargs))
+    if any(argument.name == "generator" for argument in schema_of(op).arguments):
+        named = by_name(op, host_args, host_kwargs)
+        host_args, host_kwargs = (), named | {"generator": named.get("generator") or GENERATOR}
     results = (OPS[name].in_torch if name in OPS else op)(*host_args, **host_kwargs)
     permit_fallback(name, reason, settings)
 

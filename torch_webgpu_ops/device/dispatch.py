@@ -108,12 +108,12 @@ def random(op: OpOverload, keyed: OpOverload) -> Kernel:
     run = eager_kernel(keyed, lambda *refused: refused[-1])
 
     def kernel(out: torch.Tensor, *options: Any, generator: torch.Generator | None = None) -> Any:
-        outcome = run(out, draw_key(generator), *options)
-        if isinstance(outcome, str):
-            return run_on_cpu(
-                op, (out, *options), {"generator": generator} if generator else {}, reason=outcome
-            )
-        return outcome
+        outcome = run(out, key := draw_key(generator), *options)
+        if not isinstance(outcome, str):
+            return outcome
+        if op is aten.native_dropout.default:  # It would draw from the CPU's generator.
+            return run_on_cpu(keyed, (out, key, *options), {}, outcome)
+        return run_on_cpu(op, (out, *options), {"generator": generator}, outcome)
 
     return kernel
 

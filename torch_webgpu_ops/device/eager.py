@@ -6,7 +6,7 @@ Every op of a model passes through here, so the code avoids calls and comprehens
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import get_default_dtype
+from torch import are_deterministic_algorithms_enabled, get_default_dtype
 
 from ..gpu.context import current_gpu
 from ..ir.graph import Graph
@@ -17,7 +17,7 @@ from ..runtime import executor
 from ..runtime.program_cache import find, make
 from ..runtime.settings import current_settings
 from ..runtime.signature import describe
-from ..torch_private import OpOverload, is_deterministic, is_profiling
+from ..torch_private import OpOverload, is_profiling
 from .cpu_fallback import run_on_cpu
 from .overlap import check_overlap
 from .results import new_results, single_result
@@ -46,7 +46,7 @@ def eager_kernel(op: OpOverload, fall_back: Kernel = run_on_cpu) -> Kernel:
             settings.variant,
             gpu.profile,
             get_default_dtype(),
-            is_deterministic(),
+            are_deterministic_algorithms_enabled(),
         ]
         slots: dict[Any, Any] = {}
         describe(args, tokens, slots)

@@ -1,7 +1,8 @@
 """The guard that torch asks for the device's type, also from C++ in which an exception aborts the process.
 
 Two exceptions could come up there. One is on its way out of a backward hook, and no call may return while
-it is set: the guard takes it, to be raised after the pass. The other is a signal's: see signals.py.
+it is set: the guard takes it, to be raised after the pass. The other is a signal's, which is
+postponed from the lookup of `type_` until its call.
 """
 
 import ctypes
@@ -13,11 +14,11 @@ from itertools import compress, repeat, starmap
 from typing import Any
 
 from .. import torch_private
+from ..signals import postponing
 
 _state = (ctypes.c_void_p * 3)()  # An exception's type, value and traceback.
 _NO_EXCEPTION = bytes(_state)
 _taken: dict[bytes, int] = {}  # Each such state, with its thread.
-asking: set[int] = set()  # The threads that are between looking `type_` up and calling it.
 
 
 def _giving(value: Any, *effects: Iterator[Any]) -> Iterator[Any]:
@@ -27,12 +28,12 @@ def _giving(value: Any, *effects: Iterator[Any]) -> Iterator[Any]:
 
 _threads = iter(threading.get_ident, None)
 _places = [ctypes.byref(_state, index * ctypes.sizeof(ctypes.c_void_p)) for index in range(3)]
-_calls = _giving(torch_private.outside_device_type, map(asking.discard, _threads))
+_calls = _giving(torch_private.outside_device_type, map(postponing.discard, _threads))
 _lookups = _giving(
     _calls.__next__,
     starmap(ctypes.pythonapi.PyErr_Fetch, repeat(_places)),
     map(operator.setitem, repeat(_taken), iter(memoryview(_state).tobytes, None), _threads),
-    map(asking.add, _threads),
+    map(postponing.add, _threads),
 )
 
 

@@ -9,6 +9,7 @@ from ..errors import DeviceError, NoAdapterError, WebGPUError
 from ..gpu import context
 from ..gpu.adapter import AdapterInfo
 from ..gpu.context import current_gpu, started_gpu
+from ..lowering.random import GENERATOR
 from ..lowering.recorder import require_first_device
 from .streams import Event as Event
 from .streams import Stream
@@ -123,12 +124,13 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, torch.bfloat16]
 
 
-# Random numbers are keyed by the CPU's generator, which torch seeds and saves itself.
 def manual_seed(seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
+    """Seed the device's generator alone. `torch.manual_seed` seeds it too."""
+    GENERATOR.manual_seed(int(seed))
 
 
-manual_seed_all, initial_seed, default_stream = manual_seed, torch.initial_seed, current_stream
+manual_seed_all, initial_seed, default_stream = manual_seed, GENERATOR.initial_seed, current_stream
+_initialized = True  # Without it, a checkpoint would not repeat its dropout when it recomputes.
 
 
 def _is_in_bad_fork() -> bool:
@@ -136,8 +138,8 @@ def _is_in_bad_fork() -> bool:
 
 
 def get_rng_state(device: Any = None) -> torch.Tensor:
-    return torch.get_rng_state()
+    return GENERATOR.get_state()
 
 
 def set_rng_state(state: torch.Tensor, device: Any = None) -> None:
-    torch.set_rng_state(state)
+    GENERATOR.set_state(state.cpu())

@@ -1,6 +1,5 @@
 """Tells torch about the device, through its experimental hooks for back ends written in Python."""
 
-import threading
 import warnings
 from typing import Any
 
@@ -11,7 +10,7 @@ from ..errors import WebGPUError
 from ..lowering import random
 from ..lowering.decomposed import CORRECTED, GRADIENTS
 from ..lowering.stand_ins import STAND_INS
-from ..lowering.table import LOWERINGS, aten, variants
+from ..lowering.table import LOWERINGS, variants
 from ..runtime.custom_ops import Op, for_each_op
 from ..runtime.opaque import opaque
 from . import (
@@ -22,25 +21,19 @@ from . import (
     counted,
     dispatch,
     draws,
-    libraries,
     lists,
     module,
     queries,
     rnn_cells,
     views,
 )
-from .accelerator import pin_memory, serve_accelerator
-from .backward import adapt_engine, start_engine
+from .displaced import DISPLACED
 from .guard import Guard
-from .imports import when_imported
-from .patches import apply_patches
-from .signals import hold_signals
 from .storage import NAME, Storage, as_bytes
 from .transfer import upload
 
 _KEY, _AUTOGRAD_KEY = "PrivateUse1", "AutogradPrivateUse1"
 _libraries: dict[str, torch.library.Library] = {}  # A registration lasts as long as its library.
-_lock = threading.Lock()
 
 
 def _library(namespace: str) -> torch.library.Library:
@@ -61,18 +54,20 @@ def _restore(storage: Storage, location: str) -> Storage | None:
     return upload(as_bytes(storage)).untyped_storage() if location.startswith(NAME) else None
 
 
+def _start_engine() -> None:
+    """Autograd's first pass starts a thread for each device that there is, and then refuses a fork."""
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.ones((), device="cpu", requires_grad=True).backward()
+
+
 def register() -> None:
-    with _lock:
-        if not _libraries:
-            _register()
-
-
-def _register() -> None:
-    if (taken := torch_private.outside_device_name()) != "privateuseone":
+    if (taken := torch.device("privateuseone").type) != "privateuseone":
         raise WebGPUError(f"torch has room for one outside device, and {taken!r} has taken it")
-    displaced = torch.accelerator.current_accelerator()
+    if displaced := torch.accelerator.current_accelerator():
+        DISPLACED.append(displaced.type)
     if displaced is None or not torch.get_device_module(displaced).device_count():
-        start_engine()
+        _start_engine()
+    module.manual_seed(torch.initial_seed())
     torch_private.set_up_device(NAME, module, device_guard=Guard())
     lowered = [op for op in LOWERINGS if op.namespace != "webgpu"]
     kernels = {
@@ -83,9 +78,10 @@ def _register() -> None:
     kernels |= counted.KERNELS | draws.KERNELS | lists.KERNELS
     for op, kernel in kernels.items():
         _implement(op, kernel)
-    with warnings.catch_warnings(action="ignore"):  # Torch's own would look for a back end of this device's.
-        for op, kernel in collectives.KERNELS.items():
-            _implement(op, kernel)
+    # Torch's own would look for a back end of this device's.
+    warnings.filterwarnings("ignore", r"(?s).*Overriding a previously registered kernel.*c10d::.*PrivateUse1")
+    for op, kernel in collectives.KERNELS.items():
+        _implement(op, kernel)
     for op, kernel in (queries.OVERRIDES | rnn_cells.KERNELS).items():
         _implement(op, kernel)
         _implement(op, kernel, _AUTOGRAD_KEY)
@@ -97,15 +93,9 @@ def _register() -> None:
         _implement(op, kernel, _AUTOGRAD_KEY)
     for op, kernel in CORRECTED.items():
         torch_private.add_python_kernel(op, torch.DispatchKey.AutogradPrivateUse1, kernel)
-    _implement(aten._pin_memory.default, pin_memory, "CPU")
     for_each_op(_implement_custom)
     _library("_").fallback(dispatch.without_kernel, _KEY)
     _library("_").fallback(torch.library.fallthrough_kernel, autocast.KEY)
     for op, kernel in autocast.KERNELS.items():
         _implement(op, kernel, autocast.KEY)
     torch.serialization.register_package(15, lambda storage: None, _restore)
-    apply_patches()
-    serve_accelerator(None if displaced is None else displaced.type)
-    when_imported(libraries.PATCHES)
-    hold_signals()
-    adapt_engine(None if displaced is None else displaced.type)

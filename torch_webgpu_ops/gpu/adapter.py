@@ -11,8 +11,9 @@ from typing import Any
 
 from ..errors import NoAdapterError, WebGPUError
 from ..planner.profile import DeviceProfile
+from ..signals import uninterrupted
 from .backends import BACKENDS, Backend
-from .native import subgroup_sizes
+from .native import safe_uniforms, subgroup_sizes
 
 _KIND_ORDER = {"DiscreteGPU": 0, "IntegratedGPU": 1, "CPU": 3}
 _APIS = ("Metal", "Vulkan", "D3D12")  # The preferred one first. OpenGL gets integer arithmetic wrong.
@@ -64,6 +65,8 @@ def _describe(backend: Backend, handle: Any) -> AdapterInfo:
     limits = {re.sub("-(.)", lambda dash: dash[1].upper(), name): v for name, v in handle.limits.items()}
     # Kernels count elements in 32 bits, and an element may be one byte.
     limits["maxStorageBufferBindingSize"] = min(limits["maxStorageBufferBindingSize"], 2**31)
+    if safe := safe_uniforms(handle):
+        limits["maxStorageBuffersPerShaderStage"] -= limits["maxUniformBuffersPerShaderStage"] - safe
     return AdapterInfo(
         name=handle.info["device"],
         backend=backend.name,
@@ -93,10 +96,15 @@ def _rank(adapter: Adapter) -> tuple[int, ...]:
     )
 
 
-def _find_adapters() -> list[Adapter]:
-    """Of every back end that loads and every API, best first. Raises NoAdapterError if there is none."""
+def name_runtime_folder() -> None:
     if sys.platform == "linux":
         os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())  # Mesa complains without one.
+
+
+@uninterrupted
+def _find_adapters() -> list[Adapter]:
+    """Of every back end that loads and every API, best first. Raises NoAdapterError if there is none."""
+    name_runtime_folder()
     checked = os.environ.get("TORCH_WEBGPU_CHECKED", "").strip().lower() not in _NO
     adapters, failures = [], ""
     for name in _backend_names():

@@ -7,9 +7,9 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from types import FunctionType, MethodType
 from typing import Any
-from unittest import mock
 
 from ..planner.profile import MatrixConfig
 from . import dawn_chains
@@ -107,19 +107,27 @@ class Dawn(Backend):
 
     def request_device(self, adapter: Any) -> Any:
         features = sorted({*self.features, _LOCKING} & adapter.features)
-        with ExitStack() as patches:
-            if importlib.import_module("wgpudawn._lib").dawn_version == dawn_chains.KNOWN_BUILD:
-                patches.enter_context(mock.patch.object(self.api, "new_toggles_struct", self._with_cache()))
-                if self.api.lib.wgpuAdapterHasFeature(adapter._internal, dawn_chains.STRICT_MATH):
-                    names = self.api.enum_str2int["FeatureName"]
-                    patches.enter_context(mock.patch.dict(names, strict=dawn_chains.STRICT_MATH))
-                    features.append("strict")
-            return self._extras.request_device_sync(
-                adapter,
-                required_features=features,
-                enable_toggles=[] if self.checked else ["disable_robustness"],
-                disable_toggles=["timestamp_quantization"],
-            )
+        if importlib.import_module("wgpudawn._lib").dawn_version == dawn_chains.KNOWN_BUILD:
+            self._teach(adapter)
+            if self.api.lib.wgpuAdapterHasFeature(adapter._internal, dawn_chains.STRICT_MATH):
+                features.append("strict")
+        return self._extras.request_device_sync(
+            adapter,
+            required_features=features,
+            enable_toggles=[] if self.checked else ["disable_robustness"],
+            disable_toggles=["timestamp_quantization"],
+        )
+
+    def _teach(self, adapter: Any) -> None:
+        """Our adapter gets a request that knows the cache and strict math. The package stays as it is."""
+        request = type(adapter)._request_device_async
+        names = vars(self.api) | {
+            "new_toggles_struct": self._with_cache(),
+            "enummap": {**self.api.enummap, "FeatureName.strict": dawn_chains.STRICT_MATH},
+        }
+        adapter._request_device_async = MethodType(
+            FunctionType(request.__code__, names, argdefs=request.__defaults__), adapter
+        )
 
     def _with_cache(self) -> Callable[..., Any]:
         """wgpudawn chains only its toggles to a device's descriptor, so the cache goes in front of those."""

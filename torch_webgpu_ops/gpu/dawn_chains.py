@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import hashlib
 import os
+import threading
 from ctypes import CFUNCTYPE, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 
@@ -47,7 +48,7 @@ class ShaderCache:
     """A file for each entry. It holds a checksum, because a driver may crash on a damaged one."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder, self._offered = folder, threading.local()
         self.descriptor = _CacheDescriptor(
             _Chain(None, 0x50007), load=_Load(self._load), store=_Store(self._store)
         )
@@ -63,19 +64,23 @@ class ShaderCache:
     def _path(self, key: int, size: int) -> Path:
         return self._folder / hashlib.sha256(ctypes.string_at(key, size)).hexdigest()
 
-    def _load(self, key_size: int, key: int, room: int, target: int | None, *_: object) -> int:
-        """Dawn asks for the size first, with no target."""
+    def _read(self, path: Path) -> bytes:
+        """The entry, or nothing if it is missing or damaged."""
         try:
-            content = (path := self._path(key, key_size)).read_bytes()
+            content = path.read_bytes()
         except OSError:
-            return 0
-        checksum, value = content[:32], content[32:]
-        if checksum != hashlib.sha256(value).digest():
-            return 0
+            return b""
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        return content[32:] if content[:32] == hashlib.sha256(content[32:]).digest() else b""
+
+    def _load(self, key_size: int, key: int, room: int, target: int | None, *_: object) -> int:
+        """Dawn asks for the size first, with no target, and crashes if the entry then has another."""
+        if not target:
+            self._offered.value = self._read(self._path(key, key_size))
+        value: bytes = self._offered.value
         if target and room >= len(value):
             ctypes.memmove(target, value, len(value))
-            with contextlib.suppress(OSError):
-                path.touch()
         return len(value)
 
     def _store(self, key_size: int, key: int, size: int, source: int, *_: object) -> None:

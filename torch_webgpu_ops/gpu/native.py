@@ -1,6 +1,8 @@
 """The WebGPU C API. The Python classes above it cost ten times as much a call.
 
 This is private to wgpu and wgpudawn, so pyproject.toml pins both. Callers hold the GPU's lock.
+C calls back into Python to report errors and mappings. A signal's exception would be lost there, and the
+report with it, so each call that may report something is uninterrupted.
 """
 
 import itertools
@@ -12,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import DeviceError, ShaderError
+from ..signals import uninterrupted
 from .aborts import Aborted
 from .backends import Backend
 
@@ -73,6 +76,16 @@ def subgroup_sizes(backend: Backend, adapter: Any) -> tuple[int, int] | None:
     return (info.subgroupMinSize, info.subgroupMaxSize) if info.subgroupMinSize else None
 
 
+def safe_uniforms(adapter: Any) -> int | None:
+    """How many uniform blocks a shader may have, if the driver needs the rest to be storage buffers.
+
+    Lavapipe before Mesa 24 notes the uniforms that a branch depends on in a table, with too long a stride.
+    From the fourth block on it writes past that table, and the process crashes at the dispatch.
+    """
+    is_lavapipe = adapter.info["vendor"] == "llvmpipe"
+    return 3 if is_lavapipe and adapter.info["description"].startswith(("Mesa 22.", "Mesa 23.")) else None
+
+
 class Mapping:
     """A request to map a buffer. `status` is None until it is answered."""
 
@@ -81,10 +94,11 @@ class Mapping:
 
 
 class Native:
+    @uninterrupted
     def __init__(self, backend: Backend, adapter: Any, on_loss: Callable[[str], None]) -> None:
         self._backend, self._on_loss = backend, on_loss
         self.loss: str | None = None
-        self._encoded = 0
+        self._encoded, self._safe_uniforms = 0, safe_uniforms(adapter)
         self._device_object = backend.request_device(adapter)
         self.is_thread_safe = backend.is_thread_safe(self._device_object)
         self._module_options = backend.module_options(self._device_object)
@@ -101,12 +115,7 @@ class Native:
         }
         self._mappings: dict[int, Mapping] = {}
         self._tickets = itertools.count(1)
-        self._interruptions: list[BaseException] = []
-        self._on_mapped = self._ffi.callback(
-            "WGPUBufferMapCallback",
-            self._answer,
-            onerror=lambda _, error, __: self._interruptions.append(error),
-        )
+        self._on_mapped = self._ffi.callback("WGPUBufferMapCallback", self._answer)
         # A driver may drop work and report success, so each command buffer counts itself on the GPU.
         self.counter, self.sent = self.create_buffer(4, STORAGE | COPY_SRC), 0
         counting = self.create_pipeline(_COUNTER, ["Storage"])
@@ -127,11 +136,13 @@ class Native:
     def _own(self, kind: str, handle: Handle) -> Handle:
         return self._ffi.gc(handle, self._dropped[kind].append)
 
+    @uninterrupted
     def release_dropped(self) -> None:
         for kind, handles in self._dropped.items():
             while handles and not self.loss:
                 getattr(self._lib, f"wgpu{kind}Release")(handles.popleft())
 
+    @uninterrupted
     def create_buffer(self, size: int, usage: int) -> Handle:
         descriptor = self._ffi.new("WGPUBufferDescriptor *", {"size": size, "usage": usage})
         try:
@@ -143,6 +154,7 @@ class Native:
     def size_of(self, buffer: Handle) -> int:
         return self._lib.wgpuBufferGetSize(buffer)  # type: ignore[no-any-return]
 
+    @uninterrupted
     def create_stamps(self) -> Handle:
         fields = {"type": self._lib.WGPUQueryType_Timestamp, "count": 2}
         return self._checked.wgpuDeviceCreateQuerySet(
@@ -152,19 +164,25 @@ class Native:
     def seconds_a_tick(self) -> float:
         return self._backend.nanoseconds_a_tick(self._queue) * 1e-9
 
+    @uninterrupted
     def create_pipeline(self, source: str, access: Sequence[str]) -> Pipeline:
         """`access` is "Uniform", "ReadOnlyStorage" or "Storage" for each binding."""
         ffi, lib, checked, device = self._ffi, self._lib, self._checked, self._device
+        uniforms = [index for index, kind in enumerate(access) if kind == "Uniform"]
+        for index in (spilled := uniforms[self._safe_uniforms :] if self._safe_uniforms else []):
+            source = source.replace(
+                f"@binding({index}) var<uniform>", f"@binding({index}) var<storage, read>"
+            )
         code, main = (ffi.new("char[]", text.encode()) for text in (self._backend.dialect(source), "main"))
         chain = {"sType": lib.WGPUSType_ShaderSourceWGSL, "next": self._module_options}
         wgsl = ffi.new("WGPUShaderSourceWGSL *", {"chain": chain, "code": [code, len(code) - 1]})
         entries = ffi.new("WGPUBindGroupLayoutEntry[]", len(access))
         for index, (entry, kind) in enumerate(zip(entries, access, strict=True)):
             entry.binding, entry.visibility = index, self._backend.module.ShaderStage.COMPUTE
-            entry.buffer.type = getattr(lib, f"WGPUBufferBindingType_{kind}")
-            entry.buffer.hasDynamicOffset = (
-                kind == "Uniform" and access[:index].count(kind) < DYNAMIC_UNIFORMS
+            entry.buffer.type = getattr(
+                lib, f"WGPUBufferBindingType_{'ReadOnlyStorage' if index in spilled else kind}"
             )
+            entry.buffer.hasDynamicOffset = index in uniforms[:DYNAMIC_UNIFORMS]
         try:
             descriptor = ffi.new("WGPUShaderModuleDescriptor *", [ffi.addressof(wgsl.chain)])
             module = checked.wgpuDeviceCreateShaderModule(device, descriptor)
@@ -187,6 +205,7 @@ class Native:
         lib.wgpuPipelineLayoutRelease(layout)
         return Pipeline(self._own("ComputePipeline", handle), group)
 
+    @uninterrupted
     def create_bind_group(self, pipeline: Pipeline, windows: Sequence[tuple[Handle, int, int]]) -> Handle:
         ffi = self._ffi
         entries = ffi.new(
@@ -203,6 +222,7 @@ class Native:
             ) from None
         return self._own("BindGroup", group)
 
+    @uninterrupted
     def write(self, buffer: Handle, data: bytes, start: int = 0) -> None:
         """Takes effect before the next submit's commands."""
         try:
@@ -210,6 +230,7 @@ class Native:
         except self._fault as fault:
             raise self.lose(fault) from None
 
+    @uninterrupted
     def encode(
         self, commands: Iterable[Any], timed: tuple[Sequence[Dispatch], Stamps] | None = None
     ) -> Encoded:
@@ -245,8 +266,9 @@ class Native:
         """For commands that may never be submitted. None once too many have not been."""
         return self.encode(commands) if self._encoded - self.sent < self._backend.max_unsubmitted else None
 
+    @uninterrupted
     def submit(self, commands: list[Command]) -> None:
-        """Empties the list. An interruption leaves it either all submitted or all there."""
+        """Empties the list."""
         if self.loss:
             raise self.lose(None)
         encoded: list[Any] = []
@@ -255,13 +277,10 @@ class Native:
                 parts = list(run)
                 encoded += parts if is_encoded else [self.encode(parts)]
             handles = [part.handle for part in encoded or [self.encode(())]]  # Writes must be counted too.
-            count = len(handles)
+            commands.clear()
+            self.sent += len(handles)
             with self._submitting as submit:
-                try:  # Python looks for signals only after a call, so none comes between these lines.
-                    self.sent += count
-                    submit(self._queue, count, handles)
-                finally:
-                    commands.clear()
+                submit(self._queue, len(handles), handles)
         except (DeviceError, Aborted) as fault:
             raise self.lose(fault) from None
         self.release_dropped()
@@ -285,6 +304,7 @@ class Native:
         lib.wgpuComputePassEncoderEnd(compute)
         lib.wgpuComputePassEncoderRelease(compute)
 
+    @uninterrupted
     def request_map(self, buffer: Handle, mode: int, size: int) -> Mapping:
         ticket = next(self._tickets)
         mapping = self._mappings[ticket] = Mapping()
@@ -301,19 +321,21 @@ class Native:
     def _answer(self, status: int, _message: Any, ticket: Any, _unused: Any) -> None:
         self._mappings.pop(int(self._ffi.cast("uintptr_t", ticket))).status = status
 
+    @uninterrupted
+    def _poll(self) -> None:
+        try:
+            with self._polling as poll:
+                poll()
+        except Aborted as fault:
+            raise self.lose(fault) from None
+
     def wait(self, mapping: Mapping) -> None:
         """Polls rather than blocks, so that Ctrl-C gets through."""
         start = time.perf_counter()
         while mapping.status is None:
             if self.loss:
                 raise self.lose(None)
-            try:
-                with self._polling as poll:
-                    poll()
-            except Aborted as fault:
-                raise self.lose(fault) from None
-            if self._interruptions:
-                raise self._interruptions.pop()
+            self._poll()
             if mapping.status is None and (waited := time.perf_counter() - start) > _SPIN_SECONDS:
                 time.sleep(min(waited / 100, _SPIN_SECONDS))  # A long wait leaves the CPU to others.
         if mapping.status != self._lib.WGPUMapAsyncStatus_Success:

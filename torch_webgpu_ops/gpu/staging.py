@@ -74,7 +74,7 @@ class Staging:
             mapping = native.request_map(staging, MAP_WRITE, CHUNK)
         else:
             staging, mapping = self._outgoing.popleft()
-        self._wait(mapping)
+        self._native.wait(mapping)
         mapped = torch.frombuffer(
             native.mapped_bytes(staging, MAP_WRITE, CHUNK), dtype=torch.uint8, count=size
         )
@@ -114,7 +114,7 @@ class Staging:
         self._stream.note_idle()
 
     def _land(self, staging: Handle, mapping: Mapping, used: int, pieces: list[_Piece], sent: int) -> None:
-        self._wait(mapping)
+        self._native.wait(mapping)
         mapped = self._native.mapped_bytes(staging, MAP_READ, used + 4)
         if int.from_bytes(mapped[used:], "little") != sent % 2**32:
             raise self._native.lose("the driver dropped work, and reported it done")
@@ -127,14 +127,6 @@ class Staging:
                 ctypes.memmove(tensor.data_ptr() + start, mapped[at : at + size], size)
         self._native.unmap(staging)
         self._incoming.append(staging)
-
-    def _wait(self, mapping: Mapping) -> None:
-        try:
-            self._native.wait(mapping)
-        except BaseException:
-            # A Ctrl-C inside a callback loses its answer, which may be for any of these.
-            self._outgoing.clear()
-            raise
 
     def wait_idle(self) -> None:
         self.download([])

@@ -1,11 +1,11 @@
 """How long work takes the GPU, and so how much of it one submit may hold."""
 
-import contextlib
 import time
 from collections.abc import Iterator, Sequence
 
 import torch
 
+from .. import signals
 from .native import COPY_SRC, QUERY_RESOLVE, STORAGE, Dispatch, Native, Stamps
 from .staging import Staging
 from .stream import Stream
@@ -44,7 +44,7 @@ class Timer:
         start, end = ticks.tolist()
         return max(end - start, 0) * self._native.seconds_a_tick()  # type: ignore[no-any-return]
 
-    @contextlib.contextmanager
+    @signals.contextmanager
     def noting(self) -> Iterator[list[Dispatch]]:
         """Collects the dispatches that are timed."""
         self._noted.append([])

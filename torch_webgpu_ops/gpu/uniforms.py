@@ -7,14 +7,14 @@ Nothing is overwritten: a full buffer is left to the bind groups that hold it, a
 from collections.abc import Sequence
 
 from ..planner.layout import BINDING_ALIGNMENT
-from .native import COPY_DST, UNIFORM, Native
+from .native import COPY_DST, STORAGE, UNIFORM, Native
 
 _SIZE = 4 << 20
 
 
 class _Page:
     def __init__(self, native: Native) -> None:
-        self.handle = native.create_buffer(_SIZE, UNIFORM | COPY_DST)
+        self.handle = native.create_buffer(_SIZE, UNIFORM | STORAGE | COPY_DST)
         self.content, self.written = bytearray(), 0
         self.offsets: dict[bytes, int] = {}
 

@@ -8,7 +8,7 @@ import torch
 from numpy.polynomial import Chebyshev, chebyshev
 
 from ..ir.node import Node, constant
-from ..torch_private import without_modes
+from ..torch_private import excluding_key
 
 Exact = Callable[[torch.Tensor], torch.Tensor]
 _DEGREE = 24
@@ -20,7 +20,7 @@ def fitted(function: Exact, low: float, high: float) -> Callable[[Node], Node]:
 
     @functools.cache
     def coefficients() -> list[float]:
-        with without_modes():
+        with excluding_key(torch.DispatchKey.Python, True):  # The recorder is not to see these ops.
             series = Chebyshev.interpolate(
                 lambda x: function(torch.from_numpy(x)).numpy(), _DEGREE, (low, high)
             )

@@ -1,4 +1,4 @@
-"""Random numbers. Each element hashes its position with a key that the CPU's generator gives for the call."""
+"""Random numbers. Each element hashes its position with a key that a generator draws for the call."""
 
 import functools
 import math
@@ -18,6 +18,7 @@ from .table import PRIVATE, SHAPE_RULES, aten, lowers
 from .tape import view_of
 
 _FLOAT32_DIGITS = 24
+GENERATOR = torch.Generator()  # The device's default one.
 
 
 def _bits(out: torch.Tensor, key: int) -> Node:
@@ -98,7 +99,7 @@ def _log_normal(out: torch.Tensor, bits: Node, mean: float = 1.0, std: float = 2
 
 
 def draw_key(generator: torch.Generator | None = None) -> Any:
-    return torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator).item()
+    return torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator or GENERATOR).item()
 
 
 def _draw_on_cpu(name: str, out: torch.Tensor, key: int, *options: Any) -> Any:
@@ -155,9 +156,10 @@ def _multinomial(
 
 
 def _dropout_on_cpu(x: torch.Tensor, key: int, chance: float, is_training: bool | None) -> Any:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(key)
-        return aten.native_dropout(x, chance, is_training)
+    """ATen's own takes no generator."""
+    kept = 1.0 if is_training is False else 1 - chance
+    is_kept = _draw_on_cpu("bernoulli_", torch.empty_like(x, dtype=torch.bool), key, kept)
+    return x * is_kept * (1 / kept if kept else 0), is_kept
 
 
 PRIVATE.define("dropout(Tensor input, Scalar key, Scalar chance, bool? train) -> (Tensor, Tensor)")

@@ -9,14 +9,17 @@ import torch
 
 from .. import torch_private
 from ..errors import InvalidArgumentError, NoVariantError, WebGPUError
+from ..gpu.native import OutOfMemoryError
 from ..ir.graph import Graph
 from ..ir.target import Target
 from ..ir.view import View, views_in
 from ..planner.functions import largest
-from ..planner.late import as_number, holds_late, pinned
+from ..planner.late import as_number, hint, holds_late, pinned
 from ..runtime.signature import CpuNumber
 from ..runtime.tensors import torch_dtype
+from ..signals import uninterrupted
 from ..torch_private import OpOverload, TorchDispatchMode, schema_of, tree_leaves, tree_map, tree_map_only
+from .modes import active
 from .rehearsal import require_scalars_to_fit
 from .stand_ins import STAND_INS
 from .symbolic import for_torch
@@ -35,6 +38,7 @@ from .table import (
 from .tape import ACTIVE, Tape, view_of
 
 _META = torch.device("meta")
+_MOST_BINDINGS = 256  # That one tensor may fill, even one that fusion would remove.
 # They touch no element, as views do not.
 _FREE = {
     getattr(aten, name)
@@ -45,6 +49,7 @@ _FREE = {
 }
 
 
+@uninterrupted
 def record(
     op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], target: Target
 ) -> tuple[Graph, Any]:
@@ -113,6 +118,14 @@ def _on_own_storage(result: torch.Tensor) -> torch.Tensor:
     return result if is_own else torch.empty_like(result)
 
 
+def _require_possible_size(results: Any) -> None:
+    """Work is cut into pieces that fit a binding, which would take minutes for a result that no GPU holds."""
+    most = _MOST_BINDINGS * ACTIVE.get().graph.target.profile.limits["maxStorageBufferBindingSize"]
+    for result in filter(torch.is_tensor, tree_leaves(results)):
+        if (nbytes := hint(as_number(result.untyped_storage().nbytes()))) > most:
+            raise OutOfMemoryError(f"a tensor of {nbytes:,} bytes is past this GPU's limit of {most:,}")
+
+
 def _on_constants(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The CPU computes it, from this call's numbers."""
     pinned(ACTIVE.get().late_numbers_in(tree_leaves((args, kwargs))))
@@ -165,22 +178,23 @@ class _Recorder(TorchDispatchMode):
             raise NoVariantError("its result is not a dense tensor on the device")
         if op in LOWERINGS:
             out = self._infer(op, args, kwargs)
+            _require_possible_size(out)
             require_scalars_to_fit(op, out, args, kwargs)
             if op in LAYOUTS:
                 out = LAYOUTS[op](op, out, args, kwargs)
             if not is_in_place(op):
                 out = tree_map_only(torch.Tensor, _on_own_storage, out)
-            with self:
+            with active(self):
                 LOWERINGS[op](out, *args, **kwargs)
             return out
         if op in ON_LISTS:
-            with self:
+            with active(self):
                 return ON_LISTS[op](*args, **kwargs)
         if op.namespace == "prims":
-            with self:
+            with active(self):
                 return op.impl_aten(*args, **kwargs)
         if is_composite(op):
-            with self:
+            with active(self):
                 return STAND_INS.get(op, op.decompose)(*args, **kwargs)
         if op.is_view or op.overloadpacket in _FREE:
             return self._infer(op, args, kwargs)

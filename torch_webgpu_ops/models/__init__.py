@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from .. import torch_private
-from ..device import register_device
+from ..compat import register_device
 from ..errors import WebGPUError
 
 Model = TypeVar("Model", bound=torch.nn.Module)

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import GenerationMixin, PreTrainedModel
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from ..device.storage import NAME
@@ -24,39 +23,23 @@ from .stopping import Stopper
 Loop = Callable[..., Any]
 
 
-def speed_up(model: Any) -> None:
-    if isinstance(model, PreTrainedModel) and not hasattr(model, NOTICES):
-        _divert()
-        setattr(model, NOTICES, set())
-        if isinstance(model, GenerationMixin) and private.has_own_loop(model):
-            _warn(model, "the model has a decoding loop of its own")
+def _is_on_device(model: Any) -> bool:
+    return bool(model.device.type == NAME)
 
 
-@functools.cache
-def _divert() -> None:
-    """Models that have not been optimized pass through."""
-    private.divert(GenerationMixin, private.SAMPLE, _sample)
-    for loop, name in ((private.BEAMS, "beam search"), (private.ASSISTED, "assisted decoding")):
-        private.divert(GenerationMixin, loop, functools.partial(_slowly, f"{name} runs the model's Python"))
-
-
-def _is_optimized(model: Any) -> bool:
-    return hasattr(model, NOTICES) and model.device.type == NAME
-
-
-def _warn(model: Any, reason: str) -> None:
+def warn_once(model: Any, reason: str) -> None:
     if reason not in (given := getattr(model, NOTICES)):
         given.add(reason)
         warnings.warn(f"generate() takes a slower path: {reason}", stacklevel=2)
 
 
-def _slowly(reason: str, stock: Loop, model: Any, *args: Any, **kwargs: Any) -> Any:
-    if _is_optimized(model):
-        _warn(model, reason)
+def slowly(reason: str, stock: Loop, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if _is_on_device(model):
+        warn_once(model, reason)
     return stock(model, *args, **kwargs)
 
 
-def _sample(
+def sample(
     stock: Loop,
     model: Any,
     input_ids: torch.Tensor,
@@ -69,12 +52,12 @@ def _sample(
 ) -> Any:
     config = generation_config
     arguments = model, input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer
-    if not _is_optimized(model) or config.is_assistant:
+    if not _is_on_device(model) or config.is_assistant:
         return stock(*arguments, **model_kwargs)
     if synced_gpus or config.output_attentions or config.output_hidden_states:
         reason = "output_attentions, output_hidden_states and synced_gpus run the model's Python"
-        return _slowly(reason, stock, *arguments, **model_kwargs)
-    home, warn = input_ids.device, functools.partial(_warn, model)
+        return slowly(reason, stock, *arguments, **model_kwargs)
+    home, warn = input_ids.device, functools.partial(warn_once, model)
     moved = {
         name: value.to(NAME) if torch.is_tensor(value) else value for name, value in model_kwargs.items()
     }
@@ -86,9 +69,7 @@ def _sample(
     if not config.return_dict_in_generate:
         return results["sequences"]
     kind: Any = GenerateEncoderDecoderOutput if model.config.is_encoder_decoder else GenerateDecoderOnlyOutput
-    cache_name = next(
-        field.name for field in dataclasses.fields(kind) if field.name in private.ALL_CACHE_NAMES
-    )
+    cache_name = next(field.name for field in dataclasses.fields(kind) if field.name in private.CACHE_NAMES)
     return kind(**results, **{cache_name: stepper.cache})
 
 

@@ -6,7 +6,6 @@ import gguf
 from transformers import AutoConfig
 
 from .gguf_file import File
-from .transformers_private import GGUF_CONFIG_MAPPING
 
 
 class Family(NamedTuple):
@@ -23,6 +22,17 @@ FAMILIES = {
     "qwen2": Family("qwen2", gguf.MODEL_ARCH.QWEN2),
     "qwen3": Family("qwen3", gguf.MODEL_ARCH.QWEN3),
     "gemma3": Family("gemma3_text", gguf.MODEL_ARCH.GEMMA3, norm_offset=1.0, fits_float16=False),
+}
+# The config's name for each key of the file.
+_FIELDS = {
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "block_count": "num_hidden_layers",
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "rope.freq_base": "rope_theta",
 }
 _REQUIRED = ("block_count", "embedding_length", "feed_forward_length", "attention.head_count")
 _DEFAULT_ROPE_BASE = 10000.0
@@ -50,8 +60,7 @@ def config_of(file: File, architecture: str) -> Any:
             raise file.error(f"{architecture}.{key} is {get(key)!r}; expected a positive integer")
     if "token_embd.weight" not in file.tensors or get("block_count") > len(file.tensors):
         raise file.error("it lacks token_embd.weight or the tensors of its blocks")
-    names: Any = GGUF_CONFIG_MAPPING[architecture]
-    fields = {name: get(key) for key, name in names.items() if name and get(key) is not None}
+    fields = {name: get(key) for key, name in _FIELDS.items() if get(key) is not None}
     heads = fields["num_attention_heads"]
     depth = get("attention.key_length") or get("rope.dimension_count") or fields["hidden_size"] // heads
     if get("rope.dimension_count", depth) != depth:
@@ -79,6 +88,8 @@ def config_of(file: File, architecture: str) -> Any:
             "final_logit_softcapping": get("final_logit_softcapping") or None,
             "layer_types": _layer_types(get),
         }
+        if (window := get("attention.sliding_window")) is not None:
+            fields["sliding_window"] = window
     return AutoConfig.for_model(FAMILIES[architecture].model_type, **fields)
 
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-import threading
 import warnings
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import gguf
 import torch
 from gguf import GGMLQuantizationType as Kind
+from torch.overrides import TorchFunctionMode
 from tqdm.auto import tqdm
 from transformers import AutoModelForCausalLM
 
@@ -19,6 +19,7 @@ from ..errors import WebGPUError
 from ..gpu.context import current_gpu
 from ..gpu.native import OutOfMemoryError
 from ..ops.gguf_blocks import FORMATS
+from ..signals import reraise_if_from_handler
 from .gguf_config import FAMILIES, Family, architecture_of, config_of
 from .gguf_file import File
 from .placement import optimize_in_place, upload_blocks
@@ -39,6 +40,7 @@ def load_model(path: str | os.PathLike[str]) -> Any:
     except WebGPUError:
         raise
     except Exception as fault:  # Transformers has its own classes for a config that makes no sense.
+        reraise_if_from_handler(fault)
         raise file.error(f"its metadata describes no valid model: {fault}") from None
     try:
         _fill(model, file, family)
@@ -63,16 +65,19 @@ def _dtype(file: File, family: Family) -> torch.dtype:
     return torch.bfloat16 if kinds & {Kind.F16, Kind.BF16} else torch.float32
 
 
+class _EmptyOnMeta(TorchFunctionMode):
+    """Layers make their matrices with `torch.empty`. Their buffers stay real, since no file holds them."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*args, **(kwargs or {}) | ({"device": "meta"} if function is torch.empty else {}))
+
+
 def _without_weights(config: Any, dtype: torch.dtype) -> Any:
-    """Its buffers are real, because the file does not hold them."""
-    thread = threading.get_ident()
-
-    def to_meta(module: Any, name: str, weight: Any) -> Any:
-        is_new = threading.get_ident() == thread and not weight.is_meta
-        return torch.nn.Parameter(weight.to("meta")) if is_new else None
-
-    with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta), torch.device("cpu"):
-        return AutoModelForCausalLM.from_config(config, dtype=dtype)
+    """Given a dtype, transformers would make it the whole process's default meanwhile."""
+    with torch.device("cpu"), _EmptyOnMeta():
+        model = AutoModelForCausalLM.from_config(config, dtype=None)
+    model.config.dtype = dtype
+    return model
 
 
 def _fill(model: Any, file: File, family: Family) -> None:
@@ -85,7 +90,7 @@ def _fill(model: Any, file: File, family: Family) -> None:
     size = sum(file.tensors[name].n_bytes for name in places)
     with tqdm(total=size, desc=file.path.name, unit="B", unit_scale=True) as progress:
         for name, own in places.items():
-            weight = _weight(file.tensors[name], model.config, family, model.get_parameter(own[0]).dtype)
+            weight = _weight(file.tensors[name], model.config, family, model.config.dtype)
             for path, _, attribute in (place.rpartition(".") for place in own):
                 give_weight(model.get_submodule(path), attribute, weight)
             progress.update(file.tensors[name].n_bytes)

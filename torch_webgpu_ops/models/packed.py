@@ -14,7 +14,7 @@ from ..lowering.table import SYNONYMS, aten, is_composite
 from ..ops.expand_blocks import expand_blocks
 from ..ops.gguf_blocks import FORMATS
 from ..ops.grouped_quantized_matmul import grouped_quantized_matmul
-from ..torch_private import make_wrapper, no_torch_function, schema_of, tree_leaves, tree_map_only
+from ..torch_private import make_wrapper, schema_of, tree_leaves, tree_map_only
 
 PACKABLE = ("q8_0", "q4_0")  # The formats that `gguf` can also encode.
 _PACKED_AT_ONCE = 1 << 22  # Weights. Packing needs several float32 copies of them.
@@ -40,7 +40,6 @@ class Packed(torch.Tensor):
     blocks: torch.Tensor
     format: str
     is_transposed: bool  # Whether the rows of `blocks` are its columns.
-    __torch_function__ = no_torch_function
 
     def __new__(
         cls, blocks: torch.Tensor, format: str, dtype: torch.dtype, is_transposed: bool = False

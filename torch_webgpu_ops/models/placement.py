@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 from ..device.storage import NAME
 from ..errors import InvalidArgumentError
 from ..ops.gguf_blocks import FORMATS
-from .generation import speed_up
+from .attachment import speed_up
 from .packed import PACKABLE, Packed, pack
 from .saving import give_weight
 from .split import Split, rows_that_fit

@@ -8,7 +8,7 @@ import torch
 from ..errors import InvalidArgumentError
 from ..gpu.context import current_gpu
 from ..lowering.table import aten, is_composite
-from ..torch_private import make_wrapper, no_torch_function, schema_of, tree_map_only
+from ..torch_private import make_wrapper, schema_of, tree_map_only
 
 
 def rows_that_fit(rows: int, nbytes: int) -> int:
@@ -22,7 +22,6 @@ class Split(torch.Tensor):
 
     parts: list[torch.Tensor]
     is_transposed: bool
-    __torch_function__ = no_torch_function
 
     def __new__(cls, parts: list[torch.Tensor], is_transposed: bool = False) -> Any:
         order, rows, width = (

@@ -25,7 +25,7 @@ _CONVENTIONS = Conventions(
         **dict.fromkeys(["cumulative_length", "cumulative_length_int", private.MASK_LENGTH], 0),
     },
     appended=("key_room", "value_room"),
-    skipped=("generation_config", private.KEPT_CACHE, *private.HOOK_HANDLES, NOTICES),
+    skipped=("generation_config", *private.KEPT_CACHE, *private.HOOK_HANDLES, NOTICES),
     pure_hooks=("transformers.", "torch.nn.utils."),
 )
 
@@ -49,11 +49,6 @@ def _forward(model: Any, step: _Step) -> list[torch.Tensor]:
     return [outputs.logits[:, -1].to(copy=True, dtype=torch.float32)]
 
 
-def _traced_forward(model: Any, step: _Step) -> list[torch.Tensor]:
-    with private.plain_attention():
-        return _forward(model, step)
-
-
 class Stepper(contextlib.ExitStack):
     """Each step gives the logits of the next token. Leaving the block puts the cache into its usual form."""
 
@@ -63,7 +58,7 @@ class Stepper(contextlib.ExitStack):
         super().__init__()
         self._model, self._config, self._warn = model, config, warn
         self._step = _Step(torch.empty(0), model_kwargs, None)
-        self._replay: Replay | None = Replay(_traced_forward, model, _CONVENTIONS)
+        self._replay: Replay | None = Replay(_forward, model, _CONVENTIONS)
         self._rooms: Rooms | None = None
         self._ahead: list[torch.Tensor] | None = None
         self._is_reserved = False
@@ -73,7 +68,7 @@ class Stepper(contextlib.ExitStack):
     @property
     def cache(self) -> Any:
         kwargs = self._step.model_kwargs
-        return next((kwargs[name] for name in private.ALL_CACHE_NAMES if name in kwargs), None)
+        return next((kwargs[name] for name in private.CACHE_NAMES if name in kwargs), None)
 
     def _leave(self) -> None:
         if self._ahead and self._replay:

@@ -6,8 +6,15 @@ from typing import Any
 import torch
 from transformers import EosTokenCriteria, MaxLengthCriteria
 
-from . import transformers_private as private
 from .sampling import is_stock
+
+
+def _pad_token(config: Any, criteria: Any) -> int:
+    """The first token that ends a text, unless the config names one."""
+    if config.pad_token_id is not None:
+        return int(config.pad_token_id)
+    ends = next(criterion.eos_token_id for criterion in criteria if hasattr(criterion, "eos_token_id"))
+    return int(torch.as_tensor(ends).flatten()[0])
 
 
 class Stopper:
@@ -22,7 +29,7 @@ class Stopper:
         self._on_host = [is_stock(criterion) for criterion in criteria]
         self.finished, self._count = torch.zeros(len(input_ids), dtype=torch.bool, device="cpu"), 0
         pads = len(input_ids) > 1 and any(hasattr(criterion, "eos_token_id") for criterion in criteria)
-        self.pad_token = int(private.pad_token(config)) if pads else None
+        self.pad_token = _pad_token(config, criteria) if pads else None
         self._last_tokens, self._ask_from = set[int](), math.inf
         for criterion in criteria:
             if type(criterion) is EosTokenCriteria:

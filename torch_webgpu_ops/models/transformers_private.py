@@ -1,42 +1,36 @@
-"""Every private name of transformers' that the package uses. Tested with 5.17 and 5.27."""
+"""Every private name of transformers' that the fast `generate()` uses. Without one, the stock loop runs."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator
+import inspect
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
-from transformers import GenerationMixin, masking_utils
-from transformers.generation.utils import ALL_CACHE_NAMES
-from transformers.integrations import sdpa_attention
-from transformers.integrations.ggml import GGUF_CONFIG_MAPPING
+from transformers import GenerationMixin
+from transformers.generation import utils
 
-__all__ = ["ALL_CACHE_NAMES", "GGUF_CONFIG_MAPPING"]
-
+CACHE_NAMES: list[str] = getattr(utils, "ALL_CACHE_NAMES", [])
 SAMPLE, BEAMS, ASSISTED = "_sample", "_beam_search", "_assisted_decoding"  # The loops that `generate` calls.
-KEPT_CACHE, MASK_LENGTH = "_cache", "_mask_length"
+KEPT_CACHE, MASK_LENGTH = ("_cache", "_previous_max_cache_length"), "_mask_length"
 HOOK_HANDLES = "_require_grads_hook", "_require_grads_hooks"  # Gradient checkpointing leaves them.
+# The parameters that each method must begin with, after `self`.
+_METHODS = {
+    SAMPLE: "input_ids logits_processor stopping_criteria generation_config synced_gpus streamer",
+    "_prefill": "input_ids generation_config model_kwargs is_first_iteration",
+    "_update_model_kwargs_for_generation": "outputs model_kwargs is_encoder_decoder",
+}
 
 
-def divert(owner: type, name: str, ours: Callable[..., Any]) -> None:
-    """`ours` gets transformers' method and then its arguments. `generate` looks its loop up on the class."""
-    theirs = getattr(owner, name)
-
-    @functools.wraps(theirs)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return ours(theirs, *args, **kwargs)
-
-    setattr(owner, name, method)
+def missing_name() -> str | None:
+    """The first that this release of transformers lacks, or has with other parameters."""
+    for name, parameters in _METHODS.items():
+        method, expected = getattr(GenerationMixin, name, None), parameters.split()
+        if method is None or list(inspect.signature(method).parameters)[1 : len(expected) + 1] != expected:
+            return name
+    return None if CACHE_NAMES else "ALL_CACHE_NAMES"
 
 
-def has_own_loop(model: Any) -> bool:
-    return getattr(type(model), SAMPLE) is not getattr(GenerationMixin, SAMPLE)
-
-
-def pad_token(config: Any) -> torch.Tensor:
-    return config._pad_token_tensor  # type: ignore[no-any-return]
+def has_own_loop(kind: type) -> bool:
+    return getattr(kind, SAMPLE) is not getattr(GenerationMixin, SAMPLE)
 
 
 def is_users(cache: Any) -> bool:
@@ -59,21 +53,3 @@ def advanced(model: Any, outputs: Any, model_kwargs: dict[str, Any]) -> dict[str
     """The keywords for the next step."""
     is_encoder_decoder = model.config.is_encoder_decoder
     return model._update_model_kwargs_for_generation(outputs, model_kwargs, is_encoder_decoder)  # type: ignore[no-any-return]
-
-
-def _needs_no_mask(
-    padding: Any, queries: int, keys: int, query_offset: Any, key_offset: Any, window: int | None = None
-) -> bool:
-    """A window always gets its mask, so that nothing changes when it fills."""
-    is_plain = padding is None and window is None and not torch.is_tensor(query_offset)
-    return bool(is_plain and (queries == 1 or queries == keys))
-
-
-@contextlib.contextmanager
-def plain_attention() -> Iterator[None]:
-    """When traced, transformers builds masks that say nothing, and copies keys for each head of a group."""
-    with (
-        mock.patch.object(masking_utils, "_ignore_causal_mask_sdpa", _needs_no_mask),
-        mock.patch.object(sdpa_attention, "use_gqa_in_sdpa", return_value=True),
-    ):
-        yield

@@ -16,6 +16,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from ..errors import NoVariantError
+from ..signals import reraise_if_from_handler
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -86,10 +87,9 @@ class Trace:
         """It gives `result` for other numbers, or None if they fail a guard or make a traced call raise."""
         returned = f"return {self.name(result)}"
         body = "\n        ".join([*self._lines, returned])
-        source = (
-            f"def evaluate(numbers):\n    try:\n        {body}\n    except Exception:\n        return None"
-        )
-        namespace = dict(self._constants)
+        refusal = "except Exception as fault:\n        return reraise_if_from_handler(fault)"
+        source = f"def evaluate(numbers):\n    try:\n        {body}\n    {refusal}"
+        namespace = dict(self._constants, reraise_if_from_handler=reraise_if_from_handler)
         exec(source, namespace)
         return namespace.pop("evaluate")  # type: ignore[no-any-return]
 

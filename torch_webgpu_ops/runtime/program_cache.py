@@ -10,6 +10,7 @@ from ..cache import Cache
 from ..errors import NoVariantError
 from ..ir.graph import Graph
 from ..planner.late import Restless, Trace
+from ..signals import uninterrupted
 from .program import Call, Program
 from .signature import Signature, arguments, separate, with_numbers
 
@@ -65,7 +66,8 @@ def make(
         roles[index] = Restless((name, histories[index]))
     try:
         values = list(arguments(with_numbers(signature, trace.bind(numbers, roles))))
-        program = Program(*lower(values, *context), trace)
+        # Planning reports what a manifest's expressions raise, and would blame them for an alarm's exception.
+        program = uninterrupted(Program)(*lower(values, *context), trace)
     except NoVariantError as refusal:
         return CACHE.put(signature, str(refusal))  # type: ignore[no-any-return]
     family.programs, family.examples = (program, *family.programs)[:MAX_PROGRAMS], examples

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from .. import signals
 from ..errors import InvalidArgumentError
 from ..ir.target import Target
 from ..planner.catalog import BUILTIN, Catalog, open_catalog
@@ -52,7 +53,7 @@ def named_in_profiler(*calls: TracedCall) -> contextlib.AbstractContextManager[o
     return _named(calls) if is_profiling() else _UNNAMED
 
 
-@contextlib.contextmanager
+@signals.contextmanager
 def _named(calls: Iterable[TracedCall]) -> Iterator[None]:
     with contextlib.ExitStack() as named:
         for call in calls:
@@ -72,7 +73,7 @@ def _policy(name: str, value: object) -> str:
     return policy
 
 
-@contextlib.contextmanager
+@signals.contextmanager
 def using(settings: Settings) -> Iterator[None]:
     token = _current.set(settings)
     try:
@@ -83,7 +84,7 @@ def using(settings: Settings) -> Iterator[None]:
         _current.reset(token)
 
 
-@contextlib.contextmanager
+@signals.contextmanager
 def options(
     *, fallback: str | None = None, variant: str | None = None, specs: str | os.PathLike[str] | None = None
 ) -> Iterator[None]:
@@ -104,7 +105,7 @@ def options(
         yield
 
 
-@contextlib.contextmanager
+@signals.contextmanager
 def trace(*, timed: bool = False) -> Iterator[Trace]:
     """Collect the calls made inside the block. Each has `.op`, `.variant` and `.reason`.
 

@@ -1,0 +1,74 @@
+"""Keeps torch's autograd engine working once it has our device, which it did not expect.
+
+It finds streams for one accelerator only, which is any outside device, and fails an assertion on a gradient
+of the one that ours displaces. Compiled autograd walks the same graph and asks for no stream.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from .. import signals, torch_private
+from ..device.displaced import DISPLACED
+from ..device.guard import raise_taken
+from .table import around
+
+_lock = threading.RLock()  # Compiled autograd is on for the whole process, so passes take turns.
+
+
+def _is_in_use(kind: str) -> bool:
+    accelerator = getattr(torch, kind)
+    return bool(getattr(accelerator, "is_initialized", accelerator.is_available)())
+
+
+@signals.contextmanager
+def _on_this_thread() -> Iterator[None]:
+    with torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
+def _reaches(roots: Sequence[Any], kind: str) -> bool:
+    """Whether any gradient on the way from these tensors or edges lies on a device of this kind."""
+    nodes = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+    seen = {None, *nodes}
+    for node in filter(None, nodes):
+        if any(gradient.device.type == kind for gradient in torch_private.gradients_into(node)):
+            return True
+        fresh = {following for following, _ in node.next_functions} - seen
+        seen |= fresh
+        nodes += fresh
+    return any(isinstance(root, torch.Tensor) and root.device.type == kind for root in roots)
+
+
+def _run_without_streams(backward: Callable[[], Any], kind: str) -> Any:
+    getattr(torch, kind).synchronize()  # The engine would have waited for the streams of the forward pass.
+    try:
+        with torch_private.compiled_autograd(lambda graph: graph):
+            return backward()
+    except NotImplementedError as refusal:
+        refusal.add_note(
+            f"After register_device(), torch runs a backward pass on {kind} only through compiled "
+            "autograd. If that is what refuses this one, run it in a process of its own."
+        )
+        raise
+
+
+@around(
+    "torch.autograd:_engine_run_backward",
+    reason="It has no thread for this device, loses a hook's exception, and cannot find CUDA's streams.",
+)
+def backward_engine(engine: Any, roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+    backward = functools.partial(engine, roots, *args, **kwargs)
+    try:
+        with _on_this_thread():
+            if not (kind := next(filter(_is_in_use, DISPLACED), None)):
+                return backward()
+            with _lock:
+                return _run_without_streams(backward, kind) if _reaches(roots, kind) else backward()
+    except SystemError as fault:  # The engine has failed, and finds no exception.
+        failure = fault
+    raise_taken()
+    raise failure

@@ -1,0 +1,135 @@
+"""Where torch has no hook for a device that is written in Python."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import torch_private
+from ..device.storage import DEVICE, NAME, Storage, allocate, as_bytes, is_ours, touches_device
+from ..device.transfer import upload
+from ..lowering.layouts import convolution_format
+from ..lowering.stand_ins import FLOATS
+from .table import around, replaces, wrapped
+
+_NO_ALLOCATOR = "Torch's needs an allocator, which only C++ can register."
+_NO_ADDRESS = "Torch's would touch the storage's address, where there is no memory."
+
+
+@replaces("torch:UntypedStorage.__new__", reason=_NO_ALLOCATOR)
+def storage_constructor(theirs: Any) -> Any:
+    def construct(cls: Any, *args: Any, **kwargs: Any) -> Storage:
+        if not is_ours(kwargs.get("device")):
+            return theirs(cls, *args, **kwargs)
+        if args and not isinstance(args[0], int):
+            return upload(as_bytes(torch.UntypedStorage(*args))).untyped_storage()
+        return allocate(args[0] if args else 0)
+
+    return staticmethod(construct)
+
+
+@around("torch:UntypedStorage.new", reason=_NO_ALLOCATOR)
+def storage_new(theirs: Any, storage: Storage) -> Storage:
+    return allocate(0) if storage.device.type == NAME else theirs(storage)
+
+
+@around("torch:UntypedStorage._write_file", reason=_NO_ADDRESS)
+def storage_write(theirs: Any, storage: Storage, *args: Any) -> Any:
+    return theirs(storage.cpu() if storage.device.type == NAME else storage, *args)
+
+
+@around("torch:UntypedStorage._set_from_file", reason=_NO_ADDRESS)
+def storage_read(theirs: Any, storage: Storage, *args: Any) -> Storage:
+    if storage.device.type != NAME:
+        return theirs(storage, *args)
+    as_bytes(storage).copy_(as_bytes(theirs(torch.UntypedStorage(storage.nbytes()), *args)))
+    return storage
+
+
+@around("torch:UntypedStorage._byteswap", reason=_NO_ADDRESS)
+def storage_byteswap(theirs: Any, storage: Storage, itemsize: int) -> None:
+    if storage.device.type != NAME:
+        theirs(storage, itemsize)
+    else:
+        elements = as_bytes(storage).view(-1, itemsize)
+        elements.copy_(elements.flip(1))
+
+
+@around("torch._tensor_str:_tensor_str", reason="Torch's formats numbers in float64, an op at a time.")
+def tensor_printing(theirs: Any, tensor: torch.Tensor, indent: int) -> Any:
+    return theirs(tensor.detach().cpu() if tensor.device.type == NAME else tensor, indent)
+
+
+@around(
+    "torch:_C._conv_determine_backend_memory_format",
+    reason="The compiler would trace every convolution's result as contiguous.",
+)
+def convolution_layout(theirs: Any, image: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    return (convolution_format if image.device.type == NAME else theirs)(image, *args, **kwargs)
+
+
+@around(
+    "torch:_TorchCompileInductorWrapper.__call__",
+    reason="torch.compile takes Inductor by default, which has no code for this device.",
+)
+def default_compiler(theirs: Any, wrapper: Any, module: Any, inputs: Any, **options: Any) -> Any:
+    if not touches_device(module, inputs):
+        return theirs(wrapper, module, inputs, **options)
+    from ..compiler.backend import compile_graph  # It imports Dynamo, which takes seconds.
+
+    return compile_graph(module, inputs)
+
+
+@replaces(
+    "torch.optim.adam:_multi_tensor_adam",
+    "torch.optim.sgd:_multi_tensor_sgd",
+    reason="Torch fuses an optimizer only on request, and else runs a dozen ops for each list of weights.",
+)
+def fused_optimizers(by_lists: Callable[..., None]) -> Any:
+    fused = torch_private.fused_adam if by_lists.__name__.endswith("adam") else torch_private.fused_sgd
+
+    def step(
+        theirs: Any, params: list[torch.Tensor], grads: Any, state: Any, *args: Any, **options: Any
+    ) -> None:
+        """The state stays as it is, with the steps on the CPU."""
+        is_plain = (
+            not torch.compiler.is_compiling()
+            and all(param.device == DEVICE and param.dtype in FLOATS for param in params)
+            and not any(map(torch.is_tensor, options.values()))
+            and not any(map(options.get, ("differentiable", "has_sparse_grad")))
+            and len({entry is None for entry in state}) == 1
+        )
+        (fused if is_plain else theirs)(params, grads, state, *args, **options)
+
+    return wrapped(step, by_lists)
+
+
+@around(
+    "torch.amp:GradScaler.unscale_",
+    reason="It inverts its scale in float64, which falls back, and then rounds to what float32 gives.",
+)
+def gradient_scaler(theirs: Any, scaler: Any, optimizer: Any) -> Any:
+    scale = torch_private.scale_of(scaler) if scaler.is_enabled() else None
+    if scale is None or scale.device != DEVICE:
+        return theirs(scaler, optimizer)
+    scale.double = scale.float  # Only this scaler sees the tensor.
+    try:
+        return theirs(scaler, optimizer)
+    finally:
+        del scale.double
+
+
+@replaces(
+    "torch.utils.backend_registration:_privateuse1_backend_name",
+    reason="Attention layers would send this device to fused CPU kernels and to nested tensors.",
+)
+def attention_layers(_: str) -> str:
+    return "privateuseone"
+
+
+@around(
+    "torch.nn.parallel.data_parallel:_get_available_device_type",
+    reason="DataParallel would move a CPU model to this device, and scatter its inputs on CUDA's streams.",
+)
+def data_parallel(theirs: Any) -> str | None:
+    return None if (kind := theirs()) == NAME else kind  # type: ignore[no-any-return]

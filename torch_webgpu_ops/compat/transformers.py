@@ -1,0 +1,91 @@
+"""Where transformers knows devices only from a list."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..device import module as webgpu
+from ..device.displaced import is_the_default
+from ..device.storage import NAME, is_ours
+from .table import around
+
+
+@around(
+    "transformers.modeling_utils:caching_allocator_warmup",
+    reason="It allocates the whole model as one tensor, which may be past the largest buffer.",
+)
+def transformers_warm_up(theirs: Any, model: Any, devices: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    theirs(model, {key: device for key, device in devices.items() if not is_ours(device)}, *args, **kwargs)
+
+
+@around(
+    "transformers.modeling_utils:check_and_set_device_map",
+    reason='Where it cannot learn a GPU\'s free memory, "auto" does not choose the GPU.',
+)
+def transformers_device_map(theirs: Any, device_map: Any) -> Any:
+    return theirs(NAME if device_map == "auto" and is_the_default() else device_map)
+
+
+@around(
+    "transformers.integrations.hub_kernels:_kernels_kernelize",
+    reason="The kernels package checks a device's name against a list, but takes any torch.device.",
+)
+def transformers_kernels(theirs: Any, model: Any, *, device: Any, **options: Any) -> Any:
+    is_here = is_ours(getattr(device, "type", device))
+    return theirs(model, device=torch.device(NAME) if is_here else device, **options)
+
+
+@around(
+    "transformers.pipelines.base:Pipeline.__init__",
+    reason="By default, and as GPU 0, it would move the model to CUDA or to the CPU.",
+)
+def transformers_pipeline(theirs: Any, pipeline: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+    device, is_there = kwargs.get("device"), is_ours(getattr(model, "device", None))
+    is_meant = device in (None, 0) if is_there else device == 0 and is_the_default()
+    if is_meant and getattr(model, "hf_device_map", None) is None:
+        kwargs["device"] = torch.device(NAME, 0)
+    theirs(pipeline, model, *args, **kwargs)
+
+
+@around(
+    "transformers.training_args:TrainingArguments.device",
+    reason="It would take the CPU, though accelerate has chosen this device.",
+)
+def trainer_device(theirs: Any, arguments: Any) -> Any:
+    chosen, state = theirs(arguments), getattr(arguments, "distributed_state", None)
+    return state.device if state is not None and is_ours(state.device) and not arguments.use_cpu else chosen
+
+
+@around(
+    "transformers.training_args:is_torch_bf16_gpu_available",
+    reason="The Trainer would refuse bfloat16 on a GPU that it does not know.",
+)
+def trainer_bfloat16(theirs: Any) -> bool:
+    return theirs() or is_the_default()
+
+
+def _random_state_file(trainer: Any, folder: str) -> Path:
+    return Path(folder, f"rng_state_{NAME}_{trainer.args.process_index}.pth")
+
+
+@around(
+    "transformers.trainer:Trainer._save_rng_state",
+    reason="A checkpoint would lack this device's random state, so a resumed run would draw otherwise.",
+)
+def trainer_saves_draws(theirs: Any, trainer: Any, folder: str) -> None:
+    theirs(trainer, folder)
+    if is_ours(trainer.args.device):
+        torch.save(webgpu.get_rng_state(), _random_state_file(trainer, folder))
+
+
+@around(
+    "transformers.trainer:Trainer._load_rng_state",
+    reason="A resumed run would not restore this device's random state.",
+)
+def trainer_loads_draws(theirs: Any, trainer: Any, folder: str | None) -> None:
+    theirs(trainer, folder)
+    if folder is not None and is_ours(trainer.args.device):
+        # Where a checkpoint has no such file, the CPU's generator was the device's too.
+        file = _random_state_file(trainer, folder)
+        webgpu.set_rng_state(torch.load(file, weights_only=True) if file.exists() else torch.get_rng_state())

@@ -1,0 +1,16 @@
+"""Switches a dispatch mode on for one thread."""
+
+from collections.abc import Iterator
+
+from .. import signals
+from ..torch_private import TorchDispatchMode, pop_mode, push_mode
+
+
+@signals.contextmanager
+def active(mode: TorchDispatchMode) -> Iterator[None]:
+    """Torch's own `with mode` also sets flags of the whole process, and Ctrl-C can leave the mode on."""
+    push_mode(mode)
+    try:
+        yield
+    finally:
+        pop_mode(None)

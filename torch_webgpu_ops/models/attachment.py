@@ -1,0 +1,70 @@
+"""Gives one model the fast `generate()`, and leaves every other as it is.
+
+`generate` looks its loop up on the model's class, so the model gets a subclass that passes for its own.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from transformers import GenerationMixin
+
+from ..compiler.replay import lock_of
+from . import transformers_private as private
+from .generation import sample, slowly, warn_once
+from .stepping import NOTICES
+
+
+class _Optimized:
+    """The first base of such a subclass. The second is the stock class."""
+
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return super().__call__(*args, **kwargs)  # type: ignore[misc]
+        with lock_of(self):
+            return super().__call__(*args, **kwargs)  # type: ignore[misc]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickle would look the subclass up by its name, and find the stock class."""
+        return blank_model, (type(self).__bases__[1],), self.__getstate__()
+
+
+def blank_model(stock: type) -> Any:
+    return object.__new__(_subclass_of(stock))
+
+
+def _method(stock: type, name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
+    """`ours` gets the stock method, and then its arguments."""
+
+    @functools.wraps(getattr(stock, name))
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return ours(getattr(stock, name), *args, **kwargs)
+
+    return method
+
+
+@functools.cache
+def _subclass_of(stock: type) -> type:
+    loops = {
+        private.SAMPLE: sample,
+        private.BEAMS: functools.partial(slowly, "beam search runs the model's Python"),
+        private.ASSISTED: functools.partial(slowly, "assisted decoding runs the model's Python"),
+    }
+    members = {name: _method(stock, name, ours) for name, ours in loops.items() if hasattr(stock, name)}
+    names = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
+    return type(stock)(stock.__name__, (_Optimized, stock), members | names)  # type: ignore[misc]
+
+
+def speed_up(model: Any) -> None:
+    is_generator = isinstance(model, transformers.PreTrainedModel) and isinstance(model, GenerationMixin)
+    if not is_generator or isinstance(model, _Optimized):
+        return
+    vars(model).setdefault(NOTICES, set())
+    if name := private.missing_name():
+        warn_once(model, f"transformers {transformers.__version__} has no {name} of the kind that it needs")
+    elif private.has_own_loop(type(model)):
+        warn_once(model, "the model has a decoding loop of its own")
+    else:
+        model.__class__ = _subclass_of(type(model))

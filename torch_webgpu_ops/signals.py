@@ -1,0 +1,142 @@
+"""Keeps Python's signal handlers from running where their exception would be lost, or would do lasting harm.
+
+Every handler is wrapped underneath the `signal` module, which goes on showing the program's own. Only the
+main thread runs handlers, so nothing here concerns another.
+"""
+
+import contextlib
+import functools
+import importlib
+import os
+import sys
+import threading
+import traceback
+from _thread import get_ident, interrupt_main, start_new_thread
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_core: Any = importlib.import_module("_signal")
+_install, _installed = _core.signal, _core.getsignal
+_waiting: dict[int, "_Wrapped"] = {}  # By the signal's number.
+_is_holding = False
+postponing: set[int] = set()  # Threads that must not run a handler, though they are in no Python.
+
+
+class _Wrapped:
+    def __init__(self, handler: Callable[[int, Any], Any]) -> None:
+        self.handler = handler
+
+    def __call__(self, number: Any, frame: Any) -> None:
+        if _is_holding:
+            _waiting[number] = self
+        elif get_ident() in postponing or _is_in(_Block.EDGES, traceback.walk_stack(frame)):
+            start_new_thread(interrupt_main, (number,))  # Sent from this thread, it would be handled at once.
+        else:
+            self.handler(number, frame)
+
+
+def _is_in(functions: tuple[Any, ...], frames: Iterator[Any]) -> bool:
+    codes = {function.__code__ for function in functions}
+    return any(frame.f_code in codes for frame, _ in frames)
+
+
+def _unwrapped(handler: Any) -> Any:
+    return handler.handler if isinstance(handler, _Wrapped) else handler
+
+
+def _install_wrapped(number: int, handler: Any) -> Any:
+    return _unwrapped(_install(number, _Wrapped(handler) if callable(handler) else handler))
+
+
+def wrap_handlers() -> None:
+    """Only the main thread can, so whatever relies on it calls it again."""
+    if _core.signal is _install and threading.current_thread() is threading.main_thread():
+        _core.signal, _core.getsignal = _install_wrapped, lambda number: _unwrapped(_installed(number))
+        for number in _core.valid_signals():
+            if callable(handler := _installed(number)):
+                _install_wrapped(number, handler)
+
+
+def _deliver() -> None:
+    if _waiting:
+        try:
+            number, wrapped = _waiting.popitem()
+            wrapped(number, sys._getframe())
+        finally:
+            _deliver()
+
+
+def uninterrupted(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Signals that arrive during the function are handled as it ends. It must end soon by itself."""
+
+    @functools.wraps(function)
+    def holding(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        global _is_holding
+        if _is_holding or get_ident() != threading.main_thread().ident:
+            return function(*args, **kwargs)
+        if _core.signal is _install:
+            wrap_handlers()
+        try:
+            _is_holding = True
+            return function(*args, **kwargs)
+        finally:
+            _is_holding = False
+            if _waiting:
+                _deliver()
+
+    return holding
+
+
+def _forget_after_fork() -> None:
+    global _is_holding
+    _is_holding = False
+    _waiting.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_after_fork)
+
+
+def reraise_if_from_handler(fault: BaseException) -> None:
+    """For an `except Exception`, which would take an alarm's exception for a fault of its own code."""
+    if _is_in((_Wrapped.__call__,), traceback.walk_tb(fault.__traceback__)):
+        raise fault
+
+
+class _Block(Generic[Result]):
+    """Signals are postponed while it enters and leaves, so a block that was begun is always ended."""
+
+    def __init__(self, make: Callable[[], contextlib.AbstractContextManager[Result]]) -> None:
+        self._make = make
+
+    def __enter__(self) -> Result:
+        wrap_handlers()
+        self._manager = self._make()
+        return self._manager.__enter__()
+
+    def __exit__(self, *fault: Any) -> bool | None:
+        return self._manager.__exit__(*fault)
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def inside(*args: Any, **kwargs: Any) -> Any:
+            with _Block(self._make):
+                return function(*args, **kwargs)
+
+        return inside
+
+    EDGES = __enter__, __exit__
+
+
+def contextmanager(generator: Callable[Arguments, Iterator[Result]]) -> Callable[Arguments, _Block[Result]]:
+    """As contextlib's, whose clean-up is skipped if Ctrl-C lands at the edge of the block."""
+    manager = contextlib.contextmanager(generator)
+
+    @functools.wraps(generator)
+    def block(*args: Arguments.args, **kwargs: Arguments.kwargs) -> _Block[Result]:
+        return _Block(functools.partial(manager, *args, **kwargs))
+
+    return block
