@@ -6,19 +6,17 @@ export PATH="$PWD/.venv/bin:$PATH" PIP_DISABLE_PIP_VERSION_CHECK=1
 # Most of what is installed is never imported, so Python compiles it on demand, and must keep the result.
 unset PYTHONDONTWRITEBYTECODE
 
-# On Linux the default build of torch brings gigabytes of CUDA, which nothing here needs.
-install_cpu_torch() {
-  python -m pip show --quiet torch 2>/dev/null && return
-  echo "Installing torch into .venv, a CPU build if there is one."
-  python -m pip install --quiet --no-compile "torch==2.13.0+cpu" 2>/dev/null && return
-  python -m pip install --quiet uv && uv pip install --python .venv --torch-backend cpu "torch>=2.11" && return
-  python -m pip install --quiet --no-compile "torch>=2.11"
-}
-
-# The argument is a list of extras, such as "[test]", or empty.
+# The first argument is a list of extras, such as "[test]", or empty. Any others are more requirements.
+# It takes the newest releases, as a user's install does. On Linux the default build of torch brings gigabytes
+# of CUDA, which nothing here needs, so it tries torch's own index of CPU builds first.
 install_package() {
-  install_cpu_torch
-  python -m pip install --quiet --no-compile --editable ".$1"
+  [ -x .venv/bin/uv ] || .venv/bin/python -m pip install --quiet uv
+  local install=(uv pip install --quiet --python "$(command -v python)" --editable ".$1" "${@:2}")
+  python -c "import importlib.metadata as m; m.version('torch')" 2>/dev/null || {
+    echo "Installing torch, a CPU build if there is one."
+    UV_HTTP_RETRIES=0 "${install[@]}" --torch-backend cpu 2>/dev/null && return
+  }
+  "${install[@]}"
 }
 
 has_adapter() {

@@ -13,6 +13,8 @@ MARKER = "<!-- The rest is written by scripts/op_coverage.py. -->\n"
 FAMILIES = {
     "copies": "Copy, cast and fill",
     "elementwise": "Elementwise",
+    "clamps": "Elementwise",
+    "bessel": "Special functions",
     "special": "Special functions",
     "indexing": "Gather and scatter",
     "scatter_reduce": "Gather and scatter",

@@ -62,6 +62,8 @@ def _add_by_hand(calls):
             aten.norm.ScalarOpt_dim_dtype(x, 1, [1], True, dtype=dtype)
             aten.sigmoid_backward(x, x.sigmoid())
             aten.gelu_backward(x, x + 1)
+            aten.leaky_relu_backward(x, x + 1, 0.1, False)
+            aten.masked_scatter_backward(x, x > 0, [2 * x.numel()])
             aten.softshrink_backward(x, x + 1, 0.5)
             aten.huber_loss_backward(x, x + 1, x * 2, 0, 1.0)
             aten._prelu_kernel(x, mask[:3, :1, None])
@@ -73,6 +75,8 @@ def _add_by_hand(calls):
             lengths = aten._weight_norm_interface(x, x[:, :1, :1, :1].contiguous())[1]
             aten._weight_norm_interface_backward(x * 2, x, x[:, :1, :1, :1].contiguous(), lengths, 0)
             aten._logcumsumexp(x, 1)
+            for options in ((), (is_causal,), (is_causal, 5.5)):
+                aten.kaiser_window(9, *options, dtype=dtype, device="cpu")
             volume, window = x.float(), [2, 2, 3]
             pooled = aten.avg_pool3d(volume, window)
             aten.avg_pool3d_backward(pooled, volume, window, window, [0] * 3, False, True, None)

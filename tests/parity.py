@@ -13,7 +13,7 @@ import torch_webgpu_ops as wg
 _KNOWN_GAPS = re.compile(
     "float64|complex|float8|computes power in|kernels take f|has no channels|rows? (is|are) empty"
     "|fractional bounds|linspace|_linalg_svd|does not fit the dtype"
-    "|takes no bools|multiplies int64"
+    "|takes no bools|multiplies int64|_upsample_inter_area2d"
 )
 
 

@@ -22,7 +22,7 @@ def test_the_displaced_accelerator_gives_the_gradients_of_before():
         import pytest
         from torch.utils.checkpoint import checkpoint
         from torch._dynamo import compiled_autograd
-        from torch_webgpu_ops.device.backward import adapt_engine
+        from torch_webgpu_ops.device.displaced import DISPLACED
 
         kind = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -50,7 +50,7 @@ def test_the_displaced_accelerator_gives_the_gradients_of_before():
         expected = gradients()
         wg.register_device()
         if kind == "cpu":
-            adapt_engine(kind)
+            DISPLACED[:] = [kind]
         torch.testing.assert_close(gradients(), expected)
 
         def is_rerouted(device):

@@ -106,3 +106,10 @@ def test_patches_of_few_channels_go_to_a_plain_product(sizes, taps, is_last):
     assert not check(
         channels_last(x) if is_last else x, whole(5, 3, *taps), whole(5), *options, gradients=False
     )
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_shader_with_four_blocks_of_uniforms(has_bias):
+    """Mamba's second token. Mesa 22 crashes on such a shader, unless the fourth is bound as storage."""
+    bias = whole(160) if has_bias else None
+    assert check(whole(1, 160, 5), whole(160, 1, 4), bias, [1], [0], [1], False, [0], 160)

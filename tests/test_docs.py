@@ -18,7 +18,9 @@ def blocks(page, language):
 
 def with_marks(page):
     downloads = any("HuggingFaceTB/" in block for block in blocks(page, "python"))
-    return pytest.param(page, id=page.name, marks=[pytest.mark.pretrained] * downloads)
+    return pytest.param(
+        page, id=page.name, marks=[pytest.mark.pretrained, pytest.mark.each_torch] * downloads
+    )
 
 
 @pytest.mark.parametrize("page", [with_marks(page) for page in PAGES if blocks(page, "python")])

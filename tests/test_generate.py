@@ -117,6 +117,7 @@ def test_rows_stop_and_stream_as_on_the_cpu(make_batch):
 @pytest.mark.parametrize(
     ("kind", "sizes"), [("llama", {}), ("mistral", WINDOW), ("mamba", {"state_size": 4})]
 )
+@pytest.mark.each_torch
 def test_a_later_turn_continues_from_the_cache_of_one_that_a_criterion_stopped(kind, sizes):
     stock, ours = stock_and_optimized(kind, **sizes)
     name = "cache_params" if kind == "mamba" else "past_key_values"

@@ -32,9 +32,9 @@ def test_lazy_flags_are_kept(run):
 def test_a_scalar_that_does_not_fit_raises_though_others_have_run(run):
     x = torch.tensor([0, 9, 200], dtype=torch.uint8)
     for most in (100, 101, 255):
-        assert run(lambda x, most: x.clamp(0, most), x, most).tolist() == [0, 9, min(most, 200)]
+        assert run(lambda x, most: x.masked_fill(x > 9, most), x, most).tolist() == [0, 9, most]
     with pytest.raises(RuntimeError, match="without overflow"):
-        run(lambda x, most: x.clamp(0, most), x, 256)
+        run(lambda x, most: x.masked_fill(x > 9, most), x, 256)
 
 
 def test_exact_answers_are_exact(run):

@@ -76,3 +76,15 @@ def test_a_tensor_past_128_mib_is_right_to_its_end():
     with wg.trace() as calls:
         assert torch.equal(ops.add(a, b), a + b)
     assert {call.variant for call in calls} == {"scalar_b_vec4"}
+
+
+@pytest.mark.parametrize("count", [400_000, 1_000_000])
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
+def test_a_result_that_no_gpu_holds_is_refused_before_it_is_cut_up(count, is_compiled, monkeypatch):
+    def differences(a):
+        return a[:, None] - a
+
+    a = torch.ones(count, device="webgpu")
+    monkeypatch.setattr("torch_webgpu_ops.ir.splitting._halve_job", None)
+    with pytest.raises(torch.OutOfMemoryError, match="past this GPU's limit"):
+        (torch.compile(differences, backend="webgpu") if is_compiled else differences)(a)

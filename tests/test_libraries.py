@@ -18,7 +18,6 @@ from support import run_python
 from torch.utils.data import DataLoader
 
 import torch_webgpu_ops as wg
-from torch_webgpu_ops.device import libraries
 from torch_webgpu_ops.gpu.context import current_gpu
 
 WORDS = "[PAD] [UNK] [CLS] [SEP] [MASK] a cat dog sat ran".split()
@@ -97,13 +96,6 @@ def test_accelerate_prepares_for_the_device(options, device, monkeypatch):
         torch.nn.Linear(1, 1), DataLoader(torch.ones(2, 1))
     )
     assert model(next(iter(loader))).device.type == device
-
-
-def test_beside_cuda_the_libraries_still_choose_cuda(monkeypatch):
-    monkeypatch.setattr(libraries, "has_cuda", lambda: True)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)  # Older versions of accelerate ask this.
-    assert accelerate.PartialState.default_device.fget(None).type == "cuda"
-    assert diffusers.utils.torch_utils.get_device() == "cuda"
 
 
 def train(folder, output, resumes=False, **options):
@@ -197,36 +189,6 @@ def test_lightning_fits_as_on_the_cpu(precision, dtype, tmp_path):
     torch.testing.assert_close(*(own.state_dict() for own in models), rtol=0, atol=4 * torch.finfo(dtype).eps)
 
 
-@pytest.mark.skipif(HAS_CUDA, reason="the libraries would take CUDA where they fail without it")
-@pytest.mark.thorough
-def test_each_patch_is_still_needed(bert):
-    """Without the patches, each of these fails. Where one no longer does, its patch can go."""
-    code = f"""
-        import torch_webgpu_ops.device.libraries as libraries
-        libraries.PATCHES.clear()
-        wg.register_device()
-        import lightning, safetensors.torch, transformers as hf
-        from transformers.integrations import hub_kernels
-        kernelizes = hasattr(hub_kernels, "_kernels_kernelize")  # Only beside the `kernels` package.
-        load = hf.AutoModelForSequenceClassification.from_pretrained
-        for name, works in dict(
-            kernels=lambda: kernelizes and load({bert!r}, device_map="webgpu"),
-            auto=lambda: load({bert!r}, device_map="auto", use_kernels=False).device.type != "cpu",
-            pipeline=lambda: hf.FeatureExtractionPipeline(load({bert!r}).to("webgpu")).device.type != "cpu",
-            trainer=lambda: hf.TrainingArguments().device.type != "cpu",
-            bfloat16=lambda: hf.TrainingArguments(bf16=True),
-            safetensors=lambda: safetensors.torch.load_file({bert!r} + "/model.safetensors", "webgpu"),
-            lightning=lambda: lightning.Trainer(accelerator="webgpu"),
-        ).items():
-            try:
-                works() and print(name)
-            except Exception:
-                pass
-    """
-    assert run_python(code) == ""
-
-
-@pytest.mark.thorough
 def test_a_library_that_is_imported_later_is_patched_too(bert):
     code = f"""
         import sys

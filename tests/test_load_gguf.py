@@ -57,6 +57,7 @@ def error_of(loaded, model):
         ),
     ],
 )
+@pytest.mark.each_torch
 def test_each_family_gives_the_logits_and_tokens_of_its_source(kind, sizes, tmp_path):
     model, batch = source(kind, **sizes), prompt()
     loaded = wg.load_gguf(write_gguf(model, tmp_path / "model.gguf"))

@@ -111,7 +111,7 @@ def test_a_checkpoint_opens_whole(released, name):
     expected |= {"ids": torch.tensor([2**40, -1]), "mask": weight > 5, "brain": weight.bfloat16()}
     if name.endswith("safetensors"):
         return torch.testing.assert_close(safetensors.torch.load_file(released / name), expected)
-    state = torch.load(released / name)
+    state = torch.load(released / name, weights_only="legacy" not in name)  # Newer torch refuses that format.
     assert {tensor.device.type for tensor in state.values()} == {"webgpu"}
     torch.testing.assert_close(state, expected, check_device=False, check_stride=True)
     state["column"].zero_()

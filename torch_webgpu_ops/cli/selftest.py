@@ -14,7 +14,7 @@ import torch
 from tqdm import tqdm
 
 from .. import torch_private
-from ..device import register_device
+from ..compat import register_device
 from ..errors import InvalidArgumentError, NoVariantError, WebGPUError
 from ..gpu.context import current_gpu
 from ..planner.catalog import builtin_manifest, builtin_ops

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from ..device import register_device
+from ..compat import register_device
 from ..errors import InvalidArgumentError, NoVariantError
 from ..gpu.context import current_gpu
 from ..gpu.tuning import save_tunings, tuning_path

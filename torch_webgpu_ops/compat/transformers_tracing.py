@@ -42,7 +42,7 @@ def _mask(theirs: Any, *args: Any, **options: Any) -> Any:
 
 @replaces(
     "transformers.masking_utils:AttentionMaskInterface",
-    reason="When traced, it builds masks that hide nothing, and attention then reads them.",
+    reason="When traced, it builds masks that hide nothing, or leaves a window's out until that fills.",
 )
 def transformers_masks(registry: Any) -> Any:
     registry.register("sdpa", wrapped(_mask, registry()["sdpa"]))

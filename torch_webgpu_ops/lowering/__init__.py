@@ -3,6 +3,7 @@
 from . import (
     attention,
     bessel,
+    clamps,
     convolution,
     copies,
     custom,

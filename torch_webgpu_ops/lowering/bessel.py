@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
+from ..errors import NoVariantError
 from ..ir.node import Node, apply
 from .elementwise import lower_formulas
 from .fitting import fitted
 from .formulas import absolute
-from .table import aten
+from .table import aten, lowers
 
 _FAR = 4  # From here the series are in 1 / x.
 _FAR_K = 1  # Its two terms cancel sooner.
@@ -84,3 +85,18 @@ def _formulas(order: int) -> dict[Any, Any]:
 
 
 lower_formulas(_formulas(0) | _formulas(1))
+
+
+@lowers(aten.kaiser_window)
+def _kaiser_window(
+    out: torch.Tensor, length: int, is_periodic: bool = True, beta: float = 12.0, **_: Any
+) -> None:
+    if not out.is_floating_point():
+        raise NoVariantError("a window takes a floating-point dtype")
+    if length < 2:
+        out.fill_(1)
+        return
+    last, places = length - (not is_periodic), torch.arange(length, dtype=torch.float32, device=out.device)
+    heights = (places * (last - places)).sqrt() * (2 * abs(beta) / last)
+    peak = heights.new_full((), abs(beta))
+    out.copy_(torch.special.i0e(heights) / torch.special.i0e(peak) * (heights - peak).exp())

@@ -1,6 +1,7 @@
 """Ops that torch's own decompositions write in terms of lowered ones. Fusion joins the parts again."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ from .emit import checked
 from .table import LOWERINGS, SHAPE_RULES, aten, is_composite, lowers, overloads
 
 _EACH, _MEAN = 0, 1  # Among the reductions of a loss.
+_LEAST_LOG = -100  # Of binary cross entropy.
 _NAMES = """
     celu elu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid_forward mish softplus
     softshrink threshold _prelu_kernel
@@ -33,11 +35,11 @@ _NAMES = """
     aminmax count_nonzero linalg_vector_norm logsumexp mse_loss nansum native_group_norm nll_loss_forward
     nll_loss2d_forward huber_loss smooth_l1_loss
 
-    elu_backward gelu_backward hardtanh_backward leaky_relu_backward mse_loss_backward
+    gelu_backward leaky_relu_backward mse_loss_backward
     native_layer_norm_backward nll_loss_backward select_backward sigmoid_backward silu_backward
     slice_backward tanh_backward threshold_backward _log_softmax_backward_data _softmax_backward_data
     binary_cross_entropy_backward glu_backward hardsigmoid_backward hardswish_backward huber_loss_backward
-    log_sigmoid_backward logit_backward mish_backward native_dropout_backward native_group_norm_backward
+    log_sigmoid_backward logit_backward mish_backward native_group_norm_backward
     nll_loss2d_backward softplus_backward unfold_backward _prelu_kernel_backward
 """
 
@@ -59,9 +61,42 @@ def _as_chances(x: torch.Tensor) -> torch.Tensor:
 
 
 @lowers(aten.binary_cross_entropy)
-def _binary_cross_entropy(out: torch.Tensor, x: torch.Tensor, target: torch.Tensor, *options: Any) -> None:
-    decomposition = decomposition_table[aten.binary_cross_entropy.default]
-    _through(decomposition, out, _as_chances(x), _as_chances(target), *options)
+def _binary_cross_entropy(
+    out: torch.Tensor, x: torch.Tensor, target: torch.Tensor, weight: Any = None, reduction: int = _MEAN
+) -> None:
+    """Torch's decomposition checks its inputs in some releases only, and then by ops of their own."""
+    x, target = _as_chances(x).float(), _as_chances(target).float()
+    losses = (target - 1) * (-x).log1p().clamp(min=_LEAST_LOG) - target * x.log().clamp(min=_LEAST_LOG)
+    losses = losses if weight is None else losses * weight
+    out.copy_(losses if reduction == _EACH else losses.mean() if reduction == _MEAN else losses.sum())
+
+
+def _gradient_at_nan(op: Any, probe: tuple[Any, ...], value: float, out: torch.Tensor, *args: Any) -> None:
+    """At a NaN, newer releases give `value`, and older ones the slope. `probe` has None for the input."""
+    gradient, x = decomposition_table[op](*args), args[1 + probe.index(None)]
+    one, nan = torch.ones(1, device="cpu"), torch.full((1,), math.nan, device="cpu")
+    gives_slope = op(one, *(nan if arg is None else arg for arg in probe)).item() == 1
+    out.copy_(gradient if gives_slope else gradient.masked_fill(x.isnan(), value))
+
+
+for _op, _probe, _value in (
+    (aten.elu_backward.default, (1, 1, 1, False, None), math.nan),
+    (aten.hardtanh_backward.default, (None, -1, 1), 0.0),
+):
+    lowers(_op)(functools.partial(_gradient_at_nan, _op, _probe, _value))
+
+
+def _empty_dropout_gradient(grad: torch.Tensor, mask: torch.Tensor, scale: float) -> torch.Tensor:
+    """Some shape rules keep an integer's dtype, which the CPU does not."""
+    return grad * mask * 1.0
+
+
+SHAPE_RULES[aten.native_dropout_backward.default] = _empty_dropout_gradient
+
+
+@lowers(aten.native_dropout_backward)
+def _dropout_gradient(out: torch.Tensor, grad: torch.Tensor, mask: torch.Tensor, scale: float) -> None:
+    out.copy_(grad * mask * scale)
 
 
 @lowers(aten.softshrink_backward, aten.hardshrink_backward)

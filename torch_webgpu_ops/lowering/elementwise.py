@@ -223,8 +223,26 @@ lowers(aten.triu)(functools.partial(_triangle, False))
 @lowers(aten.frexp.Tensor)
 def _frexp(out: Any, x: torch.Tensor) -> None:
     value = operand(x, x.shape, x.dtype)
-    bits = value.bits_as("i32")
+    given = value.bits_as("i32")
+    # A subnormal's bits, taken as an integer, are its value times 2**149.
+    is_subnormal = (given & 0x7F800000).equals(0)
+    bits = is_subnormal.choose((given & 0x7FFFFF).as_kind("f32").bits_as("i32"), given)
     exponent = (bits & 0x7F800000) // 2**23
-    is_normal = (exponent > 0) & (exponent < 255)
-    assign(out[0], is_normal.choose(((bits & ~0x7F800000) | 0x3F000000).bits_as("f32"), value))
-    assign(out[1], is_normal.choose(exponent - 126, 0))
+    is_number = (exponent > 0) & (exponent < 255)
+    mantissa = (bits & 0x7FFFFF) | (given & -(2**31)) | 0x3F000000
+    assign(out[0], is_number.choose(mantissa.bits_as("f32"), value))
+    assign(out[1], is_number.choose(exponent - is_subnormal.choose(Node.of(275), 126), 0))
+
+
+@lowers(aten.ldexp.Tensor)
+def _ldexp(out: torch.Tensor, x: torch.Tensor, exponent: torch.Tensor) -> None:
+    value, twos = operand(x, out.shape, out.dtype), operand(exponent, out.shape, torch.float32)
+    if exponent.is_floating_point() or not x.is_floating_point():
+        scale = apply("power", Node.of(2.0), twos)
+        return assign(out, value * (scale.cast(view_of(out).dtype) if exponent.dtype == out.dtype else scale))
+    # The power of two may overflow where the product does not, so it comes in three parts.
+    twos = twos.at_least(-300).at_most(300)
+    third = apply("trunc", twos / 3)
+    for part in (third, third, twos - 2 * third):
+        value = value * apply("power", Node.of(2.0), part)
+    assign(out, value)

@@ -16,7 +16,7 @@ _ASKED_OF_THE_CPU = """
     hardtanh_backward mse_loss_backward _log_softmax_backward_data _softmax_backward_data
     huber_loss_backward smooth_l1_loss_backward logit_backward special_xlog1py native_batch_norm_backward
     _native_batch_norm_legit _native_batch_norm_legit_functional copysign heaviside logaddexp2
-    binary_cross_entropy native_dropout_backward
+    binary_cross_entropy native_dropout_backward softshrink_backward hardshrink_backward
 """
 for _name in _ASKED_OF_THE_CPU.split():
     LAYOUTS.update(dict.fromkeys(overloads(getattr(aten, _name)), laid_out_as_on_cpu))

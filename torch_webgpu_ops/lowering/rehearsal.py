@@ -26,7 +26,7 @@ def _miniature(value: Any) -> Any:
     )
 
 
-def _holds(dtype: torch.dtype, number: Any) -> bool:
+def holds(dtype: torch.dtype, number: Any) -> bool:
     if dtype == torch.bool or dtype.is_complex or isinstance(number, complex):
         return False
     limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
@@ -54,7 +54,7 @@ def require_scalars_to_fit(op: OpOverload, out: Any, args: Sequence[Any], kwargs
     for own in schema_of(op).arguments:
         number = as_number(named.get(own.name))
         is_scalar = "number" in str(own.type) and number is not None and not isinstance(number, bool)
-        if is_scalar and not _holds(args[0].dtype if dtype == torch.bool else dtype, number):
+        if is_scalar and not holds(args[0].dtype if dtype == torch.bool else dtype, number):
             small = functools.partial(op, **tree_map(_miniature, named))
             if _overflows(small, own.name, number):
                 raise NoVariantError(f"{own.name} does not fit the dtype")

@@ -1,0 +1,140 @@
+"""A signal may land anywhere. Its exception is never lost, and the process works as before."""
+
+import contextlib
+import signal
+import sys
+import time
+
+import pytest
+import torch
+from language import prompt, stock_and_optimized
+from support import STRICT, run_python, to_device
+
+import torch_webgpu_ops as wg
+from torch_webgpu_ops.cache import Cache
+from torch_webgpu_ops.gpu.context import current_gpu
+from torch_webgpu_ops.runtime import program_cache
+from torch_webgpu_ops.runtime.settings import current_settings
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it has no alarms")
+
+
+class Alarm(Exception):
+    """Unlike KeyboardInterrupt, an `except Exception` would swallow it."""
+
+
+@pytest.fixture(autouse=True)
+def _alarms_raise():
+    def ring(*_):
+        raise Alarm
+
+    before = signal.signal(signal.SIGALRM, ring)
+    yield
+    signal.signal(signal.SIGALRM, before)
+
+
+@contextlib.contextmanager
+def alarm_on_entering(function, skipped=0):
+    """Rings as a function of this qualified name starts, and expects the exception in the block."""
+    calls = []
+
+    def watch(frame, event, _):
+        if frame.f_code.co_qualname == function:
+            calls.append(function)
+            if len(calls) > skipped:
+                sys.settrace(None)
+                signal.raise_signal(signal.SIGALRM)
+
+    with pytest.raises(Alarm):  # noqa: PT012
+        sys.settrace(watch)
+        try:
+            yield
+        finally:
+            sys.settrace(None)
+        assert len(calls) > skipped, f"{function} did not run"
+        for _ in range(1000):  # A postponed signal comes from another thread.
+            time.sleep(0.005)
+
+
+def assert_unharmed():
+    assert torch._C._len_torch_dispatch_stack() == 0 and torch.is_autocast_cache_enabled()
+    assert not current_settings().traces and torch.autograd.is_multithreading_enabled() is False
+    x = torch.ones(2, requires_grad=True)
+    assert (x.to("webgpu") + 1).sum().requires_grad and (x + 1).tolist() == [2, 2]
+    assert (x.detach().to("webgpu") * 3).tolist() == [3, 3]
+
+
+@pytest.mark.dawn
+@pytest.mark.parametrize(
+    ("function", "skipped"),
+    [
+        *((f"_Block.{edge}", skipped) for edge in ("__enter__", "__exit__") for skipped in range(3)),
+        *(("active", skipped) for skipped in range(2)),  # It starts, and it resumes.
+        ("using", 1),
+        ("_Recorder._infer", 0),
+        ("Program.__init__", 0),
+        ("evaluate", 0),
+        ("AbortTrap.__exit__", 0),
+        ("Native._answer", 0),
+    ],
+)
+def test_in_the_first_call_of_an_op(function, skipped, monkeypatch):
+    if function.startswith("AbortTrap") and current_gpu().info.backend != "wgpu":
+        pytest.skip("only wgpu aborts")
+    monkeypatch.setattr(program_cache, "CACHE", Cache(4096))
+    x = torch.ones(3, 4, device="webgpu")
+    with alarm_on_entering(function, skipped), wg.trace():
+        (x.softmax(1) * 2.5).tolist()
+    assert_unharmed()
+    assert (x.softmax(1) * 2.5).tolist() == [[0.625] * 4] * 3
+
+
+@pytest.mark.dawn
+@pytest.mark.parametrize("function", ["ShaderCache._load", "ShaderCache._store"])
+def test_in_the_cache_of_shaders(function):
+    if current_gpu().info.backend != "dawn":
+        pytest.skip("only Dawn has one")
+    x, axes = torch.ones(2, device="webgpu"), 5 + function.endswith("store")
+    new_shader = lambda: x.expand(*[2] * axes).tril().sinh().tolist()  # noqa: E731
+    with alarm_on_entering(function):
+        new_shader()
+    assert_unharmed()
+    torch.testing.assert_close(torch.tensor(new_shader()), torch.ones([2] * axes).tril().sinh())
+
+
+@pytest.mark.filterwarnings("error:.*slower path")
+@pytest.mark.parametrize(
+    ("function", "skipped"),
+    [("LlamaMLP.forward", 0), ("LlamaMLP.forward", 1), ("Tracer.running", 1), ("_restored", 1)],
+)
+def test_while_a_model_is_traced(function, skipped, monkeypatch):
+    monkeypatch.setattr(program_cache, "CACHE", Cache(4096))
+    (stock, ours), inputs = stock_and_optimized(num_hidden_layers=1), prompt() | {"max_new_tokens": 3}
+    with alarm_on_entering(function, skipped):
+        ours.generate(**to_device(inputs))
+    assert_unharmed()
+    assert ours.generate(**to_device(inputs)).tolist() == stock.generate(**inputs).tolist()
+
+
+@pytest.mark.dawn
+def test_ctrl_c_is_never_lost_while_shaders_compile():
+    code = """
+        import random, signal, time
+        wg.register_device()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        torch.ones(2, device="webgpu", requires_grad=True).square().sum().backward()
+        rng, functions = random.Random(0), [torch.sin, torch.tanh, torch.erf, torch.exp, torch.sigmoid]
+        for _ in range(150):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(0.003, 0.011))
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    x = torch.ones([2] * rng.randint(1, 4), device="webgpu", requires_grad=True)
+                    rng.choice(functions)(x.transpose(0, -1)).sum(0).mean().backward()
+                for _ in range(2000):
+                    time.sleep(0.005)
+                print("lost")
+            except KeyboardInterrupt:
+                pass
+        assert (torch.ones(2, device="webgpu") + 1).tolist() == [2, 2]
+    """
+    assert run_python(code, env=STRICT) == ""
