@@ -37,6 +37,7 @@ class _Collector(TorchDispatchMode):
         if (
             op in WITH_KERNELS
             and is_plain
+            and not by_name(op, args, kwargs or {}).get("dropout_p")  # Its draws are not the CPU's.
             and not any(t.is_complex() or (t.itemsize == 8 and t.is_floating_point()) for t in tensors)
         ):
             self.calls[op].append(to_device(by_name(op, args, kwargs or {}), "cpu"))

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import sys
 
 import pytest
 import torch
@@ -73,18 +74,20 @@ def test_rotary_frequencies_rescale_when_the_text_outgrows_them():
         check(stock, ours, prompt(), **EXACTLY_12)
 
 
-def test_a_new_prompt_or_a_longer_text_runs_no_python_of_the_model_and_compiles_nothing(monkeypatch):
+def test_a_new_prompt_or_a_longer_text_runs_no_python_of_the_model_and_compiles_nothing():
     stock, ours = stock_and_optimized()
     ours.generate(**to_device(prompt(5)), **EXACTLY_12)
-    forward, calls = type(ours).forward, []
-    pipelines = current_gpu().kernels.compiled
+    calls, pipelines = [], current_gpu().kernels.compiled
+    forward = type(ours.model.norm).forward.__code__
     for length, count in ((6, 3), (37, 300)):
         options = {"min_new_tokens": count, "max_new_tokens": count}
         batch = prompt(length)
         expected = stock.generate(**batch, **options)
-        with monkeypatch.context() as patch:
-            patch.setattr(type(ours.model), "forward", lambda *a, **k: calls.append(1) or forward(*a, **k))
+        sys.setprofile(lambda frame, *_: frame.f_code is forward and calls.append(1))
+        try:
             assert ours.generate(**to_device(batch), **options).tolist() == expected.tolist()
+        finally:
+            sys.setprofile(None)
     assert not calls
     assert current_gpu().kernels.compiled == pipelines
 

@@ -7,8 +7,8 @@ main thread runs handlers, so nothing here concerns another.
 import contextlib
 import functools
 import importlib
+import inspect
 import os
-import sys
 import threading
 import traceback
 from _thread import get_ident, interrupt_main, start_new_thread
@@ -64,7 +64,7 @@ def _deliver() -> None:
     if _waiting:
         try:
             number, wrapped = _waiting.popitem()
-            wrapped(number, sys._getframe())
+            wrapped(number, inspect.currentframe())
         finally:
             _deliver()
 

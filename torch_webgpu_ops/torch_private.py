@@ -141,8 +141,15 @@ is_profiling = functools.partial(_profiler.get, "_is_profiler_enabled")
 
 
 # What `torch.nn.Module` keeps for itself in every instance.
-MODULE_CONTENTS = ("training", "_parameters", "_buffers", "_modules")
+MODULE_CONTENTS = ("_parameters", "_buffers", "_modules")
 MODULE_FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+
+
+def is_watched() -> bool:
+    """Whether a mode or a tracer of this thread expects to see each op. A default device is neither."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    has_own_mode = any(type(mode).__module__ != "torch.utils._device" for mode in modes)
+    return has_own_mode or bool(torch._C._len_torch_dispatch_stack()) or torch.jit.is_tracing()
 
 
 def global_forward_hooks() -> list[Any]:

@@ -12,9 +12,12 @@ from ..errors import NoVariantError
 from ..ir.graph import Graph
 from ..planner.late import as_number
 from ..torch_private import tree_flatten
+from .kinds import ABSENT, PLAIN
+from .reads import Reads
 from .snapshot import Snapshot
-from .state import ABSENT, PLAIN, Cell, read, write
+from .state import Cell, read, write
 from .tracer import Tracer
+from .watch import Watch
 
 Undo = list[tuple[Any, Hashable, Any]]  # Containers, keys, and the values that were there.
 
@@ -34,7 +37,7 @@ class _Branch:
 
 
 class _Assignment(NamedTuple):
-    container: int
+    container: int  # Among the state's; for one of the model's, the complement of a cell in it.
     key: Hashable
     tree: Any  # Of nested tuples, lists and dicts. None for a single value.
 
@@ -47,24 +50,25 @@ class Effects:
     constants: torch.Tensor | None
 
     def apply(self, snapshot: Snapshot, results: Iterator[Any]) -> Undo:
-        containers, undo = _containers(snapshot), []
+        state, undo = snapshot.state, list[Any]()
         leaves = (snapshot.state.branches[x.number] if type(x) is _Branch else x for x in results)
         for container, key, tree in self.assignments:
             value = tree.unflatten([next(leaves) for _ in range(tree.num_leaves)]) if tree else next(leaves)
-            undo.append((owner := containers[container], key, read(owner, key)))
+            owner = state.containers[container] if container >= 0 else state.owners[~container]
+            undo.append((owner, key, read(owner, key)))
             write(owner, key, value)
         return undo
 
 
 def _containers(snapshot: Snapshot) -> list[Any]:
-    return snapshot.state.containers + snapshot.held.state.containers
+    return snapshot.state.containers + snapshot.held.containers()
 
 
 def _copies(snapshot: Snapshot) -> list[dict[Hashable, Any]]:
     """Of each container. What the function does not look at is left out: other threads may write it."""
     copies = [dict(enumerate(c) if isinstance(c, list) else c.items()) for c in _containers(snapshot)]
     for copy in copies[len(snapshot.state.containers) :]:
-        for key in copy.keys() & snapshot.held.skipped:
+        for key in copy.keys() & snapshot.held.structure.skipped:
             del copy[key]
     return copies
 
@@ -88,26 +92,35 @@ def _restored(snapshot: Snapshot) -> Iterator[None]:
 
 
 def trace_effects(
-    call: Callable[[], Sequence[Any]], snapshot: Snapshot, arguments: Sequence[Any], graph: Graph
+    call: Callable[[], Sequence[Any]],
+    snapshot: Snapshot,
+    arguments: Sequence[Any],
+    graph: Graph,
+    reads: Reads,
 ) -> list[Any]:
     """The program's results. The model and the state are left as they were."""
     tracer = Tracer(graph, snapshot.tensors.slots, snapshot.tensors.on_cpu)
-    with _restored(snapshot):
-        assignments, leaves = _run(call, snapshot, arguments, tracer)
+    watch = Watch(reads, snapshot.held.found[0], snapshot.held.structure, map(type, snapshot.state.branches))
+    with watch.undoing(), _restored(snapshot):
+        assignments, leaves = _run(call, snapshot, arguments, tracer, watch)
     tracer.require_no_leak()
     return [Effects(assignments, tracer.constants()), *leaves]
 
 
 def _run(
-    call: Callable[[], Sequence[Any]], snapshot: Snapshot, arguments: Sequence[Any], tracer: Tracer
+    call: Callable[[], Sequence[Any]],
+    snapshot: Snapshot,
+    arguments: Sequence[Any],
+    tracer: Tracer,
+    watch: Watch,
 ) -> tuple[list[_Assignment], list[Any]]:
     state, containers = snapshot.state, _containers(snapshot)
     for index, argument in zip(snapshot.arguments, arguments, strict=True):
         write(state.owners[index], state.keys[index], tracer.for_python(argument))
     given = _copies(snapshot)
-    with tracer.running():
+    with tracer.running(), watch.following():
         returned = call()
-    free = {(id(owner), key) for owner, key in zip(state.owners, state.keys, strict=True)}
+    free = {(id(state.owners[cell]), key): cell for cell, key in enumerate(state.keys)}
     assignments, leaves, moved = [], [], []
     for index, (container, before, after) in enumerate(
         zip(containers, given, _copies(snapshot), strict=True)
@@ -117,8 +130,10 @@ def _run(
         for key in _changed_keys(before, after):
             if index >= len(state.containers) and (id(container), key) not in free:
                 moved.append((container, key))
+                continue
+            place = index if index < len(state.containers) else ~free[id(container), key]
             own, tree = tree_flatten(after.get(key, ABSENT), lambda value: state.number_of(value) is not None)
-            assignments.append(_Assignment(index, key, None if tree.is_leaf() else tree))
+            assignments.append(_Assignment(place, key, None if tree.is_leaf() else tree))
             leaves += own
     if moved:
         raise ModelChanged(moved)

@@ -7,13 +7,15 @@ list of tensors. What it assigns to either is assigned again by every replay.
 import contextlib
 import functools
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
+from ..cache import Cache
 from ..device.results import new_results
 from ..device.storage import NAME, buffer_of
 from ..errors import BadIndexError, DeviceError, InvalidArgumentError, NoVariantError, ShaderError
@@ -24,14 +26,33 @@ from ..runtime.program import Call, Program
 from ..runtime.program_cache import find, make
 from ..runtime.settings import current_settings
 from ..signals import reraise_if_from_handler
-from ..torch_private import global_forward_hooks
+from ..torch_private import MODULE_CONTENTS, MODULE_FORWARD_HOOKS, global_forward_hooks, is_watched
 from .effects import ModelChanged, Undo, trace_effects
+from .reads import Reads
 from .snapshot import Held, Snapshot
 from .state import Cell, write
+from .structure import Structure
 
 _FREE_TRACES, _CALLS_A_TRACE = 6, 64  # A function that needs more is faster without.
-_ASSIGNED: WeakKeyDictionary[torch.nn.Module, dict[Hashable, Cell]] = WeakKeyDictionary()
-_LOCKS: WeakKeyDictionary[torch.nn.Module, Any] = WeakKeyDictionary()
+_BOOKKEEPING = vars(torch.nn.Module()).keys() - {"training", *MODULE_CONTENTS, *MODULE_FORWARD_HOOKS}
+_READS = Cache(64)  # By function and outline.
+
+
+@dataclass
+class _Memory:
+    """What is known of a model from call to call."""
+
+    lock: Any = field(default_factory=threading.RLock)
+    assigned: dict[Hashable, Cell] = field(default_factory=dict)  # Its cells that a function assigns to.
+    structure: Structure | None = None
+    has_hooks: bool = False
+
+
+_MEMORIES: WeakKeyDictionary[torch.nn.Module, _Memory] = WeakKeyDictionary()
+
+
+def _memory_of(model: torch.nn.Module) -> _Memory:
+    return _MEMORIES.get(model) or _MEMORIES.setdefault(model, _Memory())
 
 
 @dataclass(frozen=True)
@@ -47,17 +68,17 @@ class Conventions:
 
 def lock_of(model: torch.nn.Module) -> contextlib.AbstractContextManager[Any]:
     """A trace puts tensors without values into the model, so no other thread may run it meanwhile."""
-    return _LOCKS.get(model) or _LOCKS.setdefault(model, threading.RLock())
+    return _memory_of(model).lock  # type: ignore[no-any-return]
 
 
 class Replay:
-    """It serves one loop. Meanwhile others may change the state, but not the model without `forget`."""
+    """It serves one loop. Meanwhile others may change the state, but nothing else without `is_current`."""
 
     def __init__(
         self, function: Callable[[Any, Any], Sequence[Any]], model: torch.nn.Module, conventions: Conventions
     ) -> None:
         self._function, self._model, self._conventions = function, model, conventions
-        self._assigned = _ASSIGNED.setdefault(model, {})  # Cells of the model that a function assigns to.
+        self._memory, self._reads = _memory_of(model), Reads()
         self._lock = lock_of(model)
         self._root: list[Any] = [None]
         self._calls = self._traces = 0
@@ -103,7 +124,7 @@ class Replay:
 
     def _can_undo(self, snapshot: Snapshot, program: Program, is_state_kept: bool) -> bool:
         written = program.written_inputs
-        if not is_state_kept and not self._assigned:
+        if not is_state_kept and not self._memory.assigned:
             return not written or written[0] >= len(snapshot.held.tensors.handles)
         return snapshot.slots_under(self._conventions.appended).issuperset(written)
 
@@ -114,26 +135,58 @@ class Replay:
             return last[0], call
         return None
 
+    def _look_at_model(self) -> None:
+        """Finds its tensors, and notes whether the model or anything else that was read has changed."""
+        skipped = frozenset({*self._conventions.skipped, *_BOOKKEEPING, *self._memory.assigned})
+        structure = self._memory.structure
+        found = structure.find(self._model) if structure and structure.skipped == skipped else None
+        if not (structure and found):
+            structure = self._memory.structure = Structure(self._model, None, skipped)
+            if not (found := structure.find(self._model)):
+                raise NoVariantError("the model changes whenever it is looked at")
+            hooks = structure.under(found, MODULE_FORWARD_HOOKS)
+            self._memory.has_hooks = any(
+                self._is_users(hook) for own in hooks if isinstance(own, OrderedDict) for hook in own.values()
+            )
+        key = self._function, structure.outline
+        if not ((reads := _READS[key]) and reads.are_unchanged()):
+            reads = _READS.put(key, Reads())
+        self._held, self._reads = Held(structure, found), reads
+
+    def _is_users(self, hook: Any) -> bool:
+        return not str(getattr(hook, "__module__", "")).startswith(self._conventions.pure_hooks)
+
+    def is_current(self) -> bool:
+        """Whether all that the last call took for granted still holds. If not, the next call adapts."""
+        with self._lock:
+            if self._held and not (self._held.structure.find(self._model) and self._reads.are_unchanged()):
+                self.forget()
+                return False
+        return True
+
     def _find(self) -> tuple[Snapshot, Call | None]:
+        if is_watched():
+            raise NoVariantError("a mode or a tracer of torch's is to see each op")
         if self._held is None:
-            self._held = Held(self._model, {*self._conventions.skipped, *self._assigned})
-        for hook in (*self._held.state.hooks, *global_forward_hooks()):
-            if not str(getattr(hook, "__module__", "")).startswith(self._conventions.pure_hooks):
-                raise NoVariantError("it has a forward hook, which is to run at every step")
+            self._look_at_model()
+        assert self._held
+        if self._memory.has_hooks or any(map(self._is_users, global_forward_hooks())):
+            raise NoVariantError("it has a forward hook, which is to run at every step")
         settings, autocast = (
             current_settings(),
             torch.is_autocast_enabled(NAME) and torch.get_autocast_dtype(NAME),
         )
         context = (
-            self._function,
+            self._reads,
             torch.are_deterministic_algorithms_enabled(),
             settings.catalog,
             settings.variant,
             current_gpu().profile,
             torch.get_default_dtype(),
             autocast,
+            torch.get_default_device(),
         )
-        snapshot = Snapshot(self._held, [(self._root, 0), *self._assigned.values()], context)
+        snapshot = Snapshot(self._held, [(self._root, 0), *self._memory.assigned.values()], context)
         if isinstance(call := find(snapshot.signature), str):
             raise NoVariantError(call)
         return snapshot, call
@@ -150,7 +203,7 @@ class Replay:
                 restless = snapshot.restless(self._conventions.growing)
                 call = make(snapshot.signature, self._lower, snapshot, restless=restless)
             except ModelChanged as change:
-                self._assigned.update(((id(owner), key), (owner, key)) for owner, key in change.cells)
+                self._memory.assigned.update(((id(owner), key), (owner, key)) for owner, key in change.cells)
                 self.forget()
                 continue
             if isinstance(call, str):
@@ -161,7 +214,7 @@ class Replay:
         graph = Graph(current_settings().target(current_gpu().profile), len(snapshot.tensors.handles) + 1)
         call = functools.partial(self._function, self._model, self._root[0])
         try:
-            return graph, trace_effects(call, snapshot, arguments, graph)
+            return graph, trace_effects(call, snapshot, arguments, graph, self._reads)
         except (NoVariantError, ModelChanged, DeviceError, ShaderError):
             raise
         except Exception as fault:  # If the call itself is wrong, plain Python will say so.

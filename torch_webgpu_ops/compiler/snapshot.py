@@ -11,19 +11,22 @@ from ..device.storage import buffer_of, is_on_device
 from ..runtime.signature import Signature, describe, describe_tensor, separate
 from ..runtime.tensors import is_flagged
 from .state import Cell, State, Tensors
+from .structure import Structure
 
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 class Held:
-    """The part of a model that a function only reads. All of it is structure."""
+    """The part of a model that a function only reads, as it is now."""
 
-    def __init__(self, model: torch.nn.Module, skipped: Collection[Hashable]) -> None:
-        self.skipped = skipped
-        self.state, self.tensors = State([([model], 0)], skipped), Tensors()
-        self.outline = self.state.outline(
-            [self.state.token(value, self.tensors) for value in self.state.values]
-        )
+    def __init__(self, structure: Structure, found: list[Any]) -> None:
+        self.structure, self.found, self.tensors = structure, found, Tensors()
+        for place in structure.tensor_places:
+            self.tensors.slot_of(found[place])
+        self.tensors.on_cpu += (found[at] for at in structure.content_places if type(found[at]) in _TENSORS)
+
+    def containers(self) -> list[Any]:
+        return [part for part in self.structure.objects(self.found) if isinstance(part, dict | list)]
 
 
 def _is_tensor(value: Any) -> bool:
@@ -50,7 +53,7 @@ class Snapshot:
                 self.arguments[index] = len(self.numbers)
                 self.numbers += separate(tuple(own))[1]
                 described += own
-        self.signature = (*context, held.outline, self.state.outline(outline), *described)
+        self.signature = (*context, held.structure.outline, self.state.outline(outline), *described)
 
     def restless(self, growing: Mapping[Hashable, int]) -> dict[int, Hashable]:
         """Among the numbers: each integer under one of these keys, and each tensor's size along that axis."""

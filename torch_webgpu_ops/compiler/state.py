@@ -1,12 +1,8 @@
-"""All that Python can reach from some objects, as a flat list of cells to compare and to write."""
+"""What a function may change from call to call, as a flat list of cells to compare and to write."""
 
-import enum
 import functools
-import itertools
 import operator
-import weakref
 from collections.abc import Collection, Hashable, Iterable
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,27 +10,10 @@ import torch
 from ..device.storage import buffer_of, is_on_device
 from ..errors import NoVariantError
 from ..runtime.signature import describe_tensor
-from ..torch_private import MODULE_CONTENTS, MODULE_FORWARD_HOOKS
+from .kinds import ABSENT, PLAIN, field_names, is_constant
+from .structure import Outline, content
 
 Cell = tuple[Any, Hashable]  # A dict or a list, and a key. An object's attributes are a dict.
-ABSENT: Any = type("Absent", (), {"__slots__": ()})()  # The value of a key that a dict lacks.
-PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, type(ABSENT)})
-_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {*MODULE_CONTENTS}
-_LEAVES = (type, enum.Enum, ModuleType, tuple, set, frozenset)
-_MAX_CPU_ELEMENTS = 4096  # Of a CPU tensor that is compared by its content.
-
-
-class Outline(tuple[Any, ...]):
-    """What a program takes for granted. It is long, so it is hashed once."""
-
-    def __init__(self, tokens: Iterable[Any]) -> None:
-        try:
-            self._hash = tuple.__hash__(self)
-        except TypeError as fault:
-            raise NoVariantError(f"its state cannot be compared from call to call: {fault}") from None
-
-    def __hash__(self) -> int:
-        return self._hash
 
 
 class Tensors:
@@ -74,18 +53,11 @@ class Tensors:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_always_branch(kind: type) -> bool | None:
-    """None if it depends on the value."""
+def _is_branch(kind: type) -> bool:
+    """Whether its instances have cells, and nothing else."""
     if issubclass(kind, torch.Tensor):
         return hasattr(kind, "__tensor_flatten__")
-    return issubclass(kind, dict | list | torch.nn.Module) or None
-
-
-def _is_branch(value: Any) -> bool:
-    if (is_branch := _is_always_branch(type(value))) is not None:  # type: ignore[arg-type]
-        return is_branch
-    is_function = hasattr(value, "__name__") and callable(value)
-    return hasattr(value, "__dict__") and not isinstance(value, _LEAVES) and not is_function
+    return field_names(kind) == () and (issubclass(kind, dict | list) or bool(kind.__dictoffset__))
 
 
 def read(owner: Any, key: Hashable) -> Any:
@@ -100,16 +72,12 @@ def write(owner: Any, key: Hashable, value: Any) -> None:
 
 
 class State:
-    def __init__(self, cells: Iterable[Cell], skipped: Collection[Hashable] = ()) -> None:
-        """`skipped` has keys, and pairs of a container's id and a key."""
-        self._skipped = frozenset(skipped)
-        self._partly_skipped = {own[0] for own in skipped if isinstance(own, tuple)}
+    def __init__(self, cells: Iterable[Cell]) -> None:
         self.owners: list[Any] = []
         self.keys: list[Any] = []
         self.values: list[Any] = []
         self.branches: list[Any] = []  # The objects that have cells of their own.
         self.containers: list[Any] = []
-        self.hooks: list[Any] = []  # That run around a module's forward.
         self._numbers: dict[int, int] = {}  # Of the branches, by id.
         self._shape: list[Any] = []
         for owner, key in cells:
@@ -119,7 +87,6 @@ class State:
         self._sizes = list(map(len, self.containers))
 
     def _open(self, branch: Any) -> None:
-        """A model has thousands, and each call of `generate` walks them all."""
         self._shape.append(kind := type(branch))
         if kind is dict:
             return self._add_dict(branch)
@@ -129,13 +96,7 @@ class State:
             self._add_dict(branch)
         elif isinstance(branch, list):
             self._add_container(branch, range(len(branch)), branch)
-        if isinstance(branch, torch.nn.Module):
-            attributes = branch.__dict__
-            for name in MODULE_FORWARD_HOOKS:
-                self.hooks += attributes[name].values()
-            keys = list(itertools.filterfalse(_BOOKKEEPING.__contains__, attributes))
-            self._add_container(attributes, keys, list(map(attributes.__getitem__, keys)))
-        elif hasattr(branch, "__dict__"):
+        if hasattr(branch, "__dict__"):
             self._add_dict(branch.__dict__)
 
     def _add_dict(self, container: dict[Any, Any]) -> None:
@@ -143,11 +104,7 @@ class State:
 
     def _add_container(self, container: Any, keys: Collection[Any], values: Collection[Any]) -> None:
         self.containers.append(container)
-        if keys:
-            if id(container) in self._partly_skipped or not self._skipped.isdisjoint(keys):
-                kept = [self._skipped.isdisjoint([key, (id(container), key)]) for key in keys]
-                keys, values = (list(itertools.compress(own, kept)) for own in (keys, values))
-            self._add(container, keys, values)
+        self._add(container, keys, values)
         self._shape.append(len(self.keys))
 
     def _add(self, owner: Any, keys: Collection[Any], values: Collection[Any]) -> None:
@@ -162,7 +119,7 @@ class State:
         if isinstance(value, tuple):
             for item in value:
                 self._note(item)
-        elif id(value) not in self._numbers and _is_branch(value):
+        elif id(value) not in self._numbers and _is_branch(type(value)):
             self._numbers[id(value)] = len(self.branches)
             self.branches.append(value)
 
@@ -179,19 +136,18 @@ class State:
             return type(value), value
         if id(value) in self._numbers:
             return self._numbers[id(value)]
-        if isinstance(value, torch.Tensor):
-            if is_on_device(value):
-                return describe_tensor(value, tensors.slot_of(value), int(value.storage_offset()))
-            if not value.is_cpu or value.numel() > _MAX_CPU_ELEMENTS:
-                return value.dtype, value.shape, value.device
-            tensors.on_cpu.append(value)
-            return value.dtype, value.shape, repr(value.tolist())
+        if is_on_device(value):
+            return describe_tensor(value, tensors.slot_of(value), int(value.storage_offset()))
+        if (held := content(value)) is not None:
+            tensors.on_cpu += [value] * torch.is_tensor(value)
+            return held
         if isinstance(value, tuple):
             return type(value), *(self.token(item, tensors) for item in value)
-        if isinstance(value, set):
+        if isinstance(value, set | frozenset) and all(map(is_constant, value)):
             return frozenset(value)
-        # A method would keep its model alive for as long as a program is cached.
-        return weakref.ref(value) if callable(value) and type(value).__weakrefoffset__ else value
+        if is_constant(value) and isinstance(value, Hashable):
+            return value
+        raise NoVariantError(f"its state has a {type(value).__name__}, which may change from call to call")
 
     def current(self) -> list[Any] | None:
         """The values now. None if cells have come or gone."""

@@ -4,6 +4,7 @@ Their sizes may be late numbers, so a branch on a length leaves a guard, as it d
 """
 
 import gc
+import sys
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -19,15 +20,19 @@ from ..ir.graph import Graph
 from ..ir.view import View
 from ..lowering.modes import active
 from ..lowering.symbolic import for_torch
-from ..lowering.table import aten, is_composite, is_in_place
+from ..lowering.table import SYNONYMS, aten, is_composite, is_in_place
 from ..planner.late import as_number, pinned
 from ..planner.layout import BINDING_ALIGNMENT
 from ..runtime.signature import CpuNumber
 from ..runtime.tensors import torch_dtype, view_in
 from ..torch_private import TorchDispatchMode, make_wrapper, schema_of, tree_leaves
+from .kinds import is_trusted
 from .splice import Splicer
 
 _READS = (aten.item, aten.is_nonzero, aten._local_scalar_dense, aten.equal, aten.nonzero, aten._assert_async)
+_NAMESPACES = ("aten", "prims", "webgpu", "webgpu_private")
+# From Python 3.12 on, switching tracing off and on rewrites all code. This one only follows no frame.
+_NO_FOLLOWER: Any = getattr if sys.version_info >= (3, 12) else None
 _READ_BACK = "its Python looks at a value that is on the GPU"
 _is_tracing = ContextVar("is_tracing", default=False)
 is_tracing = _is_tracing.get  # Whether this thread's tensors have no values to look at.
@@ -107,11 +112,16 @@ class Tracer(TorchDispatchMode):
         return view_in(tensor, slot)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        follower = sys.gettrace()
         try:
+            if all(is_trusted(kind.__module__) for kind in types):
+                sys.settrace(_NO_FOLLOWER)  # Our own work needs no watching, which would triple its time.
             return self._call(op, types, args, kwargs or {})
         except Exception as fault:
             self._fault = self._fault or fault
             raise
+        finally:
+            sys.settrace(follower)
 
     def _call(self, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if wrapper := next((kind for kind in types if kind is not Traced), None):
@@ -127,6 +137,8 @@ class Tracer(TorchDispatchMode):
         if is_composite(op) and (devices or op.overloadpacket in (aten.to, aten.type_as)):
             with active(self):  # Only here is it known whether anything moves.
                 return op.decompose(*args, **kwargs)
+        if op.namespace not in _NAMESPACES and op.name() not in SYNONYMS:
+            raise NoVariantError(f"{op} is defined in Python that cannot be watched")
         if op is aten.lift_fresh.default:
             return self.for_python(self._constant(download(args[0])))
         if op is aten._to_copy.default and args[0].is_cpu:

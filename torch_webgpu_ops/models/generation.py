@@ -78,8 +78,11 @@ def _decode(stepper: Stepper, sampler: Sampler, stopper: Stopper, streamer: Any)
     all_scores: Any = () if config.return_dict_in_generate and config.output_scores else None
     all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
     logits, padded = stepper.first(ids), 0
+    has_users_streamer = streamer is not None and not type(streamer).__module__.startswith("transformers.")
     while True:
         on_device, ids, *scores = sampler.choose(ids, logits)
+        if not sampler.is_stock:
+            stepper.look_again()
         arrival = start_download(on_device)
         if ids.shape[1] < config.max_length:
             stepper.queue(ids)
@@ -96,4 +99,6 @@ def _decode(stepper: Stepper, sampler: Sampler, stopper: Stopper, streamer: Any)
         if finished > padded and stopper.pad_token is not None:
             sampler.pad(stopper.finished, stopper.pad_token)
             padded = finished
+        if has_users_streamer or not stopper.is_stock:
+            stepper.look_again()
         logits = stepper.next(ids)

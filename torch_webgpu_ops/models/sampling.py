@@ -98,6 +98,7 @@ class Sampler:
             warn(f"the logits processor {own[0]} runs in Python")
         elif home.type != NAME:
             processors = list(map(_on_device, processors))
+        self.is_stock = not own
         self._choice = _Choice(
             list(processors), bool(config.return_dict_in_generate and config.output_scores)
         )

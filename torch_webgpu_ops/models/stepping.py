@@ -120,6 +120,12 @@ class Stepper(contextlib.ExitStack):
             self._take(input_ids)
             self._ahead = self._replay.run_ahead(self._step, self._is_cache_kept)
 
+    def look_again(self) -> None:
+        """After code of the user's, which may have changed the model."""
+        if self._replay and not self._replay.is_current() and self._ahead:
+            self._replay.undo()
+            self._ahead = None
+
     def next(self, input_ids: torch.Tensor) -> torch.Tensor:
         self._take(input_ids)
         results, self._ahead, self._is_reserved = self._ahead, None, False

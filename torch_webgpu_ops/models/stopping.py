@@ -27,6 +27,7 @@ class Stopper:
         self.config, self.prompt, self._criteria = config, input_ids, criteria
         self._host_ids, self._length = [input_ids.cpu()], input_ids.shape[1]
         self._on_host = [is_stock(criterion) for criterion in criteria]
+        self.is_stock = all(self._on_host)
         self.finished, self._count = torch.zeros(len(input_ids), dtype=torch.bool, device="cpu"), 0
         pads = len(input_ids) > 1 and any(hasattr(criterion, "eos_token_id") for criterion in criteria)
         self.pad_token = _pad_token(config, criteria) if pads else None
