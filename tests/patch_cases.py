@@ -24,6 +24,7 @@ import lightning
 import safetensors.torch
 import torch
 import torch._dynamo
+import torchvision
 import transformers as hf
 from language import miniature, padded_batch, prompt
 from packaging.version import Version
@@ -101,6 +102,12 @@ def storage_constructor():
 @fails("SIGSEGV")
 def storage_new():
     assert ones(2).untyped_storage().new().device.type == "webgpu"
+
+
+@fails("not resizable")
+def storage_resize():
+    with contextlib.suppress(wg.WebGPUError):  # Ours says what to do.
+        ones(2).untyped_storage().resize_(0)
 
 
 @fails("SIGSEGV|Bad address|no buffer")
@@ -235,6 +242,22 @@ def backward_engine():
     (doubled := ones(2).requires_grad_() * 2).register_hook(lambda _: 1 / 0)
     with contextlib.suppress(ZeroDivisionError):
         doubled.sum().backward()
+
+
+@fails("AssertionError: stepped")
+def optimizer_steps():
+    weight = ones(2).requires_grad_()
+    weight.grad = ones(2)[torch.tensor([0, 2], device="webgpu")]
+    with contextlib.suppress(IndexError):
+        torch.optim.SGD([weight], 1).step()
+        wg.synchronize()
+    assert weight.tolist() == [1, 1], "stepped"
+
+
+@fails("same (type|dtype)|expected scalar type")
+def torchvision_autocast():
+    with torch.autocast("webgpu"), wg.options(fallback="allow"):
+        assert torchvision.ops.roi_align(ones(1, 1, 4, 4).half(), ones(1, 5) * 0, 2).dtype == torch.float16
 
 
 IS_OLD_ACCELERATE = Version(importlib.metadata.version("accelerate")) < Version("1.16")

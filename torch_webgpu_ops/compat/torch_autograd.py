@@ -14,7 +14,8 @@ import torch
 from .. import signals, torch_private
 from ..device.displaced import DISPLACED
 from ..device.guard import raise_taken
-from .table import around
+from ..gpu.context import raise_pending_faults
+from .table import around, replaces
 
 _lock = threading.RLock()  # Compiled autograd is on for the whole process, so passes take turns.
 
@@ -61,6 +62,7 @@ def _run_without_streams(backward: Callable[[], Any], kind: str) -> Any:
     reason="It has no thread for this device, loses a hook's exception, and cannot find CUDA's streams.",
 )
 def backward_engine(engine: Any, roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+    raise_pending_faults()  # Or the gradients of a bad batch would be added to those of good ones.
     backward = functools.partial(engine, roots, *args, **kwargs)
     try:
         with _on_this_thread():
@@ -72,3 +74,17 @@ def backward_engine(engine: Any, roots: Sequence[Any], *args: Any, **kwargs: Any
         failure = fault
     raise_taken()
     raise failure
+
+
+def _before_step(*_: Any) -> None:
+    if not torch.compiler.is_compiling():
+        raise_pending_faults()
+
+
+@replaces(
+    "torch.optim.optimizer:register_optimizer_step_pre_hook",
+    reason="A bad index is found late, and no optimizer may change a weight meanwhile.",
+)
+def optimizer_steps(register: Any) -> Any:
+    register(_before_step)
+    return register

@@ -8,6 +8,7 @@ import torch
 from .. import torch_private
 from ..device.storage import DEVICE, NAME, Storage, allocate, as_bytes, is_ours, touches_device
 from ..device.transfer import upload
+from ..errors import InvalidArgumentError
 from ..lowering.layouts import convolution_format
 from ..lowering.stand_ins import FLOATS
 from .table import around, replaces, wrapped
@@ -31,6 +32,17 @@ def storage_constructor(theirs: Any) -> Any:
 @around("torch:UntypedStorage.new", reason=_NO_ALLOCATOR)
 def storage_new(theirs: Any, storage: Storage) -> Storage:
     return allocate(0) if storage.device.type == NAME else theirs(storage)
+
+
+@around("torch:UntypedStorage.resize_", reason="Torch's refusal does not say what to do.")
+def storage_resize(theirs: Any, storage: Storage, nbytes: int) -> Storage:
+    if storage.device.type != NAME:
+        return theirs(storage, nbytes)
+    if nbytes != storage.nbytes():
+        raise InvalidArgumentError(
+            f"a {NAME} storage cannot be resized; use tensor.resize_() to grow it, or set_() to free it"
+        )
+    return storage
 
 
 @around("torch:UntypedStorage._write_file", reason=_NO_ADDRESS)

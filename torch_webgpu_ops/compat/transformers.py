@@ -8,6 +8,7 @@ import torch
 from ..device import module as webgpu
 from ..device.displaced import is_the_default
 from ..device.storage import NAME, is_ours
+from ..errors import InvalidArgumentError
 from .table import around
 
 
@@ -20,11 +21,23 @@ def transformers_warm_up(theirs: Any, model: Any, devices: dict[str, Any], *args
 
 
 @around(
-    "transformers.modeling_utils:check_and_set_device_map",
-    reason='Where it cannot learn a GPU\'s free memory, "auto" does not choose the GPU.',
+    "transformers.modeling_utils:_get_device_map",
+    reason="Where it cannot learn a GPU's free memory, it does not choose the GPU.",
 )
-def transformers_device_map(theirs: Any, device_map: Any) -> Any:
-    return theirs(NAME if device_map == "auto" and is_the_default() else device_map)
+def transformers_device_map(theirs: Any, model: Any, device_map: Any, max_memory: Any, *args: Any) -> Any:
+    if not isinstance(device_map, str) or not is_the_default():
+        return theirs(model, device_map, max_memory, *args)
+    limits = [limit for device, limit in (max_memory or {}).items() if device == 0 or is_ours(device)]
+    if max_memory and not limits:  # The GPU is not to be used.
+        return theirs(model, device_map, max_memory, *args)
+    from accelerate.utils import convert_file_size_to_int
+
+    if limits and (size := model.get_memory_footprint()) > convert_file_size_to_int(limits[0]):
+        raise InvalidArgumentError(
+            f"max_memory allows the GPU {limits[0]}, and the model takes {size:,} bytes. A model cannot lie "
+            f"partly on {NAME}; load it on the CPU, and call wg.optimize(model, quantize='q4_0')"
+        )
+    return theirs(model, {"": torch.device(NAME, 0)}, None, *args)
 
 
 @around(

@@ -57,7 +57,8 @@ class Segment:
         self._forget()
 
     def _forget(self) -> None:
-        """Of the last call."""
+        """Drops the layouts and the buffers that the last call had."""
+        self._exchanges = current_gpu().pool.exchanges
         self._addresses: list[int | None] = [None] * len(self._static)
         self._layouts: list[Signature] = [()] * len(self._inputs)
         self._handles: list[Any] = [None] * len(self._inputs)
@@ -69,6 +70,8 @@ class Segment:
         """None if the nodes should run one by one this time. Raises Unrecordable."""
         gpu, settings = current_gpu(), current_settings()
         with gpu.lock:
+            if gpu.pool.exchanges != self._exchanges:
+                self._forget()
             try:
                 context = (
                     self._token,

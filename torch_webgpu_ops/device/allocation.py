@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from ..errors import InvalidArgumentError
+from ..gpu.context import current_gpu
 from ..lowering.recorder import require_first_device
 from ..lowering.table import aten
 from ..torch_private import untyped
-from .storage import NAME, allocate, as_bytes, empty_like, point, require_ours, span
+from .storage import NAME, Storage, allocate, as_bytes, empty_like, point, require_ours, span, storage_of
 
 
 @functools.lru_cache(maxsize=256)
@@ -39,6 +40,20 @@ def _resize(tensor: torch.Tensor, size: Sequence[int], memory_format: Any = None
     return _set(tensor, tensor.untyped_storage(), int(tensor.storage_offset()), size, model.stride())
 
 
+def _grown(storage: Storage, nbytes: int) -> Storage:
+    """Torch cannot grow such a storage in place. A new one shares its buffer, so that older views follow."""
+    gpu, buffer = current_gpu(), storage.buffer
+    with gpu.lock:
+        gpu.spares.clear()  # One that is in use would pass for free.
+        if nbytes > buffer.size:
+            larger = allocate(nbytes)
+            # All of the buffer, since a storage that has grown before may reach further than this one.
+            as_bytes(larger)[: buffer.size] = as_bytes(storage_of(buffer, buffer.size))
+            gpu.pool.exchange(buffer, larger.buffer)
+        gpu.copied.clear()
+        return storage_of(buffer, nbytes)
+
+
 def _set(
     tensor: torch.Tensor, storage: Any, offset: int, size: Sequence[int], stride: Sequence[int] = ()
 ) -> torch.Tensor:
@@ -50,10 +65,7 @@ def _set(
     require_ours(storage)
     model = torch.empty_strided(size, stride, device="meta") if stride else torch.empty(size, device="meta")
     if model.numel() and (offset + span(model)) * tensor.itemsize > storage.nbytes():
-        # Torch cannot grow such a storage in place, so older views stay on the old one.
-        old, storage = as_bytes(storage), allocate((offset + span(model)) * tensor.itemsize)
-        if len(old):
-            as_bytes(storage)[: len(old)] = old
+        storage = _grown(storage, (offset + span(model)) * tensor.itemsize)
     point(tensor, storage, offset, size, model.stride())
     return tensor
 

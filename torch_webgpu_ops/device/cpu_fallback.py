@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,10 +16,11 @@ from ..runtime.custom_ops import OPS
 from ..runtime.fallback import permit_fallback, refuse_if_forced, require_reference
 from ..runtime.settings import current_settings
 from ..runtime.tensors import is_block
-from ..torch_private import OpOverload, SchemaInfo, schema_of, tree_leaves, tree_map
+from ..torch_private import OpOverload, SchemaInfo, schema_of, tree_leaves, tree_map, tree_map_only
 from .storage import NAME, is_on_device, names_another_device, span
 from .transfer import recall_bytes, upload, with_flags_of, write_bytes
 
+_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
 _ALIGNMENT = 16  # Of the widest element. Buffers are larger than their storage by at least the rest of it.
 
 
@@ -72,7 +73,32 @@ def written_tensors(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, An
     ]
 
 
-def run_on_cpu(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], reason: str) -> Any:
+def _widening(op: OpOverload) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return op(*args, **kwargs)
+        except RuntimeError as refusal:
+            dtypes = {leaf.dtype for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)}
+            halves = dtypes & _WIDER.keys()
+            if not halves or schema_of(op).is_mutable or "not implemented for" not in str(refusal):
+                raise
+        args, kwargs = tree_map_only(
+            torch.Tensor, lambda t: t.to(_WIDER.get(t.dtype, t.dtype)), (args, kwargs)
+        )
+        narrower = {torch.float32: torch.bfloat16}
+        if torch.bfloat16 not in halves:
+            narrower = {torch.float32: torch.float16, torch.complex64: torch.complex32}
+        return tree_map_only(
+            torch.Tensor, lambda t: t.to(narrower.get(t.dtype, t.dtype)), op(*args, **kwargs)
+        )
+
+    return call
+
+
+def run_on_cpu(
+    op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], reason: str, widens: bool = False
+) -> Any:
+    """With `widens`, an op that the CPU lacks in half precision runs in float32, as a GPU's kernel would."""
     settings, name = current_settings(), op_name(op)
     if name in OPS:
         refuse_if_forced(name, reason, settings)
@@ -96,7 +122,8 @@ def run_on_cpu(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], r
     if any(argument.name == "generator" for argument in schema_of(op).arguments):
         named = by_name(op, host_args, host_kwargs)
         host_args, host_kwargs = (), named | {"generator": named.get("generator") or GENERATOR}
-    results = (OPS[name].in_torch if name in OPS else op)(*host_args, **host_kwargs)
+    function = OPS[name].in_torch if name in OPS else _widening(op) if widens else op
+    results = function(*host_args, **host_kwargs)
     permit_fallback(name, reason, settings)
 
     written = list(filter(is_on_device, written_tensors(op, args, kwargs)))

@@ -2,11 +2,11 @@
 
 import functools
 import operator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
-from ..errors import InvalidArgumentError
+from ..errors import InvalidArgumentError, NoVariantError
 from ..lowering.random import draw_key
 from ..lowering.table import aten, functional_twin, out_names
 from ..runtime.custom_ops import Op
@@ -63,6 +63,12 @@ def lowered(op: OpOverload) -> Kernel:
             return general_kernel(op)(*args, **kwargs)
         return run(*args, **kwargs)
 
+    def convolution(*args: Any) -> Any:
+        # The JIT's tracer skips this op, and records the one that torch's own kernel goes on to call.
+        return aten._convolution(*args, False, False, True, True) if torch.jit.is_tracing() else run(*args)
+
+    if op is aten.convolution.default:
+        return convolution
     if out_names(op):
         return _with_out(op)
     if op is aten.repeat_interleave.Tensor:
@@ -154,4 +160,12 @@ def custom(op: Op) -> Kernel:
 
 @opaque
 def without_kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    return run_on_cpu(op, args, kwargs, "it has no kernel")
+    return run_on_cpu(op, args, kwargs, "it has no kernel", widens=True)
+
+
+@opaque
+def without_layout(op: OpOverload, *args: Any, **kwargs: Any) -> NoReturn:
+    raise NoVariantError(
+        f"{op}: the webgpu device holds only dense tensors, not sparse or quantized ones; "
+        "use .cpu() first, or for an embedding sparse=False"
+    )

@@ -21,6 +21,7 @@ from . import (
     counted,
     dispatch,
     draws,
+    fourier,
     lists,
     module,
     queries,
@@ -82,7 +83,7 @@ def register() -> None:
     warnings.filterwarnings("ignore", r"(?s).*Overriding a previously registered kernel.*c10d::.*PrivateUse1")
     for op, kernel in collectives.KERNELS.items():
         _implement(op, kernel)
-    for op, kernel in (queries.OVERRIDES | rnn_cells.KERNELS).items():
+    for op, kernel in (queries.OVERRIDES | rnn_cells.KERNELS | fourier.KERNELS).items():
         _implement(op, kernel)
         _implement(op, kernel, _AUTOGRAD_KEY)
     for op, in_parts in STAND_INS.items():
@@ -95,6 +96,8 @@ def register() -> None:
         torch_private.add_python_kernel(op, torch.DispatchKey.AutogradPrivateUse1, kernel)
     for_each_op(_implement_custom)
     _library("_").fallback(dispatch.without_kernel, _KEY)
+    for layout in ("Sparse", "SparseCsr", "Quantized"):
+        _library("_").fallback(dispatch.without_layout, layout + _KEY)
     _library("_").fallback(torch.library.fallthrough_kernel, autocast.KEY)
     for op, kernel in autocast.KERNELS.items():
         _implement(op, kernel, autocast.KEY)

@@ -3,8 +3,11 @@
 import time
 from typing import Any
 
+import torch
+
 from ..errors import InvalidArgumentError
 from ..gpu.context import synchronize
+from ..torch_private import outside_device_type
 
 
 class Event:
@@ -41,11 +44,11 @@ class Event:
         return (end_event.time - self.time) * 1000
 
 
-class Stream:
+class Stream(torch.Stream):
     """Every stream is the one queue."""
 
-    def __init__(self, device: Any = None, priority: int = 0) -> None:
-        pass
+    def __new__(cls, device: Any = None, priority: int = 0) -> "Stream":
+        return super().__new__(cls, stream_id=0, device_index=0, device_type=int(outside_device_type))  # type: ignore[call-arg]
 
     def __enter__(self) -> "Stream":
         return self

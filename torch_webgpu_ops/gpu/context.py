@@ -84,6 +84,12 @@ def synchronize() -> None:
         current_gpu().synchronize()
 
 
+def raise_pending_faults() -> None:
+    """As `synchronize`, but only if a kernel of this thread has checked its data since the last read."""
+    if (gpu := _gpu) and gpu.faults.is_pending():
+        gpu.synchronize()
+
+
 def _give_up(loss: str) -> None:
     global _gpu, _loss
     _gpu, _loss = None, loss

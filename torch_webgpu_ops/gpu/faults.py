@@ -48,6 +48,10 @@ class Faults:
         word.queued += 1
         return word.handle
 
+    def is_pending(self) -> bool:
+        """Whether a call of this thread may have met a fault that it has not heard of."""
+        return any((word.queued != word.checked or word.code) and self._is_ours(word) for word in self._words)
+
     def download(self, reads: Reads) -> None:
         self.start_download(reads)()
 

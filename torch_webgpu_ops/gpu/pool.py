@@ -50,6 +50,7 @@ class Pool:
         self._loans: dict[int, _Loan] = {}
         self._returns: deque[Any] = deque()
         self._serials = itertools.count()
+        self.exchanges = 0  # Whoever keeps the handle of a buffer must look again when this changes.
         self._trimmed, self._missed_bytes = Counter[int](), 0  # By size; and of those, what was wanted again.
         self.reserved_bytes = self.lent_bytes = self.peak_bytes = self.peak_reserved_bytes = 0
 
@@ -73,6 +74,18 @@ class Pool:
         loan = self._loans[serial] = _Loan(buffer, self._returns.append)
         loan.block = block
         return buffer
+
+    def exchange(self, first: Buffer, second: Buffer) -> None:
+        """Each gets the other's memory."""
+        loans = [
+            next(ref for ref in weakref.getweakrefs(buffer) if type(ref) is _Loan)
+            for buffer in (first, second)
+        ]
+        blocks = loans[1].block, loans[0].block
+        for buffer, loan, block in zip((first, second), loans, blocks, strict=True):
+            serial, buffer.handle, buffer.size = loan.block = block
+            self._loans[serial] = loan
+        self.exchanges += 1
 
     def _create(self, size: int) -> _Block:
         self._trim(size)

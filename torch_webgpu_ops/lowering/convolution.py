@@ -1,5 +1,6 @@
 """Convolution, its transpose and their gradients, as products of an image's windows and a matrix."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from .custom import launch_op
 from .emit import assign, launch, operand
 from .products import unrounded_dtype
 from .rows import Rows, over_row
-from .table import aten, lowers
+from .table import SHAPE_RULES, aten, lowers
 from .tape import ACTIVE, view_of
 
 
@@ -157,8 +158,13 @@ def _spread(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, geometry: 
 
 @lowers(aten.convolution, aten._convolution.default)
 def _convolution(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: Any, *options: Any) -> None:
-    *steps, transposed, _, groups = options[:6]
+    *steps, transposed, extras, groups = options[:6]
     geometry = Geometry.of(x.dim() - 2, groups, *steps)
+    for extra, *own_steps in (
+        zip(itertools.cycle(extras), geometry.stride, geometry.dilation) if transposed else ()
+    ):
+        if not 0 <= extra < max(own_steps):
+            raise NoVariantError("output padding must be smaller than either stride or dilation")
     if not x.shape[1] * weight.numel() or (out.numel() and not x.numel()):
         raise NoVariantError("the convolution has no channels")
     if (
@@ -211,6 +217,18 @@ def _correlate_channels(out: torch.Tensor, x: torch.Tensor, grad: torch.Tensor, 
     rows = Rows(windows, [0, *range(-axes, 0)])
     products = rows.load(windows) * rows.load(grad[:, :, *[None] * axes])
     rows.emit(rows.each_row(out.squeeze(1), over_row("add", products)))
+
+
+def _empty_gradients(grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *options: Any) -> Any:
+    """Torch's rule asks C++ for a back end, which has crashed on tensors with no memory."""
+    shapes = x.shape, weight.shape, grad.shape[1:2]
+    return tuple(
+        grad.new_empty(shape) if is_wanted else None
+        for shape, is_wanted in zip(shapes, options[-1], strict=True)
+    )
+
+
+SHAPE_RULES[aten.convolution_backward.default] = _empty_gradients
 
 
 @lowers(aten.convolution_backward)

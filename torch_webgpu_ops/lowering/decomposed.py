@@ -18,6 +18,7 @@ from ..torch_private import (
 )
 from . import resampling  # noqa: F401  # What it lowers must not be taken apart.
 from .emit import checked
+from .resize_factors import RESIZES
 from .table import LOWERINGS, SHAPE_RULES, aten, is_composite, lowers, overloads
 
 _EACH, _MEAN = 0, 1  # Among the reductions of a loss.
@@ -142,6 +143,7 @@ CORRECTED: dict[Any, Callable[..., Any]] = {
     aten.multi_margin_loss.default: _multi_margin,
 }
 SHAPE_RULES.update(CORRECTED)
+CORRECTED |= RESIZES
 
 
 def _taken_apart_when_compiled() -> Iterator[Any]:

@@ -18,6 +18,11 @@ _EXPONENT_OF_INFINITY = 255
 
 
 def scatter(out: torch.Tensor, places: Places, value: Node, combines: str | None) -> None:
+    if combines == "add" and out.dtype in (torch.float16, torch.bfloat16):  # A sum is rounded once.
+        sums = out.float()
+        scatter(sums, places, value, combines)
+        out.copy_(sums)
+        return
     is_exact = combines in ("minimum", "maximum") or (combines and not out.is_floating_point())
     if is_exact or not torch.are_deterministic_algorithms_enabled():
         _store(out, places, value, combines)

@@ -12,9 +12,14 @@ import transformers
 from transformers import GenerationMixin
 
 from ..compiler.replay import lock_of
+from ..device.storage import NAME
 from . import transformers_private as private
 from .generation import sample, slowly, warn_once
 from .stepping import NOTICES
+
+
+def _is_on_host(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_cpu and value.dim() > 0
 
 
 class _Optimized:
@@ -23,6 +28,10 @@ class _Optimized:
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
+        if any(_is_on_host(value) for value in (*args, *kwargs.values())) and self.device.type == NAME:
+            # Transformers' other loops, and its guidance, pass on tokens where the caller had them.
+            args = tuple(value.to(NAME) if _is_on_host(value) else value for value in args)
+            kwargs = {name: value.to(NAME) if _is_on_host(value) else value for name, value in kwargs.items()}
         with lock_of(self):
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
 

@@ -16,7 +16,7 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDe
 from ..device.storage import NAME
 from ..device.transfer import start_download
 from . import transformers_private as private
-from .sampling import Sampler
+from .sampling import TOO_MANY_TIES, Sampler
 from .stepping import NOTICES, Stepper
 from .stopping import Stopper
 
@@ -80,13 +80,17 @@ def _decode(stepper: Stepper, sampler: Sampler, stopper: Stopper, streamer: Any)
     logits, padded = stepper.first(ids), 0
     has_users_streamer = streamer is not None and not type(streamer).__module__.startswith("transformers.")
     while True:
-        on_device, ids, *scores = sampler.choose(ids, logits)
+        on_device, ids, *scores = sampler.choose(before := ids, logits)
         if not sampler.is_stock:
             stepper.look_again()
         arrival = start_download(on_device)
         if ids.shape[1] < config.max_length:
             stepper.queue(ids)
         tokens = arrival()
+        if [TOO_MANY_TIES] in tokens.tolist():
+            stepper.take_back()
+            on_device, ids, *scores = sampler.choose_among_all(before, logits)
+            tokens = on_device.cpu()
         if all_scores is not None:
             all_scores += (scores[0].to(home),)
         if all_logits is not None:

@@ -1,5 +1,6 @@
 """Moves a model to the device, and packs or splits its weights on the way."""
 
+import operator
 from typing import Any
 
 import torch
@@ -23,10 +24,33 @@ def optimize_in_place(model: Any, quantize: str | None) -> None:
         raise InvalidArgumentError(
             f"optimize: {absent} is on the meta device; load the model's weights first"
         )
+    if quantize and (others := _formats_in(model) - {quantize.lower()}):
+        raise InvalidArgumentError(
+            f"optimize: quantize is {quantize!r}, but the model is packed as {', '.join(sorted(others))} "
+            "already, and packing twice would lose more than either; load its float weights again"
+        )
     _place_weights(model, quantize.lower() if quantize else None)
     model.to(NAME)
     for module in model.modules():  # A wrapper, such as one of peft's, has the model inside.
         speed_up(module)
+
+
+def _formats_in(model: torch.nn.Module) -> set[str]:
+    parts = (weight.parts[0] if isinstance(weight, Split) else weight for weight in model.parameters())
+    return {part.format for part in parts if isinstance(part, Packed)}
+
+
+def _weights_in_training(model: torch.nn.Module) -> set[int]:
+    """The ids of peft's adapters and of what it is to save; and of all that trains, if most is frozen."""
+    kept: set[int] = set()
+    for module in model.modules():
+        for name in getattr(module, "adapter_layer_names", ()):
+            kept.update(map(id, operator.attrgetter(name)(module).parameters()))
+        if isinstance(getattr(module, "prompt_encoder", None), torch.nn.Module):
+            kept.update(map(id, module.get_submodule("prompt_encoder").parameters()))
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    is_mostly_frozen = 2 * sum(map(torch.numel, trained)) < sum(map(torch.numel, model.parameters()))
+    return kept | set(map(id, trained if is_mostly_frozen else ()))
 
 
 def _place_weights(model: torch.nn.Module, format: str | None) -> None:
@@ -35,7 +59,8 @@ def _place_weights(model: torch.nn.Module, format: str | None) -> None:
     for module in model.modules():
         for name, weight in module.named_parameters(recurse=False):
             holders.setdefault(id(weight), []).append((module, name))
-    for places in holders.values():
+    kept = _weights_in_training(model)
+    for places in (places for key, places in holders.items() if key not in kept):
         weight, is_transposed = getattr(*places[0]), _is_transposed(places[0][0])
         if format and all(_can_pack(*place, format) for place in places):
             placed = upload_blocks(

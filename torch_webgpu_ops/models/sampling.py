@@ -16,6 +16,7 @@ from ..errors import NoVariantError
 from ..lowering.random import KEYED, draw_key
 from ..lowering.table import aten
 
+TOO_MANY_TIES = -1  # In place of a token.
 _LEAST_CANDIDATES = 128  # More than k, so that scores which tie with the k-th stay, as in transformers.
 # They look at scores alone, and not at which tokens have them.
 _BLIND = {
@@ -39,6 +40,7 @@ class _Choice:
     input_ids: Any = None
     logits: Any = None
     key: int | None = None  # None for the likeliest token.
+    narrows: bool = True  # Whether top-k may leave only some candidates to the processors after it.
     padding: Any = None  # For each row the token that it must take, or -1.
 
 
@@ -52,18 +54,21 @@ def _first_to_narrow(processors: list[Any]) -> int:
 
 def _choose(_: Any, choice: _Choice) -> list[torch.Tensor]:
     ids, processors, candidates = choice.input_ids, choice.processors, None
-    cut = _first_to_narrow(processors)
+    cut = _first_to_narrow(processors) if choice.narrows else len(processors)
     scores = whole = LogitsProcessorList(processors[:cut])(ids, choice.logits)
     if cut < len(processors):
         count = torch.sym_max(2 * processors[cut].top_k, _LEAST_CANDIDATES)
         scores, candidates = whole.topk(torch.sym_min(count, whole.shape[-1]))
-        scores = LogitsProcessorList(processors[cut:])(ids, scores)
+        scores = top = LogitsProcessorList(processors[cut : cut + 1])(ids, scores)
+        scores = LogitsProcessorList(processors[cut + 1 :])(ids, scores)
     if choice.key is None:
         tokens = scores.argmax(-1, keepdim=True)
     else:
         tokens = KEYED[aten.multinomial.default](scores.softmax(-1), choice.key, 1)
     if candidates is not None:
         tokens = candidates.gather(-1, tokens)
+        if candidates.shape[-1] < whole.shape[-1]:  # If the last one stays, more may tie with it.
+            tokens = tokens.masked_fill(top[:, -1:] > -math.inf, TOO_MANY_TIES)
         if choice.keeps_scores:
             scores = torch.full_like(whole, -math.inf).scatter(-1, candidates, scores)
     if choice.padding is not None:
@@ -72,9 +77,10 @@ def _choose(_: Any, choice: _Choice) -> list[torch.Tensor]:
 
 
 def is_stock(part: Any) -> bool:
-    """Whether a processor or a criterion is one of transformers', with no code of the user's inside."""
-    is_theirs = type(part).__module__.startswith("transformers.generation.")
-    return is_theirs and not any(callable(value) for value in vars(part).values())
+    """Whether a processor or a criterion is transformers', holds no code, and is bound to no device."""
+    if not type(part).__module__.startswith("transformers.generation.") or hasattr(part, "device"):
+        return False
+    return not any(callable(value) or isinstance(value, torch.Generator) for value in vars(part).values())
 
 
 def _on_device(processor: Any) -> Any:
@@ -100,7 +106,9 @@ class Sampler:
             processors = list(map(_on_device, processors))
         self.is_stock = not own
         self._choice = _Choice(
-            list(processors), bool(config.return_dict_in_generate and config.output_scores)
+            list(processors),
+            bool(config.return_dict_in_generate and config.output_scores),
+            narrows=self.is_stock,
         )
 
     def pad(self, finished: torch.Tensor, token: int) -> None:
@@ -108,9 +116,17 @@ class Sampler:
 
     def choose(self, input_ids: torch.Tensor, logits: torch.Tensor) -> list[torch.Tensor]:
         """The tokens as a column, the ids with them appended, and the scores if they are wanted."""
+        self._choice.key = draw_key() if self._draws else None
+        return self._run(input_ids, logits)
+
+    def choose_among_all(self, input_ids: torch.Tensor, logits: torch.Tensor) -> list[torch.Tensor]:
+        """The same choice again, after `TOO_MANY_TIES`. Later ones look at all tokens too."""
+        self._choice.narrows = False
+        return self._run(input_ids, logits)
+
+    def _run(self, input_ids: torch.Tensor, logits: torch.Tensor) -> list[torch.Tensor]:
         choice = self._choice
         choice.input_ids, choice.logits = input_ids, logits
-        choice.key = draw_key() if self._draws else None
         if self._replay:
             try:
                 return self._replay.run(choice)

@@ -71,8 +71,7 @@ class Stepper(contextlib.ExitStack):
         return next((kwargs[name] for name in private.CACHE_NAMES if name in kwargs), None)
 
     def _leave(self) -> None:
-        if self._ahead and self._replay:
-            self._replay.undo()
+        self.take_back()
         if self._is_cache_kept:
             self._vacate()
 
@@ -122,9 +121,14 @@ class Stepper(contextlib.ExitStack):
 
     def look_again(self) -> None:
         """After code of the user's, which may have changed the model."""
-        if self._replay and not self._replay.is_current() and self._ahead:
+        if self._replay and not self._replay.is_current():
+            self.take_back()
+
+    def take_back(self) -> None:
+        """Forgets the step that was queued, if there is one."""
+        if self._ahead and self._replay:
             self._replay.undo()
-            self._ahead = None
+        self._ahead = None
 
     def next(self, input_ids: torch.Tensor) -> torch.Tensor:
         self._take(input_ids)
