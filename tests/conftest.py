@@ -42,6 +42,10 @@ def pytest_addoption(parser):
         "--all-opinfo", action="store_true", help="run all of torch's OpInfo samples, not a share"
     )
     parser.addoption("--twists", type=int, metavar="N", help="each twist of each op N times, not a share")
+    parser.addoption("--repeats", type=int, default=10, metavar="N", help="calls of each family of ops")
+    parser.addoption(
+        "--references", type=int, default=2, metavar="N", help="OpInfo's reference inputs of each op"
+    )
     parser.addoption("--fuzz", type=int, default=600, metavar="N", help="mutated manifests to load")
 
 

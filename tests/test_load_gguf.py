@@ -1,12 +1,17 @@
 """`wg.load_gguf`, against the model that the file was written from."""
 
 import gc
+import math
+import os
 import random
 import re
+import sys
 
+import psutil
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Kind
+from gguf import GGUFEndian, GGUFWriter, TokenType
 from language import miniature, prompt
 from oracles import round_trip
 from support import to_device
@@ -160,3 +165,130 @@ def test_a_model_too_large_says_so_and_frees_what_it_took(tmp_path, monkeypatch)
         wg.load_gguf(path)
     assert isinstance(caught.value, torch.OutOfMemoryError)
     assert torch.webgpu.memory_reserved() <= before
+
+
+@pytest.mark.parametrize("kind", [Kind.Q8_0, Kind.F16], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("writer", ["mlp.down_proj", "self_attn.o_proj"])
+@torch.no_grad()
+def test_the_residual_stream_may_pass_float16s_range(writer, kind, tmp_path):
+    model, inputs = source(rounded_to=kind), prompt() | {"min_new_tokens": 6, "max_new_tokens": 6}
+    model.model.layers[0].get_submodule(writer).weight *= 2**16
+    model.model.layers[1].mlp.down_proj.weight *= 2**15
+    assert model(inputs["input_ids"], output_hidden_states=True).hidden_states[1].abs().max() > 140_000
+    loaded = wg.load_gguf(write_gguf(model, tmp_path / "model.gguf", kind), dtype=torch.float16)
+    assert error_of(loaded, model) < 8 * torch.finfo(torch.float16).eps
+    assert loaded.generate(**to_device(inputs)).tolist() == model.generate(**inputs).tolist()
+
+
+def test_gradients_pass_the_float32_stream(tmp_path):
+    model = source(rounded_to=Kind.Q8_0)
+    loaded, ids = wg.load_gguf(write_gguf(model, tmp_path / "model.gguf", Kind.Q8_0)), prompt()["input_ids"]
+    gradients = []
+    for each in (loaded, model):
+        each(moved := ids.to(each.device), labels=moved).loss.backward()
+        gradients.append(each.model.layers[0].input_layernorm.weight.grad.float().cpu())
+    assert torch.dist(*gradients) < 0.02 * gradients[1].norm()
+
+
+@torch.no_grad()
+def test_no_dtype_rounds_the_rotary_frequencies(tmp_path):
+    model = source(rounded_to=Kind.Q8_0)
+    path = write_gguf(model, tmp_path / "model.gguf", Kind.Q8_0)
+    ids, positions = prompt(8)["input_ids"], torch.arange(0, 32768, 4096)[None]
+    expected = model(ids, position_ids=positions, attention_mask=torch.ones_like(ids)).logits
+    for loaded in (wg.load_gguf(path, dtype=torch.bfloat16), wg.load_gguf(path).to(torch.bfloat16)):
+        assert loaded.dtype == torch.bfloat16
+        assert loaded.model.rotary_emb.inv_freq.cpu().equal(model.model.rotary_emb.inv_freq)
+        actual = loaded(ids, position_ids=positions, attention_mask=torch.ones_like(ids)).logits
+        assert torch.dist(actual.float(), expected) < 0.04 * expected.norm()
+    assert torch.dist(loaded.cpu().float()(ids).logits, model(ids).logits) < 0.04 * expected.norm()
+    with pytest.raises(ValueError, match="dtype is 'half'"):
+        wg.load_gguf(path, dtype="half")
+
+
+def with_yarn(**keys):
+    def edit(writer, _):
+        writer.add_string("llama.rope.scaling.type", "yarn")
+        writer.add_uint32("llama.rope.scaling.original_context_length", 512)
+        for key, value in ({"factor": 4.0} | keys).items():
+            writer.add_float32(f"llama.rope.scaling.{key}", value)
+
+    return edit
+
+
+def test_yarn_follows_its_attention_factor(tmp_path):
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 1e4}
+    model = source(rope_parameters=rope | {"attention_factor": 1.5 * (1 + 0.1 * math.log(4))})
+    path = write_gguf(model, tmp_path / "model.gguf", edit=with_yarn(attn_factor=1.5, yarn_beta_fast=32))
+    assert error_of(wg.load_gguf(path), model) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("edit", "key"),
+    [
+        *((with_yarn(**{key: 2.5}), key) for key in ("yarn_beta_fast", "yarn_beta_slow", "yarn_attn_factor")),
+        (lambda writer, _: writer.add_rope_scaling_attn_factors(2.0), "rope.scaling.attn_factor"),
+        (lambda writer, _: writer.add_causal_attention(False), "attention.causal"),
+        (lambda writer, _: writer.add_rope_dimension_count(4), "rope.dimension_count"),
+        (lambda writer, _: writer.add_head_count_kv([2, 1]), "attention.head_count_kv"),
+        (lambda writer, _: writer.add_uint32("prism.hadamard.version", 1), "prism.hadamard.version"),
+    ],
+)
+def test_metadata_that_cannot_be_followed_is_refused_by_its_key(edit, key, tmp_path):
+    refused(write_gguf(source(), tmp_path / "model.gguf", edit=edit), key)
+
+
+@pytest.mark.parametrize(
+    ("words", "kind", "count"),
+    [
+        ("<|endoftext|> <|end_of_text|> <eos> <|end|> <|fim_pad|> <|file_sep|>", TokenType.CONTROL, 6),
+        ("<|return|> <|call|> <|end|>", TokenType.CONTROL, 2),
+        ("</s>", TokenType.CONTROL, 1),
+        ("</s>", TokenType.NORMAL, 0),
+    ],
+)
+def test_a_text_ends_at_each_token_that_ends_one(words, kind, count, tmp_path):
+    def edit(writer, _):
+        writer.add_token_list([*(f"w{index}" for index in range(90)), *words.split()])
+        writer.add_token_types([TokenType.NORMAL] * 90 + [kind] * len(words.split()))
+
+    ends = wg.load_gguf(
+        write_gguf(source(), tmp_path / "model.gguf", edit=edit)
+    ).generation_config.eos_token_id
+    assert torch.tensor(ends).flatten().tolist() == [2, *range(90, 90 + count)]
+
+
+def test_a_file_is_refused_at_once_for_what_it_is(tmp_path):
+    def written(name, **options):
+        writer = GGUFWriter(path := tmp_path / name, "llama", **options)
+        writer.add_token_list(["a", "b"])
+        for key in "xy":
+            writer.add_tensor(key, torch.ones(64).numpy())
+        (
+            writer.write_header_to_file(),
+            writer.write_kv_data_to_file(),
+            writer.write_tensors_to_file(),
+            writer.close(),
+        )
+        return path
+
+    refused(written("big.gguf", endianess=GGUFEndian.BIG), "big-endian")
+    written("part.gguf", split_max_tensors=1)
+    refused(tmp_path / "part-00002-of-00002.gguf", "one part of several")
+    whole = (path := written("whole.gguf")).read_bytes()
+    count, offset = whole.index(b"tokens") + 14, whole.index(b"\x01" + bytes(7) + b"y") + 25
+    for at, number, cause in (
+        (count, 2**40, "list of"),
+        (8, 2**40, "entries"),
+        (offset, 1, "offset"),
+        (offset, 2**64 - 32, "offset"),
+    ):
+        path.write_bytes(whole[:at] + number.to_bytes(8, "little") + whole[at + 8 :])
+        refused(path, cause)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs a sparse file")
+def test_a_file_may_be_larger_than_the_hosts_memory(tmp_path):
+    path = write_gguf(model := source(), tmp_path / "model.gguf")
+    os.truncate(path, 4 * psutil.virtual_memory().total)
+    assert error_of(wg.load_gguf(path), model) < 1e-5

@@ -6,7 +6,7 @@ import random
 
 import pytest
 import torch
-from parity import compare_with_cpu
+from parity import Mismatch, compare_with_cpu
 from support import DEVICE_DTYPES
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
@@ -38,6 +38,10 @@ def has_kernel(info):
 
 def pytest_generate_tests(metafunc):
     everything, cases = metafunc.config.getoption("--all-opinfo"), []
+    if metafunc.function is test_wrong_calls_are_refused:
+        infos = [info for info in op_db if has_kernel(info) and info.error_inputs_func]
+        metafunc.parametrize("info", infos, ids=lambda info: info.full_name)
+        return
     if "dtype" not in metafunc.fixturenames:
         infos = [i for i in op_db if has_kernel(i) and torch.float32 in i.supported_backward_dtypes("cpu")]
         infos = [info for info in infos if not any(word in info.name for word in RANDOM)]
@@ -45,6 +49,8 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("info", infos, ids=lambda info: info.full_name)
         return
     for info in filter(has_kernel, op_db):
+        if metafunc.function is test_reference_inputs_match_the_cpu and not info.reference_inputs_func:
+            continue
         dtypes = [dtype for dtype in DEVICE_DTYPES if dtype in info.supported_dtypes("cpu")]
         for dtype in (
             dtypes if everything else random.Random(info.full_name).sample(dtypes, min(len(dtypes), 1))
@@ -84,6 +90,33 @@ def test_samples_match_the_cpu(info, dtype, count):
     samples = list(itertools.islice(info.sample_inputs_func(info, "cpu", dtype, False), 400))
     if count:
         samples = random.Random(0).sample(samples, min(3, len(samples)))[:count]
+    check_samples(info, samples, count)
+
+
+def test_reference_inputs_match_the_cpu(info, dtype, count, request):
+    """They have the extreme values, and the layouts, that samples leave out."""
+    samples = list(itertools.islice(info.reference_inputs_func(info, "cpu", dtype, False), 400))
+    samples = [
+        s
+        for s in samples
+        if max(map(torch.numel, filter(torch.is_tensor, tree_leaves([s.input, s.args])))) < 1e5
+    ]
+    share = request.config.getoption("--references")
+    check_samples(info, random.Random(0).sample(samples, min(share, len(samples))), share)
+
+
+def test_wrong_calls_are_refused(info):
+    for error in info.error_inputs_func(info, "cpu"):
+        sample = error.sample_input
+        try:
+            compare_with_cpu(info.op, sample.input, *sample.args, **sample.kwargs)
+        except Mismatch as fault:
+            if "raises" in str(fault):  # Some are wrong only as the very objects that they were made of.
+                fault.add_note(error.error_regex)
+                raise
+
+
+def check_samples(info, samples, count):
     for index, sample in enumerate(samples):
         in_place = info.inplace_variant if index % 3 == 2 and not sample.broadcasts_input else None
         for each in [sample, sample.noncontiguous()][index % 2 if count else 0 :][: 1 if count else 2]:

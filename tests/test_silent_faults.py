@@ -185,15 +185,19 @@ def test_max_memory_holds_or_is_refused(tmp_path):
         {"guidance_scale": 2},
         {"watermarking_config": transformers.WatermarkingConfig(bias=5.0)},
         {"num_beams": 2},
-        {"prompt_lookup_num_tokens": 2},
         {"output_hidden_states": True},
     ],
     ids=lambda options: next(iter(options)),
 )
-def test_any_way_to_generate_takes_a_prompt_on_the_cpu(options):
+def test_slower_ways_to_generate_take_a_prompt_on_the_cpu(options):
     inputs = prompt() | options | {"max_new_tokens": 4}
     stock, ours = stock_and_optimized(num_hidden_layers=1)
     assert ours.generate(**inputs).equal(stock.generate(**inputs))
+
+
+def test_assisted_decoding_asks_for_the_prompt_on_the_device():
+    with pytest.raises(ValueError, match="needs the prompt on the device"):
+        wg.optimize(miniature("llama")).generate(**prompt(), prompt_lookup_num_tokens=2, max_new_tokens=2)
 
 
 @pytest.mark.parametrize("casts", [False, True], ids=["float16", "autocast"])
@@ -248,3 +252,31 @@ def test_a_tensor_records_a_stream():
 def test_what_the_device_lacks_is_refused_by_name(call, cause):
     with pytest.raises(wg.WebGPUError, match=cause):
         call(torch.ones(2, 2, device="webgpu"))
+
+
+def shifted_assignment(x):
+    x[1:] = x[:-1]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: x[1:].add_(x[:-1]),
+        lambda x: (x * 2)[:1].expand(3).mul_(2),
+        lambda x: x.index_add_(0, x[:2].long(), x[2:4]),
+        shifted_assignment,
+    ],
+)
+def test_a_compiled_graph_refuses_the_overlaps_that_eager_mode_refuses(write):
+    torch.compiler.reset()
+    for function, device in ((write, "cpu"), (torch.compile(write, backend="webgpu"), "webgpu")):
+        with pytest.raises(RuntimeError, match="single memory location"):
+            function(torch.arange(6.0, device=device))
+
+
+def test_so_it_does_if_only_a_later_calls_inputs_overlap():
+    add, x = torch.compile(lambda a, b: a.add_(b), backend="webgpu"), torch.arange(6.0, device="webgpu")
+    assert add(x[:3], x[3:].clone()).tolist() == [3, 5, 7]
+    assert add(x[:3], x[3:]).tolist() == [6, 9, 12]
+    with pytest.raises(RuntimeError, match="single memory location"):
+        add(x[:3], x[1:4])

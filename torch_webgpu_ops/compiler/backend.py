@@ -14,6 +14,7 @@ from ..device.storage import touches_device
 from ..torch_private import aot_autograd, taking_a_list
 from .graph import CompiledGraph, Role
 from .layout import VISIBLE_RESULTS, sees_strides
+from .overlaps import overlap_test
 
 
 @functools.cache
@@ -56,5 +57,8 @@ def compile_graph(
         partition_fn=_partition,
         keep_inference_input_mutations=True,
     )
+    may_overlap = overlap_test(module)
     compiled: Callable[..., Any] = backend(module, example_inputs)
-    return compiled
+    if may_overlap is None:
+        return compiled
+    return lambda *args: (module.forward if may_overlap(*args) else compiled)(*args)

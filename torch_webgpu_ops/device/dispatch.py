@@ -98,11 +98,12 @@ def _with_out(op: OpOverload) -> Kernel:
         results = tree_leaves(
             twin(*args, **{key: value for key, value in kwargs.items() if key not in names})
         )
-        for out, result in zip(outs, results, strict=True):
+        for place, (out, result) in enumerate(zip(outs, results, strict=True)):
             is_cast = torch.Tag.pointwise in op.tags and torch.can_cast(result.dtype, out.dtype)
             if out.dtype != result.dtype and not is_cast:
                 return run_on_cpu(op, args, kwargs, "`out` has another dtype than the result")
-            check_overlap(op, _as_view(out), tree_map_only(torch.Tensor, _as_view, args))
+            others = [*args, *outs[:place]]
+            check_overlap(op, _as_view(out), tree_map_only(torch.Tensor, _as_view, others))
         for out, result in zip(outs, results, strict=True):
             out.resize_(result.shape).copy_(result)
         return outs[0] if len(outs) == 1 else tuple(outs)

@@ -22,6 +22,8 @@ _SCATTERS = (
     aten.index_copy_,
     aten.scatter_,
     aten.scatter_add_,
+    # With `out=`, these too take no overlap at all.
+    *(aten.aminmax, aten.cat, aten.gather, aten.index_select, aten.kthvalue, aten.take),
 )
 _READ_AS_A_NUMBER = (aten.masked_fill_, aten.index_fill_)  # Their last argument, which may so be an element.
 

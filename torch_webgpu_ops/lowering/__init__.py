@@ -28,4 +28,5 @@ from . import (
     special,
     triangular,
     trigonometry,
+    wide_products,
 )

@@ -33,9 +33,12 @@ def optimize(model: Model, quantize: str | None = None) -> Model:
     return model
 
 
-def load_gguf(path: str | os.PathLike[str]) -> Any:
-    """A transformers model on the device, optimized, with the file's weights still packed."""
+def load_gguf(path: str | os.PathLike[str], dtype: torch.dtype | None = None) -> Any:
+    """A transformers model on the device, optimized, with the file's weights still packed.
+
+    dtype: of its activations and its float weights. By default the file's types decide.
+    """
     _prepare("load_gguf")
     from .gguf_model import load_model
 
-    return load_model(path)
+    return load_model(path, dtype)

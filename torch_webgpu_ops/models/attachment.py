@@ -14,7 +14,7 @@ from transformers import GenerationMixin
 from ..compiler.replay import lock_of
 from ..device.storage import NAME
 from . import transformers_private as private
-from .generation import sample, slowly, warn_once
+from .generation import assist, sample, slowly, warn_once
 from .stepping import NOTICES
 
 
@@ -28,12 +28,17 @@ class _Optimized:
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
-        if any(_is_on_host(value) for value in (*args, *kwargs.values())) and self.device.type == NAME:
-            # Transformers' other loops, and its guidance, pass on tokens where the caller had them.
+        is_away = any(map(_is_on_host, (*args, *kwargs.values()))) and self.device.type == NAME
+        if (
+            is_away
+        ):  # Transformers' other loops, and its guidance, keep tokens and logits where the prompt was.
             args = tuple(value.to(NAME) if _is_on_host(value) else value for value in args)
             kwargs = {name: value.to(NAME) if _is_on_host(value) else value for name, value in kwargs.items()}
         with lock_of(self):
-            return super().__call__(*args, **kwargs)  # type: ignore[misc]
+            outputs = super().__call__(*args, **kwargs)  # type: ignore[misc]
+        if is_away and getattr(outputs, "logits", None) is not None:
+            outputs.logits = outputs.logits.cpu()
+        return outputs
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle would look the subclass up by its name, and find the stock class."""
@@ -59,7 +64,7 @@ def _subclass_of(stock: type) -> type:
     loops = {
         private.SAMPLE: sample,
         private.BEAMS: functools.partial(slowly, "beam search runs the model's Python"),
-        private.ASSISTED: functools.partial(slowly, "assisted decoding runs the model's Python"),
+        private.ASSISTED: assist,
     }
     members = {name: _method(stock, name, ours) for name, ours in loops.items() if hasattr(stock, name)}
     names = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}

@@ -15,6 +15,7 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDe
 
 from ..device.storage import NAME
 from ..device.transfer import start_download
+from ..errors import InvalidArgumentError
 from . import transformers_private as private
 from .sampling import TOO_MANY_TIES, Sampler
 from .stepping import NOTICES, Stepper
@@ -37,6 +38,14 @@ def slowly(reason: str, stock: Loop, model: Any, *args: Any, **kwargs: Any) -> A
     if _is_on_device(model):
         warn_once(model, reason)
     return stock(model, *args, **kwargs)
+
+
+def assist(stock: Loop, model: Any, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    if _is_on_device(model) and input_ids.device.type != NAME:
+        raise InvalidArgumentError(
+            f"assisted decoding needs the prompt on the device; call .to({NAME!r}) on it"
+        )
+    return slowly("assisted decoding runs the model's Python", stock, model, input_ids, *args, **kwargs)
 
 
 def sample(

@@ -15,14 +15,15 @@ from transformers import AutoModelForCausalLM
 
 from ..device import module as device_module
 from ..device.storage import NAME
-from ..errors import WebGPUError
+from ..errors import InvalidArgumentError, WebGPUError
 from ..gpu.context import current_gpu
 from ..gpu.native import OutOfMemoryError
 from ..ops.gguf_blocks import FORMATS
 from ..signals import reraise_if_from_handler
 from .gguf_config import FAMILIES, Family, architecture_of, config_of
-from .gguf_file import File
+from .gguf_file import File, as_tensor
 from .placement import optimize_in_place, upload_blocks
+from .precision import keep_in_float32
 from .saving import give_weight
 from .split import Split, rows_that_fit
 
@@ -31,12 +32,16 @@ _ROPE_DIVISORS = "rope_freqs.weight"
 _CONVERTED_AT_ONCE = 1 << 20  # Weights.
 
 
-def load_model(path: str | os.PathLike[str]) -> Any:
+def load_model(path: str | os.PathLike[str], dtype: torch.dtype | None) -> Any:
+    if dtype not in (None, *_FLOATS.values()):
+        raise InvalidArgumentError(
+            f"load_gguf: dtype is {dtype!r}; expected None, or float32, float16 or bfloat16"
+        )
     file = File(Path(path).expanduser())
     try:
         architecture = architecture_of(file)
         family = FAMILIES[architecture]
-        model = _without_weights(config_of(file, architecture), _dtype(file, family))
+        model = _without_weights(config_of(file, architecture), dtype or _dtype(file, family))
     except WebGPUError:
         raise
     except Exception as fault:  # Transformers has its own classes for a config that makes no sense.
@@ -44,6 +49,7 @@ def load_model(path: str | os.PathLike[str]) -> Any:
         raise file.error(f"its metadata describes no valid model: {fault}") from None
     try:
         _fill(model, file, family)
+        keep_in_float32(model, family.norms_before_products)
         optimize_in_place(model, None)
         return model.eval()
     except torch.OutOfMemoryError as fault:
@@ -96,7 +102,7 @@ def _fill(model: Any, file: File, family: Family) -> None:
             progress.update(file.tensors[name].n_bytes)
     for name, buffer in model.named_buffers() if _ROPE_DIVISORS in file.tensors else ():
         if name.endswith("inv_freq"):
-            buffer /= torch.from_numpy(file.tensors[_ROPE_DIVISORS].data)
+            buffer /= as_tensor(file.tensors[_ROPE_DIVISORS].data)
 
 
 def _check(model: Any, file: File, places: dict[str, list[str]]) -> None:
@@ -141,7 +147,7 @@ def _weight(tensor: Any, config: Any, family: Family, dtype: torch.dtype) -> tor
             .reshape(data.shape)
         )
     if kind.name.lower() in FORMATS:
-        packed = upload_blocks(torch.from_numpy(data), kind.name.lower(), dtype)
+        packed = upload_blocks(as_tensor(data), kind.name.lower(), dtype)
         return torch.nn.Parameter(packed, requires_grad=False)
     rows = rows_that_fit(shape[0], math.prod(shape) * dtype.itemsize)
     parts = [
@@ -156,9 +162,9 @@ def _weight(tensor: Any, config: Any, family: Family, dtype: torch.dtype) -> tor
 
 def _floats(data: Any, kind: Kind, row_shape: list[int], dtype: torch.dtype) -> torch.Tensor:
     if _FLOATS.get(kind) == dtype:
-        return torch.from_numpy(data).view(dtype).to(NAME)
+        return as_tensor(data).view(dtype).to(NAME)
     weight = torch.empty([len(data), *row_shape], dtype=dtype, device=NAME)
     count = max(_CONVERTED_AT_ONCE // math.prod(row_shape), 1)
     for start in range(0, len(data), count):
-        weight[start : start + count] = torch.from_numpy(gguf.dequantize(data[start : start + count], kind))
+        weight[start : start + count] = as_tensor(gguf.dequantize(data[start : start + count], kind))
     return weight

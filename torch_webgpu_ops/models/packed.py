@@ -11,6 +11,7 @@ from ..errors import InvalidArgumentError
 from ..gpu.context import current_gpu
 from ..ir.step import binding_limit
 from ..lowering.table import SYNONYMS, aten, is_composite
+from ..lowering.wide_products import wide_linear
 from ..ops.expand_blocks import expand_blocks
 from ..ops.gguf_blocks import FORMATS
 from ..ops.grouped_quantized_matmul import grouped_quantized_matmul
@@ -164,6 +165,9 @@ def _overwritten(target: Any, source: torch.Tensor, non_blocking: bool = False) 
 
 _OPS: dict[Any, Callable[..., Any]] = {  # Each gives None for a call that it does not take.
     aten.linear.default: lambda a, weight, bias=None: _product(a, weight, bias, is_linear=True),
+    wide_linear: lambda a, weight, bias, _=None: (
+        None if weight.is_transposed else wide_linear(a, weight.blocks, bias, weight.format)
+    ),
     aten.mm.default: _product,
     aten.matmul.default: _product,
     aten.addmm.default: lambda bias, a, b, beta=1, alpha=1: (

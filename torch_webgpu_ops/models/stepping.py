@@ -26,7 +26,7 @@ _CONVENTIONS = Conventions(
     },
     appended=("key_room", "value_room"),
     skipped=("generation_config", *private.KEPT_CACHE, *private.HOOK_HANDLES, NOTICES),
-    pure_hooks=("transformers.", "torch.nn.utils."),
+    pure_hooks=("transformers.", "torch.nn.utils.", "torch_webgpu_ops."),
 )
 
 
