@@ -107,6 +107,13 @@ def test_after_a_bad_index_neither_weights_nor_gradients_change(kind, is_compile
     assert table.weight.tolist() == before and table.weight.grad is None
 
 
+def test_a_gradient_is_compiled_while_an_index_is_unchecked():
+    x = torch.ones(3, device="webgpu", requires_grad=True)
+    torch.compiler.reset()
+    torch.compile(torch.square, backend="webgpu")(x[torch.tensor([0, 0], device="webgpu")]).sum().backward()
+    assert x.grad.tolist() == [4, 0, 0]
+
+
 def test_a_step_with_no_index_waits_for_nothing(monkeypatch):
     layer = torch.nn.Linear(2, 2).to("webgpu")
     wg.synchronize()

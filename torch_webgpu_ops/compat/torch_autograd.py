@@ -62,7 +62,8 @@ def _run_without_streams(backward: Callable[[], Any], kind: str) -> Any:
     reason="It has no thread for this device, loses a hook's exception, and cannot find CUDA's streams.",
 )
 def backward_engine(engine: Any, roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-    raise_pending_faults()  # Or the gradients of a bad batch would be added to those of good ones.
+    if not torch_private.is_watched():  # The compiler runs backward passes too, on tensors with no values.
+        raise_pending_faults()  # Or the gradients of a bad batch would be added to those of good ones.
     backward = functools.partial(engine, roots, *args, **kwargs)
     try:
         with _on_this_thread():
