@@ -15,6 +15,8 @@ _KNOWN_GAPS = re.compile(
     "|fractional bounds|linspace|_linalg_svd|does not fit the dtype"
     "|takes no bools|multiplies int64|_upsample_inter_area2d"
 )
+# Its own kernels trip over these calls, so it has no result to compare with.
+_FAULTS_OF_THE_CPU = re.compile(r"iter.ninputs\(\) == traits::arity|numeric_limits<integer_t>::max")
 
 
 class Mismatch(AssertionError):
@@ -97,6 +99,8 @@ def compare_with_cpu(function, *args, is_pointwise=False, is_compiled=False, sig
     """Raises Mismatch. Only the known gaps may fall back. Gives the trace, or None if both raise."""
     arguments = args, kwargs
     expected = _outcome(function, to_device(arguments, "cpu"))
+    if isinstance(expected, RuntimeError) and _FAULTS_OF_THE_CPU.search(str(expected)):
+        return None
     leaves, tree = tree_flatten(to_device(arguments))
     moved = tree.unflatten(
         [

@@ -12,6 +12,7 @@ from twists import (
     channels_last,
     edge_scalar,
     extreme_integers,
+    negative_bit,
     overflowing_parts,
     permuted,
     same_twice,
@@ -45,16 +46,24 @@ FINITE_ONLY = """
 DENSE_ONLY = """
     native_group_norm native_group_norm_backward grouped_mm pdist_forward weight_norm_interface
     weight_norm_interface_backward nll_loss2d_backward adaptive_max_pool3d_backward
+    fractional_max_pool2d_backward fractional_max_pool3d_backward
 """
 UNTRACEABLE = [torch.ops.aten._grouped_mm.default]  # Torch traces it only in bfloat16, on any device.
 LEFT_OUT = {
-    # Scattered sums are rounded after each term, as on the CPU, but in another order.
+    # The CPU rounds a scattered sum after each term, so that its parts may overflow.
     # A fractional pool's draws lie under 1. Where a norm's gradient overflows, the CPU's terms cancel to 0.
     overflowing_parts: """
         scatter_add index_add index_put index_put_impl unsafe_index_put put fractional_max_pool2d
+        fractional_max_pool3d
         native_layer_norm_backward
     """,
-    extreme_integers: "polygamma special_bessel_j1",  # The CPU misses the poles there, and loses the phase.
+    # The CPU misses the poles there, loses the phase, and gives NaN for a sum that is zero.
+    extreme_integers: """
+        polygamma special_bessel_j0 special_bessel_j1 special_bessel_y0 special_bessel_y1 special_zeta
+    """,
+    negative_bit: "frexp",  # Its samples are subnormal, and a negation may flush them.
+    # At a NaN the CPU's vectors and its scalars differ, and its polygamma of infinity is NaN.
+    **dict.fromkeys([special_values, same_twice], "elu_backward hardtanh_backward polygamma"),
     small_spread: "softmax_backward_data native_batch_norm_backward",  # Their terms cancel in another order.
     **dict.fromkeys([permuted, channels_last, zero_tensor], DENSE_ONLY),
     edge_scalar: "linalg_vector_norm norm xlogy",  # An order or a factor of 1e38 overflows on the way.
@@ -77,6 +86,8 @@ def check(op, named, is_compiled=False):
             return results[0], args[0].gather(dim, chosen).contiguous()
         if name == "convolution" and results.dim() == 5 and len(results) == 1:
             return results.contiguous()  # The CPU keeps channels last in a batch of volumes, but not in one.
+        if name == "scaled_dot_product_attention":  # The CPU's layout depends on which kernel it picks.
+            return results.contiguous()
         return results[0] if name in WITH_STATISTICS else results
 
     options = {"is_pointwise": torch.Tag.pointwise in op.tags, "is_compiled": is_compiled}

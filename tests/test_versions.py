@@ -66,3 +66,10 @@ def test_ldexp():
 @pytest.mark.parametrize("arguments", [(0,), (1,), (8,), (9, False), (400, True, 5.0), (33, False, 30.0)])
 def test_kaiser_window(arguments):
     check_on_device(lambda device: torch.kaiser_window(*arguments, device=device), "cpu")
+
+
+def test_special_values_do_as_on_this_cpu():
+    aten, x = torch.ops.aten, torch.tensor([torch.nan])
+    check_on_device(lambda x: aten.elu_backward(torch.ones_like(x), 1, 1, 1, False, x), x)
+    check_on_device(lambda x: aten.hardtanh_backward(torch.ones_like(x), x, -1, 1), x)
+    check_on_device(torch.angle, torch.tensor([-0.0, 0.0, -1.0]))

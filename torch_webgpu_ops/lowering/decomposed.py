@@ -37,11 +37,11 @@ _NAMES = """
     nll_loss2d_forward huber_loss smooth_l1_loss
 
     gelu_backward leaky_relu_backward mse_loss_backward
-    native_layer_norm_backward nll_loss_backward select_backward sigmoid_backward silu_backward
+    native_layer_norm_backward select_backward sigmoid_backward silu_backward
     slice_backward tanh_backward threshold_backward _log_softmax_backward_data _softmax_backward_data
     binary_cross_entropy_backward glu_backward hardsigmoid_backward hardswish_backward huber_loss_backward
     log_sigmoid_backward logit_backward mish_backward native_group_norm_backward
-    nll_loss2d_backward softplus_backward unfold_backward _prelu_kernel_backward
+    softplus_backward unfold_backward _prelu_kernel_backward
 """
 
 
@@ -70,6 +70,24 @@ def _binary_cross_entropy(
     losses = (target - 1) * (-x).log1p().clamp(min=_LEAST_LOG) - target * x.log().clamp(min=_LEAST_LOG)
     losses = losses if weight is None else losses * weight
     out.copy_(losses if reduction == _EACH else losses.mean() if reduction == _MEAN else losses.sum())
+
+
+@lowers(aten.nll_loss_backward, aten.nll_loss2d_backward)
+def _nll_gradient(
+    out: torch.Tensor, grad: torch.Tensor, x: torch.Tensor, target: torch.Tensor, *options: Any
+) -> None:
+    """Torch's decomposition multiplies by a one-hot row, so an infinite factor would spread NaN along it."""
+    op = aten.nll_loss_backward if x.dim() <= 2 else aten.nll_loss2d_backward
+    axis = min(x.dim() - 1, 1)
+    classes = torch.arange(x.shape[axis], device=x.device).view(-1, *[1] * (x.dim() - 1 - axis))
+    labels = target.unsqueeze(axis) if axis else target
+    out.copy_(decomposition_table[op.default](grad, x, target, *options).where(classes == labels, 0))
+
+
+@lowers(aten.special_xlog1py.self_scalar)
+def _scaled_log1p(out: torch.Tensor, factor: float, y: torch.Tensor) -> None:
+    """Torch's decomposition refuses a factor past the dtype's range."""
+    out.copy_(aten.special_xlog1py(torch.ones_like(out) * factor, y))
 
 
 def _gradient_at_nan(op: Any, probe: tuple[Any, ...], value: float, out: torch.Tensor, *args: Any) -> None:
@@ -102,7 +120,7 @@ def _dropout_gradient(out: torch.Tensor, grad: torch.Tensor, mask: torch.Tensor,
 
 @lowers(aten.softshrink_backward, aten.hardshrink_backward)
 def _shrink_gradient(out: torch.Tensor, grad: torch.Tensor, x: torch.Tensor, limit: float) -> None:
-    out.copy_(grad.masked_fill(x.abs() <= limit, 0))
+    out.copy_(grad.where(x.abs() > limit, 0))
 
 
 @lowers(aten.smooth_l1_loss_backward)

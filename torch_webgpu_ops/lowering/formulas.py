@@ -51,6 +51,8 @@ def power(x: Node, exponent: float) -> Node:
     """A small whole exponent becomes products."""
     if exponent in (0.5, -0.5):
         return apply("sqrt" if exponent > 0 else "rsqrt", x)
+    if x.kind == "f32" and 2**24 < abs(exponent) < 2**53 and exponent % 2 == 1:  # As a float32 it is even.
+        return copy_sign(apply("power", absolute(x), exponent), x)
     if exponent not in range(1, 5 if x.kind == "f32" else 64):
         return constant(1, x.kind) if exponent == 0 else apply("power", x, exponent)
     if exponent == 1:

@@ -40,7 +40,7 @@ _RESIZING_GRADIENTS = [
 for _place, _names in {
     0: ["channel_shuffle", "pixel_shuffle", "pixel_unshuffle", "max_unpool2d", *_PADS],
     1: [f"{name}_backward" for name in _PADS],
-    None: ["nonzero_static", "max_unpool3d", "glu_backward", *_RESIZING_GRADIENTS],
+    None: ["lift_fresh_copy", "nonzero_static", "max_unpool3d", "glu_backward", *_RESIZING_GRADIENTS],
 }.items():
     for _name in _names:
         LAYOUTS.update(

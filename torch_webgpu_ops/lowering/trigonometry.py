@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from ..ir.node import Node, apply
 from .elementwise import lower_formulas
 from .fitting import fitted
@@ -18,6 +20,11 @@ def _atan2(y: Node, x: Node) -> Node:
     angle = ratio * _ATAN_OVER_X(ratio * ratio)
     angle = (up > across).choose(math.pi / 2 - angle, angle)
     return copy_sign(sign_bit(x).choose(math.pi - angle, angle), y)
+
+
+def _signs_zero_angles() -> bool:
+    """Whether this release of torch takes -0.0 for negative."""
+    return bool(torch.full((1,), -0.0, device="cpu").angle())
 
 
 def _other_leg(x: Node) -> Node:
@@ -81,7 +88,9 @@ lower_formulas(
         aten.atan: lambda x: _atan2(x, Node.of(1.0)),
         aten.asin: lambda x: _atan2(x, _other_leg(x)),
         aten.acos: lambda x: _atan2(_other_leg(x), x),
-        aten.angle: lambda x: is_nan(x).choose(x, (x < 0).as_kind("f32") * math.pi),
+        aten.angle: lambda x: is_nan(x).choose(
+            x, (sign_bit(x) if _signs_zero_angles() else x < 0).as_kind("f32") * math.pi
+        ),
         aten.sinh: _sinh,
         aten.cosh: _cosh,
         aten.asinh: _asinh,
