@@ -94,15 +94,11 @@ def test_samples_match_the_cpu(info, dtype, count):
 
 
 def test_reference_inputs_match_the_cpu(info, dtype, count, request):
-    """They have the extreme values, and the layouts, that samples leave out."""
+    """They have extreme values and odd layouts. Some overlap themselves, so none is written to."""
     samples = list(itertools.islice(info.reference_inputs_func(info, "cpu", dtype, False), 400))
-    samples = [
-        s
-        for s in samples
-        if max(map(torch.numel, filter(torch.is_tensor, tree_leaves([s.input, s.args])))) < 1e5
-    ]
+    samples = [sample for sample in samples if math.prod(getattr(sample.input, "shape", ())) < 1e5]
     share = request.config.getoption("--references")
-    check_samples(info, random.Random(0).sample(samples, min(share, len(samples))), share)
+    check_samples(info, random.Random(0).sample(samples, min(share, len(samples))), share, writes=False)
 
 
 def test_wrong_calls_are_refused(info):
@@ -116,9 +112,9 @@ def test_wrong_calls_are_refused(info):
                 raise
 
 
-def check_samples(info, samples, count):
+def check_samples(info, samples, count, writes=True):
     for index, sample in enumerate(samples):
-        in_place = info.inplace_variant if index % 3 == 2 and not sample.broadcasts_input else None
+        in_place = info.inplace_variant if writes and index % 3 == 2 and not sample.broadcasts_input else None
         for each in [sample, sample.noncontiguous()][index % 2 if count else 0 :][: 1 if count else 2]:
             options = {
                 "is_pointwise": isinstance(info, UnaryUfuncInfo | BinaryUfuncInfo),

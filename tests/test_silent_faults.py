@@ -114,12 +114,26 @@ def test_a_gradient_is_compiled_while_an_index_is_unchecked():
     assert x.grad.tolist() == [4, 0, 0]
 
 
-def test_a_step_with_no_index_waits_for_nothing(monkeypatch):
-    layer = torch.nn.Linear(2, 2).to("webgpu")
-    wg.synchronize()
-    monkeypatch.setattr(current_gpu().native, "wait", None)
-    layer(torch.ones(2, device="webgpu")).sum().backward()
+@pytest.mark.parametrize(("layer", "count"), [(torch.nn.Linear(2, 2), 0), (torch.nn.Embedding(2, 2), 1)])
+def test_a_step_waits_once_if_it_has_indices_and_else_never(layer, count, monkeypatch):
+    x, waits, wait = torch.ones(2, device="webgpu"), [], current_gpu().native.wait
+    layer.to("webgpu"), wg.synchronize()
+    monkeypatch.setattr(current_gpu().native, "wait", lambda mapping: waits.append(wait(mapping)))
+    layer(x.long() if count else x).sum().backward()
     torch.optim.SGD(layer.parameters()).step()
+    assert len(waits) == count
+
+
+def test_a_bad_index_in_a_users_gradient_stops_the_step_too():
+    class Picking(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x + 0)
+        backward = staticmethod(lambda ctx, grad: grad[torch.tensor([0, 2], device="webgpu")])
+
+    weight = torch.ones(2, device="webgpu", requires_grad=True)
+    Picking.apply(weight).sum().backward()
+    with pytest.raises(IndexError):
+        torch.optim.SGD([weight], 1).step()
+    assert weight.tolist() == [1, 1]
 
 
 def test_views_follow_a_tensor_that_grows():

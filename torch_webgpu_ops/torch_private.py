@@ -157,6 +157,13 @@ def global_forward_hooks() -> list[Any]:
     return [*module._global_forward_pre_hooks.values(), *module._global_forward_hooks.values()]
 
 
+def is_in_derivative() -> bool:
+    """Whether autograd is running a gradient of torch's own or a compiled one, and not a user's function."""
+    node = torch._C._current_autograd_node()
+    is_users = isinstance(node, torch.autograd.function.BackwardCFunction)
+    return node is not None and (not is_users or node.name() == "CompiledFunctionBackward")
+
+
 def is_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 

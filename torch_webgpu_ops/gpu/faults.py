@@ -12,6 +12,7 @@ from collections.abc import Callable
 import torch
 
 from ..errors import FAULTS
+from ..torch_private import is_in_derivative
 from .native import COPY_DST, COPY_SRC, STORAGE, Handle, Native
 from .pool import size_class
 from .staging import Reads, Staging
@@ -28,6 +29,7 @@ class _Word:
         self.handle = native.create_buffer(size_class(4), STORAGE | COPY_SRC | COPY_DST)
         self.owner, self.thread = weakref.ref(owner), threading.current_thread().name
         self.queued = self.checked = 0  # Calls that may report one, and how many of them a read has seen.
+        self.doubted = 0  # How many had been queued with the last one whose data no earlier call has checked.
         self.code = 0  # What another thread's read has found.
 
 
@@ -46,11 +48,13 @@ class Faults:
             self._words.append(word)
             self._local.owner = owner
         word.queued += 1
+        if not is_in_derivative():  # That uses the indices of its forward pass again.
+            word.doubted = word.queued
         return word.handle
 
     def is_pending(self) -> bool:
         """Whether a call of this thread may have met a fault that it has not heard of."""
-        return any((word.queued != word.checked or word.code) and self._is_ours(word) for word in self._words)
+        return any((word.doubted > word.checked or word.code) and self._is_ours(word) for word in self._words)
 
     def download(self, reads: Reads) -> None:
         self.start_download(reads)()

@@ -20,7 +20,7 @@ _ASKED_OF_THE_CPU = """
 """
 for _name in _ASKED_OF_THE_CPU.split():
     LAYOUTS.update(dict.fromkeys(overloads(getattr(aten, _name)), laid_out_as_on_cpu))
-LAYOUTS[aten.pow.Scalar] = LAYOUTS[aten.div.Tensor_mode] = laid_out_as_on_cpu
+LAYOUTS[aten.clamp.Tensor] = LAYOUTS[aten.pow.Scalar] = LAYOUTS[aten.div.Tensor_mode] = laid_out_as_on_cpu
 
 
 def _in_format_of(
