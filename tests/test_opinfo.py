@@ -75,8 +75,19 @@ def comparable(info, op):
             return (results[0].to(x.dtype), results[1]) if isinstance(results, tuple) else results.to(x.dtype)
         is_pole = (x <= 0) & (x == x.double().floor()) if "polygamma" in info.name and x.is_cpu else None
         results = op(x, *args, **kwargs)
-        if is_pole is not None and args == (1,):  # There the CPU divides by a sine that is not quite zero.
+        if is_pole is not None and (*args, kwargs.get("n"))[0] != 0:  # At infinity the CPU gives NaN for 0.
+            results = results.masked_fill_(x == math.inf, 0)
+        if (
+            is_pole is not None and (*args, kwargs.get("n"))[0] == 1
+        ):  # There the CPU divides by a sine that is not quite zero.
             return results.masked_fill_(is_pole, math.inf)
+        if (
+            torch.is_tensor(x)
+            and torch.is_tensor(results)
+            and len(set(x.stride())) < x.dim()
+            and 1 not in x.shape
+        ):
+            results = results.contiguous()  # The input overlaps itself, so its axes have no order.
         if info.name == "topk":  # Among equal values, any may be chosen.
             return results[0], x.gather(args[1] if len(args) > 1 else kwargs.get("dim", -1), results[1])
         if info.name in ("native_layer_norm", "native_group_norm"):  # As on CUDA, statistics may be float32.
@@ -96,7 +107,7 @@ def test_samples_match_the_cpu(info, dtype, count):
 def test_reference_inputs_match_the_cpu(info, dtype, count, request):
     """They have extreme values and odd layouts. Some overlap themselves, so none is written to."""
     samples = list(itertools.islice(info.reference_inputs_func(info, "cpu", dtype, False), 400))
-    samples = [sample for sample in samples if math.prod(getattr(sample.input, "shape", ())) < 1e5]
+    samples = [sample for sample in samples if torch.is_tensor(sample.input) and sample.input.numel() < 1e5]
     share = request.config.getoption("--references")
     check_samples(info, random.Random(0).sample(samples, min(share, len(samples))), share, writes=False)
 

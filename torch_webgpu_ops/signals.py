@@ -32,7 +32,9 @@ class _Wrapped:
     def __call__(self, number: Any, frame: Any) -> None:
         if _is_holding:
             _waiting[number] = self
-        elif get_ident() in postponing or _is_in(_Block.EDGES, traceback.walk_stack(frame)):
+        elif get_ident() in postponing or _is_in(
+            (_Block.__enter__, _Block.__exit__), traceback.walk_stack(frame)
+        ):
             start_new_thread(interrupt_main, (number,))  # Sent from this thread, it would be handled at once.
         else:
             self.handler(number, frame)
@@ -127,8 +129,6 @@ class _Block(Generic[Result]):
                 return function(*args, **kwargs)
 
         return inside
-
-    EDGES = __enter__, __exit__
 
 
 def contextmanager(generator: Callable[Arguments, Iterator[Result]]) -> Callable[Arguments, _Block[Result]]:

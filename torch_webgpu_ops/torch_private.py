@@ -9,7 +9,7 @@ import functools
 import operator
 import pkgutil
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -89,15 +89,18 @@ def require(feature: str) -> None:
         __getattr__(name)
 
 
-if TYPE_CHECKING:
-    OpOverload = OpOverloadPacket = Any
-else:
-    OpOverload, OpOverloadPacket = type(torch.ops.aten.add.Tensor), type(torch.ops.aten.add)
+OpOverload: TypeAlias = Any  # Such as `aten.add.Tensor`.
+OpOverloadPacket: TypeAlias = Any  # Such as `aten.add`.
+
 schema_of: Callable[[Any], Any] = operator.attrgetter("_schema")
 python_kernels: Callable[[Any], Any] = operator.attrgetter("py_kernels")  # By dispatch key.
 storage_address: Callable[[Any], int] = operator.attrgetter("_cdata")
 scale_of: Callable[[Any], Any] = operator.attrgetter("_scale")  # Of a GradScaler.
 gradients_into: Callable[[Any], Any] = operator.attrgetter("_input_metadata")  # Of a node of autograd's.
+
+
+def is_overload(op: object) -> bool:
+    return isinstance(op, type(torch.ops.aten.add.Tensor))
 
 
 def tree_map_only(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:

@@ -30,7 +30,7 @@ def transformers_device_map(theirs: Any, model: Any, device_map: Any, max_memory
     limits = [limit for device, limit in (max_memory or {}).items() if device == 0 or is_ours(device)]
     if max_memory and not limits:  # The GPU is not to be used.
         return theirs(model, device_map, max_memory, *args)
-    from accelerate.utils import convert_file_size_to_int
+    from accelerate.utils import convert_file_size_to_int  # type: ignore[import-untyped]
 
     if limits and (size := model.get_memory_footprint()) > convert_file_size_to_int(limits[0]):
         raise InvalidArgumentError(

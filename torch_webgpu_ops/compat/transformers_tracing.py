@@ -56,13 +56,15 @@ def _attend(theirs: Any, module: Any, *tensors: Any, **options: Any) -> Any:
     mask = tensors[3] if len(tensors) == 4 else given.pop("attention_mask", None)
     if len(tensors) not in (3, 4) or given.keys() - {"dropout", "scaling", "is_causal", *_IDLE_OPTIONS}:
         return theirs(module, *tensors, **options)
-    is_causal = options.get("is_causal")
+    (query, key, value), is_causal = tensors[:3], options.get("is_causal")
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     result = F.scaled_dot_product_attention(
-        *tensors[:3],
+        query,
+        key,
+        value,
         attn_mask=mask,
         dropout_p=given.get("dropout", 0.0),
-        is_causal=bool(mask is None and is_causal and tensors[0].shape[2] > 1),
+        is_causal=bool(mask is None and is_causal and query.shape[2] > 1),
         scale=given.get("scaling"),
         enable_gqa=True,
     )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from functorch.compile import default_partition
+from functorch.compile import default_partition  # type: ignore[import-untyped]
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..device.storage import touches_device

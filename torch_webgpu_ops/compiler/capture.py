@@ -17,7 +17,7 @@ from ..lowering.symbolic import for_torch
 from ..lowering.table import aten
 from ..planner.late import as_number
 from ..runtime.signature import CpuNumber
-from ..torch_private import OpOverload, schema_of, tree_leaves
+from ..torch_private import is_overload, schema_of, tree_leaves
 from .splice import Splicer, renamed
 
 # Our strides may differ from those that were traced, and in a functional graph a copy is as good as a view.
@@ -63,6 +63,6 @@ class Capture:
                 raise NoVariantError("it works on the CPU")
             numbers = [list(map(for_torch, v)) if isinstance(v, list) else for_torch(v) for v in args]
             return as_number(op(*numbers, **kwargs))  # Arithmetic on sizes.
-        if not isinstance(op, OpOverload) or (schema_of(op).is_mutable and not isinstance(args[0], View)):
+        if not is_overload(op) or (schema_of(op).is_mutable and not isinstance(args[0], View)):
             raise NoVariantError("it is no op on device tensors")
         return self._splicer.add(RESHAPES.get(op, op), args, kwargs)

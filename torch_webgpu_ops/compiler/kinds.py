@@ -10,13 +10,13 @@ import functools
 import logging
 import types
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 
-from ..torch_private import OpOverload, OpOverloadPacket
-
+F = TypeVar("F", bound=Callable[..., Any])
 ABSENT: Any = type("Absent", (), {"__slots__": ()})()  # The value of a key, a slot or a cell that has none.
 PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, type(ABSENT)})
 SEQUENCES = (list, tuple, set, frozenset, collections.deque)
@@ -48,7 +48,11 @@ _CONSTANTS = (
     *(enum.Enum, complex, range, types.EllipsisType, types.CodeType, np.generic, np.dtype, np.ufunc),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType),
     *(types.MemberDescriptorType, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
-    *(OpOverload, OpOverloadPacket, type(vars(collections.namedtuple("Pair", "field"))["field"])),
+    *(
+        type(torch.ops.aten.add),
+        type(torch.ops.aten.add.Tensor),
+        type(vars(collections.namedtuple("Pair", "field"))["field"]),
+    ),
 )
 # The classes in C whose instances hold nothing but their items, their attributes, and these fields.
 _FIELDS: dict[type, tuple[str, ...]] = {
@@ -69,6 +73,11 @@ _FIELDS: dict[type, tuple[str, ...]] = {
 _IMMUTABLE_TYPE = 1 << 8  # Among a class's flags.
 
 
+def by_class(function: F) -> F:
+    """A cache for a function of a class."""
+    return cast(F, functools.lru_cache(maxsize=4096)(function))
+
+
 def is_trusted(module: object) -> bool:
     """Of a module's name."""
     return str(module).partition(".")[0] in _TRUSTED or str(module).startswith("namedtuple_")
@@ -79,7 +88,7 @@ def is_in_c(kind: type) -> bool:
     return is_builtin or bool(kind.__flags__ & _IMMUTABLE_TYPE)
 
 
-@functools.lru_cache(maxsize=1024)
+@by_class
 def field_names(kind: type) -> tuple[str, ...] | None:
     """What its instances hold beside their items and their `__dict__`. None if they are opaque."""
     names: list[str] = []
@@ -93,7 +102,7 @@ def field_names(kind: type) -> tuple[str, ...] | None:
     return tuple(names)
 
 
-@functools.lru_cache(maxsize=4096)
+@by_class
 def is_slot(kind: type, name: str) -> bool:
     return kind not in _FIELDS and name in (field_names(kind) or ())
 

@@ -27,8 +27,8 @@ _ASSIGNING = {
 def _as_view(tensor: torch.Tensor) -> View:
     """Of the sizes that the graph was traced with."""
 
-    def plain(number: Any) -> int:
-        return number.node.hint or 0 if isinstance(number, torch.SymInt) else number  # type: ignore[no-any-return]
+    def plain(number: Any) -> Any:
+        return number.node.hint or 0 if isinstance(number, torch.SymInt) else number
 
     shape, strides = (tuple(map(plain, numbers)) for numbers in (tensor.shape, tensor.stride()))
     slot = id(tensor.untyped_storage())

@@ -1,6 +1,5 @@
 """What a function may change from call to call, as a flat list of cells to compare and to write."""
 
-import functools
 import operator
 from collections.abc import Collection, Hashable, Iterable
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from ..device.storage import buffer_of, is_on_device
 from ..errors import NoVariantError
 from ..runtime.signature import describe_tensor
-from .kinds import ABSENT, PLAIN, field_names, is_constant
+from .kinds import ABSENT, PLAIN, by_class, field_names, is_constant
 from .structure import Outline, content
 
 Cell = tuple[Any, Hashable]  # A dict or a list, and a key. An object's attributes are a dict.
@@ -52,7 +51,7 @@ class Tensors:
         return True
 
 
-@functools.lru_cache(maxsize=1024)
+@by_class
 def _is_branch(kind: type) -> bool:
     """Whether its instances have cells, and nothing else."""
     if issubclass(kind, torch.Tensor):

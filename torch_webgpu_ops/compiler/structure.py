@@ -156,7 +156,7 @@ class Structure:
                     place += 1
         return tokens
 
-    def _note(self, value: Any, place: int, level: _Level) -> Hashable:
+    def _note(self, value: Any, place: int, level: _Level) -> Any:
         """Files the value by how it is to be compared. Gives its token."""
         kind = type(value)
         if is_constant(value):

@@ -76,7 +76,8 @@ class Watch:
     """For one trace. What it learns goes to `reads`, even if the trace is refused."""
 
     def __init__(self, reads: Reads, model: Any, structure: Structure, classes: Iterable[type]) -> None:
-        self._reads, self._fault = reads, None
+        self._reads = reads
+        self._fault: NoVariantError | None = None
         self._model_opaque = structure.opaque  # Any line that names one of them is refused.
         self._opaque = dict(structure.opaque)  # And a line of the user's that names one of these.
         self._users_names: set[Hashable] = set()
@@ -168,8 +169,10 @@ class Watch:
         if module.startswith(_ASIDE) or code.co_name == "__del__":
             self._is_aside, frame.f_trace_lines = True, False
             return self._on_aside
-        is_helper = module.partition(".")[0] in sys.stdlib_module_names and frame.f_back is not None
-        if is_trusted(module) or (is_helper and frame.f_back.f_trace != self._on_users_line):
+        is_helper = module.partition(".")[0] in sys.stdlib_module_names
+        if is_trusted(module) or (
+            is_helper and getattr(frame.f_back, "f_trace", None) != self._on_users_line
+        ):
             return None if module.startswith(__package__) or is_helper else self._on_trusted_line
         if code not in self._codes:
             self._refuse(frame, "is reached in a way that cannot be watched")
@@ -219,10 +222,9 @@ class Watch:
                     self._refuse(frame, f"assigns to an attribute of {kind.__name__}")
                 for name in line.names & vars(kind).keys():
                     self._add_member(vars(kind)[name], name, True)
-            for name in self._model_opaque if line.names & _REFLECTION else ():
-                self._refuse_opaque(frame, name)
-            for name in self._users_names & self._opaque.keys():
-                self._refuse_opaque(frame, name)
+            unnamed = self._model_opaque.keys() if line.names & _REFLECTION else set()
+            for opaque in unnamed | (self._users_names & self._opaque.keys()):
+                self._refuse_opaque(frame, opaque)
         return self._on_users_line
 
     def _follow(self, frame: types.FrameType, path: tuple[str, ...]) -> tuple[str, str, Any]:

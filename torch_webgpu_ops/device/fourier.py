@@ -14,7 +14,7 @@ def _transform(op: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """It gives the dtypes that CUDA gives."""
     if x.dtype not in (torch.float16, torch.complex32):
         return op.decompose(x, *args, **kwargs)
-    result = op.decompose(x.cfloat() if x.is_complex() else x.float(), *args, **kwargs)
+    result = op.decompose(x.to(torch.complex64 if x.is_complex() else torch.float32), *args, **kwargs)
     return result.to(torch.complex32 if result.is_complex() else torch.float16)
 
 

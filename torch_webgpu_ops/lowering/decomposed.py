@@ -9,10 +9,10 @@ import torch
 
 from ..errors import BAD_CHANCE, InvalidArgumentError, NoVariantError
 from ..torch_private import (
-    OpOverload,
     below_autograd,
     decomposition_table,
     has_kernel,
+    is_overload,
     python_kernels,
     tree_leaves,
 )
@@ -170,7 +170,7 @@ def _taken_apart_when_compiled() -> Iterator[Any]:
     yield from (aten.upsample_linear1d.default, aten.upsample_trilinear3d.default)
     for op in decomposition_table:
         if (
-            isinstance(op, OpOverload)
+            is_overload(op)
             and torch.DispatchKey.Autograd in python_kernels(op)
             and has_kernel(op.name())
             and not is_composite(op)

@@ -11,7 +11,7 @@ from .rehearsal import laid_out_as_on_cpu
 from .table import LAYOUTS, SHAPE_RULES, aten, overloads
 
 _ASKED_OF_THE_CPU = """
-    logaddexp logical_and logical_or logical_xor xlogy log_sigmoid_forward nll_loss2d_forward
+    floor_divide logaddexp logical_and logical_or logical_xor xlogy log_sigmoid_forward nll_loss2d_forward
     native_batch_norm _native_batch_norm_legit_no_training constant_pad_nd roll
     hardtanh_backward mse_loss_backward _log_softmax_backward_data _softmax_backward_data
     huber_loss_backward smooth_l1_loss_backward logit_backward special_xlog1py native_batch_norm_backward

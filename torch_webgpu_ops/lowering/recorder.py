@@ -143,7 +143,9 @@ class _Recorder(TorchDispatchMode):
             if not self._is_symbolic:
                 return SHAPE_RULES.get(op, op)(*args, **kwargs)
             # Only torch's shape rules in Python take symbolic sizes.
-            rule = SHAPE_RULES.get(op) or torch_private.python_kernels(op).get(torch.DispatchKey.Meta, op)
+            rule: Any = SHAPE_RULES.get(op) or torch_private.python_kernels(op).get(
+                torch.DispatchKey.Meta, op
+            )
             with torch_private.python_dispatcher():
                 return rule(*args, **kwargs)
         except WebGPUError:

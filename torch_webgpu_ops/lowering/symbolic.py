@@ -79,7 +79,7 @@ class _Node(SymbolicNode):
 def for_torch(number: Any) -> Any:
     if not isinstance(number, Late):
         return number
-    return (torch.SymInt if type(number.value) is int else torch.SymFloat)(_Node(number))
+    return (torch.SymInt if type(number.value) is int else torch.SymFloat)(_Node(number))  # type: ignore[arg-type]
 
 
 def example(value: Any) -> Any:

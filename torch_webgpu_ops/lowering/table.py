@@ -6,7 +6,14 @@ from typing import Any
 
 import torch
 
-from ..torch_private import OpOverload, OpOverloadPacket, has_kernel, has_kernel_for_key, schema_of
+from ..torch_private import (
+    OpOverload,
+    OpOverloadPacket,
+    has_kernel,
+    has_kernel_for_key,
+    is_overload,
+    schema_of,
+)
 
 # It takes the op's results, with their shapes and no content, and then the op's arguments.
 Lowering = Callable[..., None]
@@ -53,7 +60,7 @@ def overloads(packet: OpOverloadPacket) -> list[OpOverload]:
 def lowers(*ops: OpOverload | OpOverloadPacket) -> Callable[[Lowering], Lowering]:
     def register(lowering: Lowering) -> Lowering:
         for op in ops:
-            LOWERINGS.update(dict.fromkeys([op] if isinstance(op, OpOverload) else overloads(op), lowering))
+            LOWERINGS.update(dict.fromkeys([op] if is_overload(op) else overloads(op), lowering))
         return lowering
 
     return register

@@ -61,7 +61,7 @@ def _method(stock: type, name: str, ours: Callable[..., Any]) -> Callable[..., A
 
 @functools.cache
 def _subclass_of(stock: type) -> type:
-    loops = {
+    loops: dict[str, Callable[..., Any]] = {
         private.SAMPLE: sample,
         private.BEAMS: functools.partial(slowly, "beam search runs the model's Python"),
         private.ASSISTED: assist,
@@ -81,4 +81,4 @@ def speed_up(model: Any) -> None:
     elif private.has_own_loop(type(model)):
         warn_once(model, "the model has a decoding loop of its own")
     else:
-        model.__class__ = _subclass_of(type(model))
+        model.__class__ = _subclass_of(model.__class__)  # type: ignore[arg-type]

@@ -89,7 +89,7 @@ class Trace:
         body = "\n        ".join([*self._lines, returned])
         refusal = "except Exception as fault:\n        return reraise_if_from_handler(fault)"
         source = f"def evaluate(numbers):\n    try:\n        {body}\n    {refusal}"
-        namespace = dict(self._constants, reraise_if_from_handler=reraise_if_from_handler)
+        namespace: dict[str, Any] = dict(self._constants, reraise_if_from_handler=reraise_if_from_handler)
         exec(source, namespace)
         return namespace.pop("evaluate")  # type: ignore[no-any-return]
 
