@@ -27,7 +27,7 @@ from .structure import Structure
 _REFLECTION = {"__dict__", "__getattribute__", "attrgetter", "getattr", "methodcaller", "vars"}
 _HOST_RANDOM = ("random", "numpy.random")  # Not even a trusted model may draw from these.
 # What runs below these is no part of the step.
-_ASIDE = ("importlib._bootstrap", "_frozen_importlib", signals.__name__)
+_ASIDE = ("importlib._bootstrap", "_frozen_importlib", "logging", "warnings", signals.__name__)
 _WRAPPERS = (types.MethodType, functools.partial, property, staticmethod, classmethod)
 _LIBRARIES = ("transformers", "peft")  # Their registries are watched, unlike torch's many caches.
 

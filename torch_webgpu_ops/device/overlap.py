@@ -38,11 +38,11 @@ def check_overlap(op: OpOverload, target: Any, operands: Sequence[Any]) -> None:
     if isinstance(target, list):
         for index, own in enumerate(target):
             beside = [other[index : index + 1] if isinstance(other, list) else other for other in operands]
-            check_overlap(aten.copy_.default, own, beside)
+            check_overlap(aten.add_.Tensor, own, beside)
         return
     if not isinstance(target, View):
         raise InvalidArgumentError(f"{op} would write to a tensor on cpu from tensors on webgpu:0")
-    if target.numel == 0:
+    if target.numel == 0 or (op is aten.copy_.default and operands[0] == target):
         return
     repeats = any(stride == 0 and size > 1 for size, stride in zip(target.shape, target.strides, strict=True))
     if repeats and op.overloadpacket not in _FILLS:

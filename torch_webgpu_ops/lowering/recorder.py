@@ -20,7 +20,7 @@ from ..runtime.tensors import torch_dtype
 from ..signals import uninterrupted
 from ..torch_private import OpOverload, TorchDispatchMode, schema_of, tree_leaves, tree_map, tree_map_only
 from .modes import active
-from .rehearsal import require_scalars_to_fit
+from .rehearsal import laid_out_as_on_cpu, orders_conflict, require_scalars_to_fit
 from .stand_ins import STAND_INS
 from .symbolic import for_torch
 from .table import (
@@ -184,6 +184,8 @@ class _Recorder(TorchDispatchMode):
             require_scalars_to_fit(op, out, args, kwargs)
             if op in LAYOUTS:
                 out = LAYOUTS[op](op, out, args, kwargs)
+            elif torch.Tag.pointwise in op.tags and not is_in_place(op) and orders_conflict(args):
+                out = laid_out_as_on_cpu(op, out, args, kwargs)
             if not is_in_place(op):
                 out = tree_map_only(torch.Tensor, _on_own_storage, out)
             with active(self):

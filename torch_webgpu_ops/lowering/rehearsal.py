@@ -60,6 +60,14 @@ def require_scalars_to_fit(op: OpOverload, out: Any, args: Sequence[Any], kwargs
                 raise NoVariantError(f"{own.name} does not fit the dtype")
 
 
+def orders_conflict(args: Sequence[Any]) -> bool:
+    """Whether one operand is expanded and another permuted. Torch's shape rules then differ from the CPU."""
+    views = [view_of(value) for value in args if torch.is_tensor(value) and value.is_meta]
+    layouts = [[(hint(n), hint(step)) for n, step in zip(v.shape, v.strides, strict=True)] for v in views]
+    steps = [[step for size, step in layout if size > 1] for layout in layouts]
+    return any(0 in own for own in steps) and any(0 not in own and own != sorted(own)[::-1] for own in steps)
+
+
 def laid_out_as_on_cpu(op: OpOverload, out: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """For an op whose shape rule orders the axes of its first result otherwise."""
     first = out[0] if isinstance(out, tuple) else out
