@@ -141,7 +141,7 @@ class _Recorder(TorchDispatchMode):
     def _infer(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         try:
             if not self._is_symbolic:
-                return SHAPE_RULES.get(op, op)(*args, **kwargs)
+                return (SHAPE_RULES.get(op) or op)(*args, **kwargs)
             # Only torch's shape rules in Python take symbolic sizes.
             rule: Any = SHAPE_RULES.get(op) or torch_private.python_kernels(op).get(
                 torch.DispatchKey.Meta, op
