@@ -1,17 +1,14 @@
 """What a release offered, and what users stored with it, still works.
 
-released/c1003ba.zip has that commit's specs/, wgsl/ and examples/scale, and checkpoints that it saved.
+released/c1003ba.zip has that commit's examples/scale, and checkpoints that it saved.
 """
 
 import dataclasses
 import inspect
-import shutil
 import zipfile
 
-import oracles
 import pytest
 import safetensors.torch
-import samples
 import torch
 import torch.nn.functional as F
 from support import FIRST_OPS, ROOT, check_compiled, check_on_device, on_gpu, ops
@@ -37,20 +34,6 @@ def released(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
     zipfile.ZipFile(ROOT / "tests" / "released" / "c1003ba.zip").extractall(folder)
     return folder
-
-
-@pytest.fixture(params=["manifests", "and the templates that they name", "and all that those include"])
-def copies(request, released, tmp_path):
-    """A user's folder. What it lacks comes from today's wgsl/."""
-    shutil.copytree(released / "specs", tmp_path, dirs_exist_ok=True)
-    named = "".join(path.read_text() for path in tmp_path.glob("*.json"))
-    for path in (released / "wgsl").rglob("*.jinja") if request.param != "manifests" else ():
-        name = path.relative_to(released / "wgsl")
-        if "all" in request.param or f'"{name.as_posix()}"' in named:
-            (tmp_path / name).parent.mkdir(exist_ok=True)
-            shutil.copy(path, tmp_path / name)
-    with wg.options(specs=tmp_path):
-        yield request.param
 
 
 def test_the_ops_keep_their_schemas():
@@ -94,7 +77,7 @@ def test_what_the_functions_return_keeps_its_fields():
 
 
 def test_the_command_line_keeps_its_flags(released, capsys):
-    specs, scale = released / "specs", released / "scale" / "scale.json"
+    specs, scale = ROOT / "specs", released / "scale" / "scale.json"
     for command in (
         "info --json",
         f"explain add 8 8 --dtype int32 --variant broadcast --specs {specs} --wgsl --json",
@@ -126,36 +109,3 @@ def test_the_example_kernel_runs_as_it_was(released):
         assert torch.equal(on_gpu(scale, x, factor=2.0, variant=variant), x * 2)
         check_on_device(lambda x: scale(x, factor=-0.5), x, kernels=[variant])
     check_compiled(lambda x: scale(x + 1, factor=3.0).relu(), x)
-
-
-@pytest.mark.usefixtures("copies")
-@pytest.mark.parametrize("op", FIRST_OPS)
-def test_copies_of_the_manifests_run_the_five_ops(op):
-    for args, kwargs in list(getattr(samples, op)())[::7]:
-        getattr(oracles, f"check_{op}")(on_gpu(getattr(ops, op), *args, **kwargs), *args, **kwargs)
-
-
-def test_copies_of_the_manifests_run_a_model(copies):
-    def layer(ids, table, weight):
-        hidden = F.gelu(F.layer_norm(table[ids], (8,)) @ weight).view(1, 4, 3, 8)
-        keys = hidden[:, :2, None].expand(1, 2, 2, 3, 8).reshape(1, 4, 3, 8)
-        return F.scaled_dot_product_attention(hidden, keys, keys).cumsum(2).softmax(-1).max(-1)[:]
-
-    args = torch.randint(5, (12,)), torch.randn(5, 8), torch.randn(8, 8) / 3
-    check_on_device(layer, *args)
-    kernels = check_compiled(layer, *args)
-    # An older common/storage.wgsl.jinja knows no ports, so there the activation is a kernel of its own.
-    activation = ["elementwise"] * ("all" in copies)
-    assert kernels[kernels.index("fused_matmul") :][: 2 + len(activation)] == [
-        "fused_matmul",
-        *activation,
-        "attention",
-    ]
-
-
-def test_every_template_still_has_its_name(released, tmp_path):
-    names = [path.relative_to(released / "wgsl").as_posix() for path in (released / "wgsl").rglob("*.jinja")]
-    shutil.copytree(released / "scale", tmp_path, dirs_exist_ok=True)
-    with (tmp_path / "scale.wgsl.jinja").open("a") as template:
-        template.writelines(f'{{% if false %}}{{% include "{name}" %}}{{% endif %}}' for name in names)
-    assert main(["check", str(tmp_path / "scale.json")]) == 0

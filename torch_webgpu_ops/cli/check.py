@@ -64,7 +64,7 @@ def _given_call(manifest: Manifest, args: argparse.Namespace) -> _Sample:
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     manifest, gpu = load_manifest(args.manifest), None
-    if not manifest.is_ours:
+    if not manifest.is_builtin:
         signature_of(manifest)
     with contextlib.suppress(NoAdapterError):
         gpu = current_gpu()

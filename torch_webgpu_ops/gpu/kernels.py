@@ -22,7 +22,7 @@ def extents(launch: Launch) -> list[Any]:
     """The numbers that its bind group depends on."""
     numbers: list[Any] = list(launch.uniforms[DYNAMIC_UNIFORMS:])
     for _, start, size in launch.windows:
-        if not (launch.shader.is_ours and type(start) is int and not start):
+        if not (launch.shader.takes_whole_buffers and type(start) is int and not start):
             numbers += start, size
     return numbers
 
@@ -41,15 +41,15 @@ class Kernels:
         """The launch's windows count through `buffers`."""
         shader, windows, contents, grid, _ = launch
         offsets = self.uniforms.place(contents)
-        spans, is_ours = [], shader.is_ours
+        spans, is_whole = [], shader.takes_whole_buffers
         for index, start, size in windows:
-            # Ours never ask for a length, so they get the whole buffer, and a growing tensor keeps its group.
-            spans.append((buffers[index], start, size if start or not is_ours else _WHOLE))
+            # With the whole buffer bound, a growing tensor keeps its group.
+            spans.append((buffers[index], start, size if start or not is_whole else _WHOLE))
         key = (shader, self.uniforms.page, *spans, *map(len, contents), *offsets[DYNAMIC_UNIFORMS:])
         known = self._groups[key]
         if known is None:
             known = self._create_group(launch, spans, offsets)
-            if not shader.is_ours:
+            if not shader.is_builtin:
                 self._try_out(Dispatch(*known, offsets[:DYNAMIC_UNIFORMS], 0, 0, 0))
             self._groups.put(key, known)
         return tuple.__new__(Dispatch, (*known, offsets[:DYNAMIC_UNIFORMS], *grid))

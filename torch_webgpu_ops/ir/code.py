@@ -1,7 +1,4 @@
-"""A job as a list of instructions: all that a shader's text depends on, and none of its numbers.
-
-Templates see these, and users keep copies of templates, so the names of the fields are a stored format.
-"""
+"""A job as a list of instructions: all that a shader's text depends on, and none of its numbers."""
 
 import re
 from dataclasses import dataclass

@@ -13,6 +13,18 @@ from .target import Target
 from .view import NO_SLOT, View
 
 
+def _rounding_dtype(step: Step, declared: list[Tensor | None]) -> str | None:
+    """The dtype of a kernel's operands, if a float32 result is wanted and its manifest cannot widen it."""
+    operand, result = step.inputs[0] if step.inputs else None, declared[-1]
+    if not (operand and declared[0] and result) or result.widens or result.dtype != declared[0].dtype:
+        return None
+    is_wider = [view.dtype for view in step.outputs] == ["float32"] and operand.dtype in (
+        "float16",
+        "bfloat16",
+    )
+    return operand.dtype if is_wider else None
+
+
 class Graph:
     def __init__(self, target: Target, inputs: int, on_host: Collection[int] = ()) -> None:
         """The first `inputs` storages are the caller's. Those `on_host` are CPU tensors."""
@@ -50,6 +62,10 @@ class Graph:
         manifest, declared = self.target.manifest(step.op), self.target.tensors(step)
         for given in filter(None, step.tensors):
             kind_of(given.dtype)  # Refuses a dtype that no kernel takes.
+        if dtype := _rounding_dtype(step, declared):
+            rounded = self.add_tensor(dtype, step.outputs[0].shape)
+            self.add_kernel(replace(step, outputs=(rounded,)), cuts)
+            return self._copy(step.outputs[0], rounded)
         for piece in split(step, self.target.binding_limit, list(cuts), manifest.least_itemsize):
             count = len(piece.inputs)
             pairs = [

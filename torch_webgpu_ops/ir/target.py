@@ -8,7 +8,7 @@ from ..planner.call import Call
 from ..planner.catalog import Catalog
 from ..planner.document import unknown
 from ..planner.late import fingerprint
-from ..planner.manifest import Manifest, Tensor
+from ..planner.manifest import Capability, Manifest, Tensor
 from ..planner.plan import Plan, Verdict
 from ..planner.profile import DeviceProfile
 from ..planner.selection import judge, plan_call
@@ -83,7 +83,12 @@ class Target:
         slots, fillings = [view.slot if view else NO_SLOT for view in step.tensors], {}
         layouts, count = [view and view.layout for view in step.tensors], len(step.inputs)
         for index, (tensor, layout) in enumerate(zip(self.tensors(step), layouts, strict=True)):
-            if tensor and tensor.strided and layout and self.manifest(step.op).is_ours:
+            if (
+                tensor
+                and tensor.strided
+                and layout
+                and Capability.WHOLE_BUFFERS in self.manifest(step.op).capabilities
+            ):
                 layouts[index] = layout.from_zero(self.binding_limit)
             if tensor and index in step.ports:
                 port = Encoding([step.ports[index]], self.binding_limit)

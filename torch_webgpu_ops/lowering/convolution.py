@@ -12,7 +12,6 @@ from ..errors import NoVariantError
 from ..planner.ports import GROUP
 from .custom import launch_op
 from .emit import assign, launch, operand
-from .products import unrounded_dtype
 from .rows import Rows, over_row
 from .table import SHAPE_RULES, aten, lowers
 from .tape import ACTIVE, view_of
@@ -175,7 +174,7 @@ def _convolution(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias:
         raise NoVariantError("the channels do not match")
     if not out.numel():
         return
-    sums = out if bias is None else torch.empty_like(out, dtype=unrounded_dtype(out))
+    sums = out if bias is None else torch.empty_like(out, dtype=torch.float32)
     (_spread if transposed else _slide)(sums, x, weight, geometry)
     if bias is not None:
         by_channel = operand(bias.view(-1, *[1] * (x.dim() - 2)), out.shape, out.dtype)
@@ -186,7 +185,7 @@ def _correlate(out: torch.Tensor, x: torch.Tensor, grad: torch.Tensor, geometry:
     """The gradient of `_slide`'s weight."""
     reach = (out.shape[2] - 1) * geometry.dilation[0] + 1
     if _is_too_large(x, grad) and (halves := _halves(x, grad, reach, geometry)):
-        parts = [torch.empty_like(out, dtype=unrounded_dtype(out)) for _ in halves]
+        parts = [torch.empty_like(out, dtype=torch.float32) for _ in halves]
         for part, half in zip(parts, halves, strict=True):
             _correlate(part, *half)
         out.copy_(parts[0] + parts[1])

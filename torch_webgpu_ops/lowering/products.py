@@ -8,7 +8,6 @@ from ..errors import NoVariantError
 from .custom import launch_op
 from .emit import assign, operand
 from .table import aten, lowers
-from .tape import ACTIVE
 
 _MODES, _PADDINGS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
 
@@ -16,12 +15,6 @@ _MODES, _PADDINGS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "ref
 @lowers(aten.mm.default, aten.bmm.default, aten.mv, aten.dot, aten.vdot)
 def _product(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
     launch_op("fused_matmul", [out], a, b)
-
-
-def unrounded_dtype(out: torch.Tensor) -> torch.dtype:
-    """For a product that more is to be added to. Copies of older manifests cannot widen theirs."""
-    widens = ACTIVE.get().graph.target.manifest("fused_matmul").outputs[0].widens
-    return torch.float32 if widens else out.dtype
 
 
 @lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv)
@@ -37,7 +30,7 @@ def _add_product(
         raise NoVariantError("the kernels take floating-point tensors of one dtype")
     if beta == 0 or (beta == 1 and b.dim() > 1 and addend.shape == out.shape[-1:]):
         return launch_op("fused_matmul", [out], a, b, alpha, bias=addend if beta else None)
-    product = out.new_empty(out.shape, dtype=unrounded_dtype(out))
+    product = out.new_empty(out.shape, dtype=torch.float32)
     launch_op("fused_matmul", [product], a, b, alpha)
     assign(out, operand(product, out.shape, torch.float32) + operand(addend, out.shape, out.dtype) * beta)
 

@@ -11,7 +11,7 @@ from .expression import Expression, ExpressionError, Scope
 from .functions import FUNCTIONS, whole
 from .layout import DTYPES, Layout, stored_dtype
 from .limits import start_meter
-from .manifest import Manifest, Tensor
+from .manifest import Capability, Manifest, Tensor
 from .ports import Filling
 from .profile import DeviceProfile
 
@@ -60,7 +60,7 @@ def tuned(manifest: Manifest, profile: DeviceProfile) -> Mapping[str, Any]:
     }
     if digest == manifest.digest and len(offered) == len(values):
         return offered
-    if manifest.is_ours:  # A user's copy of it has simply not been tuned.
+    if manifest.is_builtin:  # A replacement has simply not been tuned.
         _warn_outdated(profile)
     return {}
 
@@ -126,7 +126,7 @@ class Call:
         """Outputs that are not given get the shape that the manifest infers."""
         if any(inputs[len(manifest.inputs) :]) and not any(tensor.variadic for tensor in manifest.inputs):
             raise NoVariantError(f"the manifest takes only {len(manifest.inputs)} tensors")
-        start_meter(manifest.path, manifest.is_ours)
+        start_meter(manifest.path, manifest.is_builtin)
         tunables = {**manifest.tunables, **tuned(manifest, profile)}
         values: dict[str, Any] = {group: {} for group in (*TENSOR_GROUPS, "dtypes")}
         values |= {"attrs": _attributes(manifest, attrs), "tunables": tunables}
@@ -151,8 +151,11 @@ class Call:
 
     @property
     def has_halves_in_words(self) -> bool:
-        """Without shader-f16, ours unpack float16 themselves. Others may count on WGSL's own type."""
-        return self.manifest.is_ours and "shader-f16" not in self.profile.features
+        """Whether its shaders unpack float16 themselves, because the device has no such type."""
+        return (
+            Capability.HALVES_IN_WORDS in self.manifest.capabilities
+            and "shader-f16" not in self.profile.features
+        )
 
     def layouts_of(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
         names = [name for tensor in tensors for name in self.members.get(tensor.name, [tensor.name])]

@@ -1,25 +1,26 @@
 """The manifests in specs/, and the folders that replace them."""
 
 import functools
+import json
 from collections.abc import Mapping
 from pathlib import Path
 
 from ..errors import ManifestError
+from .document import Node
 from .limits import check_file
 from .loader import load_manifest
-from .manifest import Manifest
-from .templates import DATA_ROOT
+from .manifest import BUILTIN_FOLDER, Manifest
 
 USER_MANIFESTS: dict[str, Manifest] = {}  # By op, from `load_kernel`.
 
 
 @functools.cache
 def builtin_manifest(op: str) -> Manifest:
-    return load_manifest(DATA_ROOT / "specs" / f"{op}.json")
+    return load_manifest(BUILTIN_FOLDER / f"{op}.json")
 
 
 def builtin_ops() -> list[str]:
-    return sorted(path.stem for path in (DATA_ROOT / "specs").glob("*.json"))
+    return sorted(path.stem for path in BUILTIN_FOLDER.glob("*.json"))
 
 
 class Catalog:
@@ -51,11 +52,28 @@ def _content(file: Path) -> bytes:
     return file.read_bytes()
 
 
+def _load_replacement(path: Path) -> Manifest:
+    """If it is a copy of one of ours that no longer loads, the error tells how to retune without copying."""
+    try:
+        return load_manifest(path)
+    except ManifestError as fault:
+        root = Node.read(path)
+        names = {key: root.get(key, "").value for key in ("name", "domain")}
+        for op in builtin_ops() if "extends" not in root or "variants" in root else ():
+            if names.items() <= Node.read(BUILTIN_FOLDER / f"{op}.json").value.items():
+                form = json.dumps(names | {"extends": {"manifest": op}, "tunables": {}})
+                raise ManifestError(
+                    f"{fault}\nIf it is a copy of an older {op}.json, delete its templates, "
+                    f"and keep only the tunables that you changed, in this form: {form}"
+                ) from None
+        raise
+
+
 @functools.lru_cache(maxsize=8)
 def _load_catalog(folder: Path, contents: tuple[tuple[str, bytes], ...]) -> Catalog:
     manifests: dict[tuple[str, str], Manifest] = {}
     for path in sorted(folder.glob("[!.]*.json")):
-        manifest = load_manifest(path)
+        manifest = _load_replacement(path)
         other = manifests.setdefault((manifest.domain, manifest.name), manifest)
         if other is not manifest:
             raise ManifestError(f"{path} and {other.path} both define {manifest.domain}.{manifest.name}")

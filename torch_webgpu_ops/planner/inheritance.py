@@ -3,28 +3,32 @@
 import contextlib
 from collections import defaultdict
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
 from .call import TENSOR_GROUPS
-from .document import Node
+from .document import Node, unknown
 from .expression import parse
-from .templates import DATA_ROOT
+from .manifest import BUILTIN_FOLDER
 
 _MAX_ANCESTORS = 4
 
 
-def extended(root: Node, ancestors: int = 0) -> Node:
+def extended(root: Node, ancestors: int = 0) -> tuple[Node, Path]:
+    """The whole manifest, and the file that has its variants. Their templates are sought beside that."""
     if "extends" not in root:
-        return root
+        return root, root.file
     link = root["extends"].only("manifest bindings")
     name = link["manifest"].identifier() + ".json"
-    paths = [folder / name for folder in (root.file.parent, DATA_ROOT / "specs")]
+    paths = [folder / name for folder in (root.file.parent, BUILTIN_FOLDER)]
     path = next((path for path in paths if path.is_file() and path != root.file), None)
     if path is None or ancestors == _MAX_ANCESTORS:
         link.fail(f"it has over {_MAX_ANCESTORS} ancestors" if path else f"no {name} beside it or in specs/")
-    base = extended(Node.read(path), ancestors + 1)
+    base, origin = extended(Node.read(path), ancestors + 1)
+    if "variants" not in root:
+        return _retuned(root, base), origin
     whole = {key: value for key, value in root.value.items() if key != "extends"}
     for section in ("tunables", "derive", "bindings"):
         whole[section] = base.get(section, {}).expect(dict) | root.get(section, {}).expect(dict)
@@ -35,7 +39,18 @@ def extended(root: Node, ancestors: int = 0) -> Node:
     absent = base["inputs"].expect(dict).keys() - tensors - root.get("bindings", {}).value.keys()
     added = link.get("bindings", []).expect(list)
     whole["variants"] = [_variant(node, base, list(absent), added) for node in root["variants"]]
-    return replace(root, value=whole)
+    return replace(root, value=whole), root.file
+
+
+def _retuned(root: Node, base: Node) -> Node:
+    """An heir with no variants is its base, with other values for some tunables."""
+    root.only("$schema domain name extends tunables")["extends"].only("manifest")
+    tunables = base.get("tunables", {}).expect(dict)
+    for name, node in root.get("tunables", {}).items():
+        if name not in tunables:
+            node.fail(unknown("tunable", name, tunables))
+    changes = {key: value for key, value in root.value.items() if key != "extends"}
+    return replace(root, value=base.value | changes | {"tunables": tunables | changes.get("tunables", {})})
 
 
 def _meaningless(derive: dict[str, Any], known: dict[str, set[str]]) -> set[str]:

@@ -12,6 +12,7 @@ from .inheritance import extended
 from .layout import DTYPES
 from .manifest import (
     Attribute,
+    Capability,
     Dispatch,
     Field,
     Manifest,
@@ -22,19 +23,20 @@ from .manifest import (
     UniformBinding,
     Variant,
 )
-from .migration import migrated
 from .names import Names
 from .templates import Templates
 
 _MANIFEST_KEYS = (
-    "$schema domain name sinceVersion packed inputs outputs args attributes attributeDescriptions "
-    "attributeConstraints typeConstraints tunables derive constants bindings bindingSets variants"
+    "$schema domain name sinceVersion packed capabilities inputs outputs args attributes "
+    "attributeDescriptions attributeConstraints typeConstraints tunables derive constants bindings "
+    "bindingSets variants"
 )
 _ACCESS = ("uniform", "read-only-storage", "storage")
 
 
 def load_manifest(path: Path) -> Manifest:
-    return _Loader(extended(Node.read(path)).only(_MANIFEST_KEYS)).manifest()
+    root, origin = extended(Node.read(path))
+    return _Loader(root.only(_MANIFEST_KEYS), origin).manifest()
 
 
 def _tensor_nodes(section: Node) -> dict[str, Node]:
@@ -128,9 +130,9 @@ def _refuse_repeats(node: Node, kind: str, names: list[str]) -> None:
 
 
 class _Loader:
-    def __init__(self, root: Node) -> None:
-        self.root = root
-        self.templates = Templates(root.file.parent)
+    def __init__(self, root: Node, origin: Path) -> None:
+        self.root, self.origin = root, origin
+        self.templates = Templates(origin.parent)
         self.inputs, self.outputs = _tensor_nodes(root["inputs"]), _tensor_nodes(root["outputs"])
         self.tensors = [*self.inputs, *self.outputs]
         _refuse_repeats(root["outputs"], "tensor name", self.tensors)
@@ -157,9 +159,14 @@ class _Loader:
             root.fail("a manifest needs at least one output and one variant")
         manifest = Manifest(
             path=root.file,
+            op=self.origin.stem,
             domain=root.get("domain", "").expect(str),
             name=root["name"].expect(str),
             packed=root.get("packed", False).expect(bool),
+            capabilities=frozenset(
+                Capability(node.choice("capability", list(map(str, Capability))))
+                for node in root.get("capabilities", [])
+            ),
             inputs=tuple(self._tensor(name, node, names) for name, node in self.inputs.items()),
             outputs=tuple(self._tensor(name, node, names) for name, node in self.outputs.items()),
             attributes=attributes,
@@ -172,7 +179,7 @@ class _Loader:
             digest=hashlib.sha256(ascii((root.value, self.templates.sources)).encode()).hexdigest(),
         )
         _refuse_text_as_number(root, manifest)
-        return migrated(manifest)
+        return manifest
 
     def _tensor(self, name: str, node: Node, names: Names) -> Tensor:
         node.only("id role onnx dtype rank shape optional strided variadic port groupedAxis widens")

@@ -1,5 +1,6 @@
 """The one model that both manifest dialects load into."""
 
+import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +9,20 @@ from typing import Any
 from .expression import Expression
 from .templates import DATA_ROOT, Templates
 
-_OUR_FOLDER = DATA_ROOT / "specs"
+BUILTIN_FOLDER = DATA_ROOT / "specs"
 Derive = Mapping[str, Expression]
+
+
+class Capability(enum.StrEnum):
+    """What a manifest promises of all its shaders, and the runtime then makes use of."""
+
+    CUTTING = (
+        enum.auto()
+    )  # A workgroup learns its place only from `unfold`, so a dispatch can be cut or shared.
+    WHOLE_BUFFERS = (
+        enum.auto()
+    )  # None asks for a buffer's length, so one bind group serves any size and offset.
+    HALVES_IN_WORDS = enum.auto()  # They reach float16 only by accessors, which need no `shader-f16`.
 
 
 @dataclass(frozen=True)
@@ -101,9 +114,11 @@ class Variant:
 @dataclass(frozen=True, eq=False)
 class Manifest:
     path: Path
+    op: str  # The stem of the file that has its variants.
     domain: str
     name: str
     packed: bool  # Narrow types keep torch's bytes, rather than take a word each.
+    capabilities: frozenset[Capability]
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     attributes: Mapping[str, Attribute]
@@ -120,8 +135,9 @@ class Manifest:
         return f"{self.domain}.{self.name}"
 
     @property
-    def is_ours(self) -> bool:
-        return self.path.parent == _OUR_FOLDER
+    def is_builtin(self) -> bool:
+        """Whether our tests have vouched for it. Others are metered and tried out, but can do no less."""
+        return self.path.parent == BUILTIN_FOLDER
 
     @property
     def least_itemsize(self) -> int:

@@ -26,8 +26,9 @@ class Shader(NamedTuple):
     name: str
     source: str
     access: tuple[str, ...]  # "Uniform", "ReadOnlyStorage" or "Storage" for each binding.
-    is_ours: bool
-    can_be_cut: bool = False  # Its workgroups learn their place only from `unfold`, as ours of one axis do.
+    is_builtin: bool  # Any other is tried out before it joins a batch.
+    takes_whole_buffers: bool = False
+    can_be_cut: bool = False  # Its workgroups learn their place only from `unfold`.
     sharing: Sharing | None = None
 
 

@@ -12,7 +12,7 @@ from .expression import Expression, ExpressionError, Scope
 from .late import hint, pinned
 from .layout import Layout
 from .limits import MAX_ROUNDS
-from .manifest import Pass, Requirements, StorageBinding, UniformBinding, Variant
+from .manifest import Capability, Pass, Requirements, StorageBinding, UniformBinding, Variant
 from .plan import Launch, Plan, Shader, Sharing, Verdict, Window
 from .profile import DeviceProfile
 
@@ -116,7 +116,7 @@ def _demotes(clause: Expression, scope: Scope) -> bool:
 
 def _admit(call: Call, variant: Variant) -> _Candidate:
     _require(missing_requirement(variant.requires, call.profile))
-    if f"{call.manifest.path.stem}.{variant.id}" in call.profile.disabled:
+    if f"{call.manifest.op}.{variant.id}" in call.profile.disabled:
         _require("TORCH_WEBGPU_DISABLE turns it off")
     try:
         failed = next((clause for clause in variant.when if not clause(call.scope)), None)
@@ -215,10 +215,11 @@ def _render(call: Call, candidate: _Candidate) -> Plan:
             source = "enable f16;\n" + source
         resources = bound.bindings.resources
         access = tuple(item.access for item in resources)
-        can_be_cut = manifest.is_ours and bound.spec.dispatch.folded
+        can_be_cut = Capability.CUTTING in manifest.capabilities and bound.spec.dispatch.folded
         needs = [pinned(count(need, bound.scope)) for need in bound.spec.shares if can_be_cut]
         sharing = Sharing(*needs) if needs else None
-        shader = Shader(bound.spec.name, source, access, manifest.is_ours, can_be_cut, sharing)
+        is_whole = Capability.WHOLE_BUFFERS in manifest.capabilities
+        shader = Shader(bound.spec.name, source, access, manifest.is_builtin, is_whole, can_be_cut, sharing)
         windows = tuple(item.content for item in resources if isinstance(item.content, Window))
         uniforms = tuple(item.content for item in resources if not isinstance(item.content, Window))
         launches.append(Launch(shader, windows, uniforms, bound.grid, bound.cost))

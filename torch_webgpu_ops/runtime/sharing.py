@@ -106,7 +106,11 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
 }}
 """
     name = " + ".join(shader.name for shader in shaders)
-    return Shader(name, "\n".join([*directives, *parts, main]), (*access, "Uniform"), True, True)
+    is_builtin = all(shader.is_builtin for shader in shaders)
+    is_whole = all(shader.takes_whole_buffers for shader in shaders)
+    return Shader(
+        name, "\n".join([*directives, *parts, main]), (*access, "Uniform"), is_builtin, is_whole, True
+    )
 
 
 def _as_member(source: str, number: int, first_binding: int) -> str:
