@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import gc
 import itertools
+import math
 import os
 import random
 import sys
@@ -279,6 +280,19 @@ def test_what_the_step_never_touches_does_not_slow_it():
     (stock, ours), ids = pair(noisy_in_training), prompt()["input_ids"]
     ours.sampler_of_the_users = np.random.default_rng()
     torch.testing.assert_close(logits(ours, ids), logits(stock, ids), atol=1e-4, rtol=1e-4)
+
+
+def test_a_model_that_a_user_has_written_is_replayed():
+    class Norm(modeling_llama.LlamaRMSNorm):
+        @torch.no_grad()
+        def forward(self, x):
+            mean = x.to(torch.float32).pow(2).sum(-1, keepdim=True) / math.prod(x.shape[-1:])
+            return super().forward(x) + F.gelu(x * torch.rsqrt(mean + getattr(self, "floor", 1e-6)))
+
+    models = pair()
+    for model in models:
+        model.model.norm.__class__ = Norm
+    assert_follows(models, lambda: setattr(Norm, "floor", 9.0))
 
 
 def test_a_change_by_a_criterion_holds_from_the_next_token():

@@ -155,12 +155,15 @@ class Watch:
                 for name, member in list(vars(kind).items()):
                     is_data = not name.startswith(("__", "_abc_")) and (is_users or name in self._users_names)
                     if is_data or _leads_to_users_code(member) or _is_registry(member):
-                        self._add_member(member, name, is_data)
+                        self._add_member(kind, name)
 
-    def _add_member(self, member: Any, name: str, is_data: bool) -> None:
+    def _add_member(self, kind: type, name: str) -> None:
+        member = vars(kind)[name]
+        if is_trusted(kind.__module__) and hasattr(member, "__get__") and not _leads_to_users_code(member):
+            return  # A trusted method, of which the check of its class is enough.
         is_wrapper = type(member) in (property, staticmethod, classmethod)
         for part in fields(member) if is_wrapper else [member]:
-            self._add_root(part, name, is_data or not is_constant(part))
+            self._add_root(part, name, not _is_registry(part))
 
     def _on_call(self, frame: types.FrameType, event: str, _: Any) -> Any:
         if self._is_aside:
@@ -221,7 +224,7 @@ class Watch:
                 if line.assigned & vars(kind).keys() and line.names & {"type", "__class__"}:
                     self._refuse(frame, f"assigns to an attribute of {kind.__name__}")
                 for name in line.names & vars(kind).keys():
-                    self._add_member(vars(kind)[name], name, True)
+                    self._add_member(kind, name)
             unnamed = self._model_opaque.keys() if line.names & _REFLECTION else set()
             for opaque in unnamed | (self._users_names & self._opaque.keys()):
                 self._refuse_opaque(frame, opaque)
