@@ -35,6 +35,7 @@ from torch_webgpu_ops.compat.table import PATCHES
 from torch_webgpu_ops.device.displaced import DISPLACED
 from torch_webgpu_ops.gpu import adapter
 from torch_webgpu_ops.gpu.context import current_gpu
+from torch_webgpu_ops.lowering import attention
 
 
 class Case(NamedTuple):
@@ -361,16 +362,15 @@ for name in ("trainer_saves_draws", "trainer_loads_draws"):
 
 
 def attention_calls(inputs, kind="llama", **sizes):
-    """For each call of attention while `generate` traces: whether it has a mask, and grouped heads."""
-    model = wg.optimize(miniature(kind, num_hidden_layers=1, **sizes))
-    attend = torch.nn.functional.scaled_dot_product_attention
-    calls = []
+    """For each attention that `generate` traces: whether it has a mask, and its heads as the model has them."""
+    model, calls, launch = wg.optimize(miniature(kind, num_hidden_layers=1, **sizes)), [], attention.launch
 
-    def spy(*tensors, **options):
-        calls.append((options["attn_mask"] is not None, options.get("enable_gqa")))
-        return attend(*tensors, **options)
+    def spy(op, tensors, *rest):
+        query, key, _, mask = tensors
+        calls.append((mask is not None, (query.shape[1], key.shape[1]) == (4, 2)))
+        return launch(op, tensors, *rest)
 
-    with mock.patch("torch.nn.functional.scaled_dot_product_attention", spy):
+    with mock.patch.object(attention, "launch", spy):
         model.generate(**inputs, max_new_tokens=2, min_new_tokens=2)
     return calls
 

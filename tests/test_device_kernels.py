@@ -139,7 +139,9 @@ def test_each_variant_matches_float64(op, variant, dtype):
             actual = function(*to_device(args))
         assert (calls[0].op, calls[0].variant) == (op, variant)
         # A gather fetches the sorted values, and a copy lays a solution out by columns.
-        assert len(calls) == (2 if op in ("sort", "triangular_solve") else 1)
+        count = 2 if op in ("sort", "triangular_solve") else 1
+        adds_in_float32 = calls[0].sources == ("aten.index_add_",) and dtype != torch.float32
+        assert len(calls) == (3 if adds_in_float32 else count)
         actual = tree_map(lambda t: t.cpu().double() if t.is_floating_point() else t.cpu(), actual)
         torch.testing.assert_close(actual, exact, rtol=torch.finfo(dtype).eps, atol=2e-5)
 

@@ -39,18 +39,18 @@ def alarm_on_entering(function, skipped=0):
     calls = []
 
     def watch(frame, event, _):
-        if frame.f_code.co_qualname == function:
+        if event == "call" and frame.f_code.co_qualname == function:
             calls.append(function)
             if len(calls) > skipped:
-                sys.settrace(None)
+                sys.setprofile(None)
                 signal.raise_signal(signal.SIGALRM)
 
     with pytest.raises(Alarm):  # noqa: PT012
-        sys.settrace(watch)
+        sys.setprofile(watch)
         try:
             yield
         finally:
-            sys.settrace(None)
+            sys.setprofile(None)
         assert len(calls) > skipped, f"{function} did not run"
         for _ in range(1000):  # A postponed signal comes from another thread.
             time.sleep(0.005)

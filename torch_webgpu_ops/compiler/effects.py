@@ -1,7 +1,8 @@
 """Traces a function once, and notes what it assigns, so that a replay can assign the same."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -92,7 +93,7 @@ def _restored(snapshot: Snapshot) -> Iterator[None]:
 
 
 def trace_effects(
-    call: Callable[[], Sequence[Any]],
+    call: partial[Sequence[Any]],
     snapshot: Snapshot,
     arguments: Sequence[Any],
     graph: Graph,
@@ -108,7 +109,7 @@ def trace_effects(
 
 
 def _run(
-    call: Callable[[], Sequence[Any]],
+    call: partial[Sequence[Any]],
     snapshot: Snapshot,
     arguments: Sequence[Any],
     tracer: Tracer,
@@ -118,7 +119,7 @@ def _run(
     for index, argument in zip(snapshot.arguments, arguments, strict=True):
         write(state.owners[index], state.keys[index], tracer.for_python(argument))
     given = _copies(snapshot)
-    with tracer.running(), watch.following():
+    with tracer.running(), watch.following(call.func):
         returned = call()
     free = {(id(state.owners[cell]), key): cell for cell, key in enumerate(state.keys)}
     assignments, leaves, moved = [], [], []

@@ -22,6 +22,7 @@ from ..errors import BadIndexError, DeviceError, InvalidArgumentError, NoVariant
 from ..gpu.context import current_gpu
 from ..ir.graph import Graph
 from ..runtime import executor
+from ..runtime.context import current_context
 from ..runtime.program import Call, Program
 from ..runtime.program_cache import find, make
 from ..runtime.settings import current_settings
@@ -131,7 +132,12 @@ class Replay:
     def _repeat(self) -> tuple[Snapshot, Call] | None:
         """The last program again."""
         last, self._last = self._last, None  # An interruption must leave no half-refreshed snapshot.
-        if last and last[0].refresh() and (call := last[1].call(last[0].numbers)):
+        if (
+            last
+            and last[0].signature[1] is current_context()
+            and last[0].refresh()
+            and (call := last[1].call(last[0].numbers))
+        ):
             return last[0], call
         return None
 
@@ -172,20 +178,9 @@ class Replay:
         assert self._held
         if self._memory.has_hooks or any(map(self._is_users, global_forward_hooks())):
             raise NoVariantError("it has a forward hook, which is to run at every step")
-        settings, autocast = (
-            current_settings(),
-            torch.is_autocast_enabled(NAME) and torch.get_autocast_dtype(NAME),
-        )
-        context = (
-            self._reads,
-            torch.are_deterministic_algorithms_enabled(),
-            settings.catalog,
-            settings.variant,
-            current_gpu().profile,
-            torch.get_default_dtype(),
-            autocast,
-            torch.get_default_device(),
-        )
+        # Traced Python sees more of torch's state than a lowering does.
+        autocast = torch.is_autocast_enabled(NAME) and torch.get_autocast_dtype(NAME)
+        context = self._reads, current_context(), autocast, torch.get_default_device()
         snapshot = Snapshot(self._held, [(self._root, 0), *self._memory.assigned.values()], context)
         if isinstance(call := find(snapshot.signature), str):
             raise NoVariantError(call)
@@ -211,7 +206,7 @@ class Replay:
             return snapshot, call
 
     def _lower(self, arguments: list[Any], snapshot: Snapshot) -> tuple[Graph, list[Any]]:
-        graph = Graph(current_settings().target(current_gpu().profile), len(snapshot.tensors.handles) + 1)
+        graph = Graph(current_context().target(), len(snapshot.tensors.handles) + 1)
         call = functools.partial(self._function, self._model, self._root[0])
         try:
             return graph, trace_effects(call, snapshot, arguments, graph, self._reads)

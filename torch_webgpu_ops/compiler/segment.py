@@ -15,6 +15,7 @@ from ..device.storage import buffer_of, is_on_device
 from ..gpu.context import current_gpu
 from ..ir.graph import Graph
 from ..runtime import executor
+from ..runtime.context import current_context
 from ..runtime.program import Call
 from ..runtime.program_cache import find, make
 from ..runtime.settings import current_settings
@@ -73,14 +74,7 @@ class Segment:
             if gpu.pool.exchanges != self._exchanges:
                 self._forget()
             try:
-                context = (
-                    self._token,
-                    settings.catalog,
-                    settings.variant,
-                    gpu.profile,
-                    torch.are_deterministic_algorithms_enabled(),
-                )
-                call = self._call_for(values, context)
+                call = self._call_for(values, (self._token, current_context()))
             except BaseException:
                 self._forget()
                 raise
@@ -134,7 +128,7 @@ class Segment:
         return None if isinstance(call, str) else call
 
     def _lower(self, values: list[Any]) -> tuple[Graph, list[Any]]:
-        graph = Graph(current_settings().target(current_gpu().profile), len(values))
+        graph = Graph(current_context().target(), len(values))
         capture = Capture(graph, dict(zip(self._inputs, values, strict=True)))
         for node in self._nodes:
             capture.add(node)

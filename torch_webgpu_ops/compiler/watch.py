@@ -91,7 +91,8 @@ class Watch:
         self._add_classes({*structure.classes, *classes})
 
     @signals.contextmanager
-    def following(self) -> Iterator[None]:
+    def following(self, function: Any) -> Iterator[None]:
+        self._add_root(function, None)
         before = sys.gettrace()
         sys.settrace(self._on_call)
         try:

@@ -103,9 +103,11 @@ def _with_out(op: OpOverload) -> Kernel:
             if out.dtype != result.dtype and not is_cast:
                 return run_on_cpu(op, args, kwargs, "`out` has another dtype than the result")
             others = [*args, *outs[:place]]
-            check_overlap(op, _as_view(out), tree_map_only(torch.Tensor, _as_view, others))
+            check_overlap(
+                op, _as_view(out.resize_(result.shape)), tree_map_only(torch.Tensor, _as_view, others)
+            )
         for out, result in zip(outs, results, strict=True):
-            out.resize_(result.shape).copy_(result)
+            out.copy_(result)
         return outs[0] if len(outs) == 1 else tuple(outs)
 
     return kernel

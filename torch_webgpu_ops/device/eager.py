@@ -6,14 +6,13 @@ Every op of a model passes through here, so the code avoids calls and comprehens
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import are_deterministic_algorithms_enabled, get_default_dtype
-
 from ..gpu.context import current_gpu
 from ..ir.graph import Graph
 from ..ir.view import View
 from ..lowering.recorder import record
 from ..lowering.table import is_in_place
 from ..runtime import executor
+from ..runtime.context import current_context
 from ..runtime.program_cache import find, make
 from ..runtime.settings import current_settings
 from ..runtime.signature import describe
@@ -34,20 +33,13 @@ def eager_kernel(op: OpOverload, fall_back: Kernel = run_on_cpu) -> Kernel:
         args, kwargs = values[:count], dict(zip(names, values[count:], strict=True))
         if writes_first:
             check_overlap(op, args[0], args[1:])
-        graph, results = record(op, args, kwargs, current_settings().target(current_gpu().profile))
+        graph, results = record(op, args, kwargs, current_context().target())
         return graph, [] if writes_first else [results] if isinstance(results, View) else results
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         gpu, settings = current_gpu(), current_settings()
         # `lower` stands for the op, which would run Python to be hashed.
-        tokens = [
-            lower,
-            settings.catalog,
-            settings.variant,
-            gpu.profile,
-            get_default_dtype(),
-            are_deterministic_algorithms_enabled(),
-        ]
+        tokens = [lower, current_context()]
         slots: dict[Any, Any] = {}
         describe(args, tokens, slots)
         if kwargs:

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 
 from ..errors import InvalidArgumentError, NoAdapterError, NoVariantError
-from ..gpu.context import current_gpu
 from ..ir.graph import Graph
 from ..ir.step import Step
 from ..ir.target import Target
 from ..planner.call import tuned
 from ..planner.plan import Verdict
+from ..runtime.context import current_context
 from ..runtime.custom_ops import OPS, Request, public_names
-from ..runtime.settings import current_settings
 from ..runtime.tensors import view_in
 from .registry import name_of
 
@@ -59,7 +58,7 @@ def explain(op: Any, /, *args: Any, **kwargs: Any) -> Explanation:
         )
     request, verdicts = OPS[name].request(*args, **kwargs), tuple[Verdict, ...]()
     try:
-        target = current_settings().target(current_gpu().profile)
+        target = current_context().target()
         step = first_kernel(request, target)
         verdicts = target.verdicts(step)
         plan = target.plan(step).plan

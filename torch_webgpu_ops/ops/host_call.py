@@ -9,6 +9,7 @@ from ..errors import NoAdapterError
 from ..gpu.context import current_gpu
 from ..ir.graph import Graph
 from ..runtime import executor
+from ..runtime.context import current_context
 from ..runtime.custom_ops import Op, Request, as_returned
 from ..runtime.fallback import permit_fallback, refuse_if_forced, require_reference
 from ..runtime.program_cache import find, make
@@ -28,7 +29,7 @@ def run(op: Op, /, *args: Any, **kwargs: Any) -> Any:
     else:
         results = [empty_result(shape, dtype) for shape, dtype in request.outputs()]
         tensors = [*request.tensors, *results]
-        signature = (op.name, settings.catalog, settings.variant, gpu.profile, *_describe(request, tensors))
+        signature = (op.name, current_context(), *_describe(request, tensors))
         call = find(signature) or make(signature, _lower, op, request)
     if isinstance(call, str):
         refuse_if_forced(op.name, call, settings)
@@ -51,7 +52,7 @@ def _describe(request: Request, tensors: Sequence[torch.Tensor | None]) -> Signa
 def _lower(values: list[Any], op: Op, request: Request) -> tuple[Graph, list[Any]]:
     first_output = len(request.tensors)
     count = first_output + len(request.output_shapes)
-    graph = Graph(current_settings().target(current_gpu().profile), count, on_host=range(count))
+    graph = Graph(current_context().target(), count, on_host=range(count))
     op.require_variant(graph.target)
     attrs = dict(zip(request.attrs, values[count:], strict=True))
     request.add_to(graph, values[:first_output], values[first_output:count], attrs)

@@ -11,9 +11,7 @@ import torch
 
 from .. import signals
 from ..errors import InvalidArgumentError
-from ..ir.target import Target
 from ..planner.catalog import BUILTIN, Catalog, open_catalog
-from ..planner.profile import DeviceProfile
 from ..torch_private import is_profiling
 from .traces import TimedTrace, Trace, TracedCall
 
@@ -34,9 +32,6 @@ class Settings:
         return self.fallback or _policy(
             "TORCH_WEBGPU_FALLBACK", os.environ.get("TORCH_WEBGPU_FALLBACK") or "warn"
         )
-
-    def target(self, profile: DeviceProfile) -> Target:
-        return Target(profile, self.catalog, self.variant)
 
     def announce(self, calls: Iterable[TracedCall]) -> None:
         """For work that has only been queued."""

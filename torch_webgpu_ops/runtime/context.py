@@ -1,0 +1,42 @@
+"""Every setting that a program may depend on. Each way in begins its signatures with the one object."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import are_deterministic_algorithms_enabled, get_default_dtype
+
+from ..cache import Cache
+from ..gpu.context import current_gpu
+from ..ir.target import Target
+from ..planner.catalog import Catalog
+from ..planner.profile import DeviceProfile
+from .settings import current_settings
+
+_INTERNED = Cache(64)
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    """Equal settings give the same object, so a signature hashes it by identity."""
+
+    profile: DeviceProfile
+    catalog: Catalog
+    variant: str | None
+    default_dtype: torch.dtype
+    is_deterministic: bool
+
+    def target(self) -> Target:
+        """A new one, for the making of one program."""
+        return Target(self.profile, self.catalog, self.variant)
+
+
+def current_context() -> Context:
+    settings = current_settings()
+    values = (
+        current_gpu().profile,
+        settings.catalog,
+        settings.variant,
+        get_default_dtype(),
+        are_deterministic_algorithms_enabled(),
+    )
+    return _INTERNED[values] or _INTERNED.put(values, Context(*values))  # type: ignore[no-any-return]
