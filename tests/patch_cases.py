@@ -105,7 +105,7 @@ def storage_new():
     assert ones(2).untyped_storage().new().device.type == "webgpu"
 
 
-@fails("not resizable")
+@fails("not resizable|PrivateUse1")
 def storage_resize():
     with contextlib.suppress(wg.WebGPUError):  # Ours says what to do.
         ones(2).untyped_storage().resize_(0)
@@ -362,7 +362,7 @@ for name in ("trainer_saves_draws", "trainer_loads_draws"):
 
 
 def attention_calls(inputs, kind="llama", **sizes):
-    """For each attention that `generate` traces: whether it has a mask, and its heads as the model has them."""
+    """For each attention that `generate` traces: whether it has a mask, and the model's own heads."""
     model, calls, launch = wg.optimize(miniature(kind, num_hidden_layers=1, **sizes)), [], attention.launch
 
     def spy(op, tensors, *rest):

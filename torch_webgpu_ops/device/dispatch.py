@@ -102,10 +102,10 @@ def _with_out(op: OpOverload) -> Kernel:
             is_cast = torch.Tag.pointwise in op.tags and torch.can_cast(result.dtype, out.dtype)
             if out.dtype != result.dtype and not is_cast:
                 return run_on_cpu(op, args, kwargs, "`out` has another dtype than the result")
-            others = [*args, *outs[:place]]
-            check_overlap(
-                op, _as_view(out.resize_(result.shape)), tree_map_only(torch.Tensor, _as_view, others)
-            )
+            others = tree_map_only(torch.Tensor, _as_view, [*args, *outs[:place]])
+            check_overlap(op, _as_view(out), others)
+            if out.shape != result.shape:  # It may grow into an operand.
+                check_overlap(op, _as_view(out.resize_(result.shape)), others)
         for out, result in zip(outs, results, strict=True):
             out.copy_(result)
         return outs[0] if len(outs) == 1 else tuple(outs)
