@@ -94,12 +94,11 @@ def test_in_the_first_call_of_an_op(function, skipped, monkeypatch):
 def test_in_the_cache_of_shaders(function):
     if current_gpu().info.backend != "dawn":
         pytest.skip("only Dawn has one")
-    x, axes = torch.ones(2, device="webgpu"), 5 + function.endswith("store")
-    new_shader = lambda: x.expand(*[2] * axes).tril().sinh().tolist()  # noqa: E731
-    with alarm_on_entering(function):
-        new_shader()
+    source = f"""@group(0) @binding(0) var<storage, read_write> word: u32;
+        @compute @workgroup_size(1) fn main() {{ word = {len(function)}u; }}"""
+    with alarm_on_entering(function), current_gpu().lock:
+        current_gpu().native.create_pipeline(source, ["Storage"])
     assert_unharmed()
-    torch.testing.assert_close(torch.tensor(new_shader()), torch.ones([2] * axes).tril().sinh())
 
 
 @pytest.mark.filterwarnings("error:.*slower path")

@@ -144,6 +144,8 @@ def _max_pool_gradient(out: torch.Tensor, grad: torch.Tensor, indices: torch.Ten
 def _divisor(
     axes: Axes, window: Sequence[Node], counts_padding: bool = True, fixed: int | None = None
 ) -> Any:
+    if fixed == 0:  # Not every release's shape rule refuses it.
+        raise NoVariantError("the divisor is zero")
     if fixed is not None:
         return fixed
     lengths = (
