@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import gc
 import itertools
+import logging
 import math
 import os
 import random
@@ -212,7 +213,7 @@ def counting(x):
     return x * COUNT
 
 
-def logging(x):
+def appending(x):
     LOG.append(len(LOG))
     return x * len(LOG)
 
@@ -254,8 +255,9 @@ def with_large_array(gains):
         (lambda: with_slot(Slotted()), "it changes"),
         (lambda: with_large_array(np.ones(2)), "it changes"),
         (lambda: with_large_array(np.ones(9999)), "ndarray"),
+        (lambda: lambda x: logging.debug("a step") or x, "Logger"),
         (lambda: counting, "the global COUNT"),
-        (lambda: logging, "it changes a list"),
+        (lambda: appending, "it changes a list"),
     ],
 )
 def test_what_no_program_could_repeat_runs_as_python_and_just_as_often(make, cause, monkeypatch):

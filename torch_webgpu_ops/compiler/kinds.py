@@ -22,7 +22,7 @@ PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.
 SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 # Their steps are known to read only the model, its state, and names that are then watched.
 _TRUSTED = """
-    torch transformers peft accelerate huggingface_hub kernels packaging torch_webgpu_ops
+    torch transformers peft accelerate huggingface_hub packaging torch_webgpu_ops
     abc collections contextlib dataclasses enum functools typing weakref _weakrefset
 """.split()
 # The rest of torch asks about the machine or about its generators.
@@ -80,7 +80,9 @@ def by_class(function: F) -> F:
 
 def is_trusted(module: object) -> bool:
     """Of a module's name."""
-    return str(module).partition(".")[0] in _TRUSTED or str(module).startswith("namedtuple_")
+    return str(module).partition(".")[0] in _TRUSTED or str(module).startswith(
+        ("namedtuple_", "kernels.layer")
+    )
 
 
 def is_in_c(kind: type) -> bool:

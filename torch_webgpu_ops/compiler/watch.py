@@ -27,7 +27,8 @@ from .structure import Structure
 _REFLECTION = {"__dict__", "__getattribute__", "attrgetter", "getattr", "methodcaller", "vars"}
 _HOST_RANDOM = ("random", "numpy.random")  # Not even a trusted model may draw from these.
 # What runs below these is no part of the step.
-_ASIDE = ("importlib._bootstrap", "_frozen_importlib", "logging", "warnings", signals.__name__)
+_ASIDE = ("importlib._bootstrap", "_frozen_importlib", signals.__name__)
+_REPORTERS = ("logging", "warnings")  # Nor is what a trusted library reports, whoever handles it.
 _WRAPPERS = (types.MethodType, functools.partial, property, staticmethod, classmethod)
 _LIBRARIES = ("transformers", "peft")  # Their registries are watched, unlike torch's many caches.
 
@@ -170,13 +171,19 @@ class Watch:
         if self._is_aside:
             return None
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        if module.startswith(_ASIDE) or code.co_name == "__del__":
+        package, is_for_user = (
+            module.partition(".")[0],
+            getattr(frame.f_back, "f_trace", None) == self._on_users_line,
+        )
+        if (
+            module.startswith(_ASIDE)
+            or code.co_name == "__del__"
+            or (package in _REPORTERS and not is_for_user)
+        ):
             self._is_aside, frame.f_trace_lines = True, False
             return self._on_aside
-        is_helper = module.partition(".")[0] in sys.stdlib_module_names
-        if is_trusted(module) or (
-            is_helper and getattr(frame.f_back, "f_trace", None) != self._on_users_line
-        ):
+        is_helper = package in sys.stdlib_module_names
+        if is_trusted(module) or (is_helper and not is_for_user):
             return None if module.startswith(__package__) or is_helper else self._on_trusted_line
         if code not in self._codes:
             self._refuse(frame, "is reached in a way that cannot be watched")
