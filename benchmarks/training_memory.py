@@ -23,7 +23,7 @@ from .models import architectures
 _LIMITS = {"maxBufferSize": 2**31, "maxStorageBufferBindingSize": 2**31}
 
 
-def _only_take_scratch(gpu: Any, call: Any, *_: Any) -> list[Any]:
+def _only_take_scratch(gpu: Any, call: Any, *_: Any, **__: Any) -> list[Any]:
     list(map(gpu.pool.acquire, call.scratch))
     return []
 

@@ -27,7 +27,7 @@ from torch_webgpu_ops.cli.workloads import workloads  # noqa: E402
 def collect_shaders() -> dict:
     shaders = {}
 
-    def note(gpu, call, *_):
+    def note(gpu, call, *_, **__):
         shaders.update(dict.fromkeys(call.program.shaders, f"{probe}"))
         return call.program.kernels
 

@@ -12,6 +12,7 @@ from torch_webgpu_ops.gpu.context import current_gpu
 from torch_webgpu_ops.gpu.native import Copy
 from torch_webgpu_ops.planner.plan import Window
 from torch_webgpu_ops.runtime import program_cache
+from torch_webgpu_ops.runtime.bound import BoundProgram
 
 GUARD, POISON = 1 << 14, 0xFF  # NaN in every float type, so it survives even a product with zero.
 # The tests must neither meet a user's tuning nor change it.
@@ -57,11 +58,6 @@ def small_bindings(monkeypatch):
     monkeypatch.setattr(current_gpu(), "profile", dataclasses.replace(profile, limits=limits))
 
 
-class Forgetful(Cache):
-    def put(self, key, value):
-        return value
-
-
 @pytest.fixture
 def between_guards(monkeypatch):
     """Each pass runs on copies of its windows, with poison before and after them."""
@@ -69,7 +65,7 @@ def between_guards(monkeypatch):
     bind, guarded = gpu.kernels.bind, []
 
     def run_now(launch, handles):
-        writable = [access == "Storage" for access in launch.shader.access if access != "Uniform"]
+        writable = [b.access == "Storage" for b in launch.shader.module.bindings if b.access != "Uniform"]
         images = [torch.full((2 * GUARD + w.size,), POISON, dtype=torch.uint8) for w in launch.windows]
         copies = [gpu.pool.acquire(len(image)) for image in images]
         for window, image, copy in zip(launch.windows, images, copies, strict=True):
@@ -85,11 +81,16 @@ def between_guards(monkeypatch):
             gpu.staging.download([(copy.handle, 0, image)])
             assert bool((image[:GUARD] == POISON).all() and (image[-GUARD:] == POISON).all())
         guarded.append(launch)
-        return dispatch._replace(x=0)
+
+    def stage_by_stage(_, gpu, call, table):
+        for stage in call.stages:
+            for launch in call.launches[stage.start : stage.end]:
+                run_now(launch, table)
+            if stage.transfers:
+                yield stage.transfers, [], 0, 0
 
     gpu.kernels.forget_buffers()  # What an earlier test bound would run without guards.
-    monkeypatch.setattr(gpu.kernels, "bind", run_now)
-    monkeypatch.setattr(gpu.kernels, "bound", Forgetful(0))
+    monkeypatch.setattr(BoundProgram, "bind", stage_by_stage)
     return guarded
 
 

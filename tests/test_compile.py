@@ -54,7 +54,7 @@ def test_a_replay_builds_nothing_and_reuses_its_temporaries(monkeypatch):
     run, x, gpu = compiled(deep_model().to("webgpu")), torch.ones(2, 8, device="webgpu"), current_gpu()
     torch.webgpu.empty_cache()
     first = run(x).cpu()
-    assert [len(bound.scratch) for bound in gpu.kernels.retained.values()] == [2]
+    assert [len(bound.scratch) for bound in gpu.kernels.holders if getattr(bound, "scratch", None)] == [2]
     monkeypatch.setattr(gpu.native, "create_bind_group", None)
     assert all(torch.equal(run(x).cpu(), first) for _ in range(4))
 

@@ -11,7 +11,6 @@ from support import OPS, ops, require_variant, variants_of
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.planner.catalog import builtin_manifest
 from torch_webgpu_ops.runtime import executor
-from torch_webgpu_ops.runtime.transfers import Transfer
 
 pytestmark = [pytest.mark.kernels, pytest.mark.dawn]
 
@@ -19,23 +18,22 @@ GUARD = 1 << 16
 POISON = 0xFF  # NaN in every float type, so it survives even a product with zero.
 
 
-def run_between_guards(guarded, gpu, call, table, tensors, *options):
+def run_between_guards(guarded, gpu, call, table, is_timed, host):
     """Stands in for the executor, with poison up to each tensor's first and last byte."""
-    steps = [step for _, stage in call.stages for step in stage]
-    transfers = {step.staged.slot: step for step in steps if isinstance(step, Transfer)}
+    transfers = {step.staged.slot: step for stage in call.stages for step in stage.transfers}
     images, contents, buffers = {}, {}, {}
     for place, size in enumerate(call.scratch, len(table)):
         images[place] = torch.full((2 * GUARD + size,), POISON, dtype=torch.uint8)
         if place in transfers:
             is_upload, part, staged = transfers[place]
-            content = images[place][GUARD:-GUARD].view(tensors[part.slot].dtype)
+            content = images[place][GUARD:-GUARD].view(host[part.slot].dtype)
             contents[place] = content.as_strided(staged.shape, staged.strides)
             if is_upload:
-                contents[place].copy_(tensors[part.slot])
+                contents[place].copy_(host[part.slot])
         buffers[place] = gpu.pool.acquire(images[place].nbytes)
         gpu.staging.upload(images[place], buffers[place].handle)
     handles = {place: buffer.handle for place, buffer in buffers.items()}
-    for launch in (step for step in steps if not isinstance(step, Transfer)):
+    for launch in call.launches:
         windows = tuple(window._replace(start=window.start + GUARD) for window in launch.windows)
         gpu.stream.enqueue([gpu.kernels.bind(launch._replace(windows=windows), handles)])
     gpu.staging.download([(handles[place], 0, image) for place, image in images.items()])
@@ -43,7 +41,7 @@ def run_between_guards(guarded, gpu, call, table, tensors, *options):
         assert bool((image[:GUARD] == POISON).all() and (image[-GUARD:] == POISON).all())
     for place, (is_upload, part, _) in transfers.items():
         if not is_upload:
-            tensors[part.slot].copy_(contents[place])
+            host[part.slot].copy_(contents[place])
     guarded.append(call)
     return call.program.kernels
 

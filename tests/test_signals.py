@@ -13,6 +13,8 @@ from support import STRICT, run_python, to_device
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.cache import Cache
 from torch_webgpu_ops.gpu.context import current_gpu
+from torch_webgpu_ops.planner.shader import Binding
+from torch_webgpu_ops.planner.syntax import parse
 from torch_webgpu_ops.runtime import program_cache
 from torch_webgpu_ops.runtime.settings import current_settings
 
@@ -94,10 +96,9 @@ def test_in_the_first_call_of_an_op(function, skipped, monkeypatch):
 def test_in_the_cache_of_shaders(function):
     if current_gpu().info.backend != "dawn":
         pytest.skip("only Dawn has one")
-    source = f"""@group(0) @binding(0) var<storage, read_write> word: u32;
-        @compute @workgroup_size(1) fn main() {{ word = {len(function)}u; }}"""
+    source = f"@compute @workgroup_size(1) fn main() {{ word = {len(function)}u; }}"
     with alarm_on_entering(function), current_gpu().lock:
-        current_gpu().native.create_pipeline(source, ["Storage"])
+        current_gpu().native.create_pipeline(parse(source, (Binding("word", "Storage", "u32"),)))
     assert_unharmed()
 
 

@@ -1,29 +1,31 @@
 """A bounded cache that keeps what is in use."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Generic, TypeVar
+
+V = TypeVar("V")
 
 
-class Cache(dict[Hashable, Any]):
+class Cache(dict[Hashable, V | None], Generic[V]):
     """`cache[key]` is None for a key that it lacks. It is a dict, so that a hit runs no Python.
 
-    Entries are young until `room` is used up, and then old. What is not asked for while old is dropped,
+    Entries are young until its capacity is used up, and then old. What is not asked for while old is dropped,
     so a stream of entries that are used once evicts none that is used often.
     """
 
-    __slots__ = ("_room", "_used", "old")
+    __slots__ = ("_capacity", "_used", "old")
 
-    def __init__(self, room: int) -> None:
-        self._room, self._used = room, 0
-        self.old: dict[Hashable, Any] = {}
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self.clear()
 
-    def __missing__(self, key: Hashable) -> Any:
+    def __missing__(self, key: Hashable) -> V | None:
         value = self.old.get(key)
         return value if value is None else self.put(key, value)
 
-    def put(self, key: Hashable, value: Any) -> Any:
-        """A value that has a `weight` takes that much room."""
-        if self._used >= self._room:
+    def put(self, key: Hashable, value: V) -> V:
+        """Stores the value and returns it. One that has a `weight` counts as that many entries."""
+        if self._used >= self._capacity:
             young = dict(self)
             self.clear()
             self.old = young
@@ -33,4 +35,5 @@ class Cache(dict[Hashable, Any]):
 
     def clear(self) -> None:
         super().clear()
-        self.old, self._used = {}, 0
+        self.old: dict[Hashable, V | None] = {}
+        self._used = 0

@@ -22,6 +22,7 @@ from ..errors import BadIndexError, DeviceError, InvalidArgumentError, NoVariant
 from ..gpu.context import current_gpu
 from ..ir.graph import Graph
 from ..runtime import executor
+from ..runtime.bound import BoundProgram, RepeatedProgram
 from ..runtime.context import current_context
 from ..runtime.program import Call, Program
 from ..runtime.program_cache import find, make
@@ -84,6 +85,7 @@ class Replay:
         self._root: list[Any] = [None]
         self._calls = self._traces = 0
         self._undo: Undo = []
+        self._queued, self._repeated = BoundProgram(), RepeatedProgram()
         self.forget()
 
     def forget(self) -> None:
@@ -95,13 +97,13 @@ class Replay:
         self._root[0] = state
         with self._lock:
             if repeat := self._repeat():
-                return self._run(*repeat, owner=None if self._conventions.is_read_next else self)
+                return self._run(*repeat, self._queued if self._conventions.is_read_next else self._repeated)
             try:
                 snapshot, call = self._look_up()
             except BaseException:
                 self.forget()
                 raise
-            return self._run(snapshot, call)
+            return self._run(snapshot, call, self._queued)
 
     def run_ahead(self, state: Any, is_state_kept: bool) -> list[Any] | None:
         """As `run`, but only if that needs no new program and `undo` could take it back."""
@@ -113,7 +115,7 @@ class Replay:
                 return None
             if call is None or not self._can_undo(snapshot, call.program, is_state_kept):
                 return None
-            return self._run(snapshot, call, owner=self)
+            return self._run(snapshot, call, self._repeated)
 
     def undo(self) -> None:
         """Takes the last call back, and with it any complaint about its data."""
@@ -216,13 +218,13 @@ class Replay:
             reraise_if_from_handler(fault)
             raise NoVariantError(f"tracing it raised {type(fault).__name__}: {fault}") from None
 
-    def _run(self, snapshot: Snapshot, call: Call, owner: object = None) -> list[Any]:
+    def _run(self, snapshot: Snapshot, call: Call, bound: BoundProgram) -> list[Any]:
         gpu, effects = current_gpu(), call.results[0]
         constants = None if effects.constants is None else buffer_of(effects.constants).handle
         table = [*snapshot.tensors.handles, constants]
         with gpu.lock:
             results = iter(new_results(gpu, call, table, snapshot.tensors.by_slot)[1:])
-            kernels = executor.run(gpu, call, table, (), owner, current_settings().is_timed)
+            kernels = executor.run(gpu, call, table, current_settings().is_timed, bound)
         self._undo = effects.apply(snapshot, results)
         self._last, self._calls = (snapshot, call.program), self._calls + 1
         current_settings().announce(kernels)

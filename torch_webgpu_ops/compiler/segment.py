@@ -15,6 +15,7 @@ from ..device.storage import buffer_of, is_on_device
 from ..gpu.context import current_gpu
 from ..ir.graph import Graph
 from ..runtime import executor
+from ..runtime.bound import BoundProgram, RepeatedProgram
 from ..runtime.context import current_context
 from ..runtime.program import Call
 from ..runtime.program_cache import find, make
@@ -48,7 +49,7 @@ class Segment:
         self, nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node], keeps_scratch: bool
     ) -> None:
         """To keep scratch buffers saves the host's time, but in training others need the memory meanwhile."""
-        self._keeps_scratch = keeps_scratch
+        self._bound = RepeatedProgram() if keeps_scratch else BoundProgram()
         self._nodes, self._inputs, self._outputs = nodes, inputs, outputs
         self._is_static = list(map(_is_static, inputs))
         self._static = [index for index, is_static in enumerate(self._is_static) if is_static]
@@ -81,9 +82,7 @@ class Segment:
             if call is None or self._writes_to_an_alias(call.program.written_inputs):
                 return None
             results = new_results(gpu, call, table := self._handles.copy(), values)
-            kernels = executor.run(
-                gpu, call, table, (), self if self._keeps_scratch else None, settings.is_timed
-            )
+            kernels = executor.run(gpu, call, table, settings.is_timed, self._bound)
         settings.announce(kernels)
         return results
 

@@ -56,7 +56,7 @@ def eager_kernel(op: OpOverload, fall_back: Kernel = run_on_cpu) -> Kernel:
                 result = single_result(gpu, call, handles)
             else:
                 result = tuple(new_results(gpu, call, handles))
-            kernels = executor.run(gpu, call, handles, (), None, settings.is_timed)
+            kernels = executor.run(gpu, call, handles, settings.is_timed)
         if settings.traces or is_profiling():
             settings.announce(kernels)
         return result

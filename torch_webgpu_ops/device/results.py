@@ -49,9 +49,8 @@ class _Spare:
 
 def single_result(gpu: Gpu, call: Call, table: list[Handle]) -> Tensor:
     """As `new_results`. A new storage and its tensor cost a third of an op's time, and an alias little."""
-    spares = call.spares = call.spares or gpu.spares.by_layout.get(call.results[0], ())
     is_inference = is_inference_mode_enabled()
-    for spare in spares:
+    for spare in gpu.spares.by_layout.get(call.results[0], ()):
         if (
             storage_use_count(spare.address) == spare.uses
             and sys.getrefcount(spare.storage) == spare.references

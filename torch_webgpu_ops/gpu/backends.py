@@ -27,6 +27,7 @@ class Backend(ABC):
     _binding: str
     features: dict[str, str]  # The features that kernels use: the package's name, then WebGPU's.
     max_unsubmitted = math.inf  # Command buffers that may be encoded in vain.
+    implied_extensions: tuple[str, ...] = ()  # Its compiler has them, and refuses their `enable`.
 
     def __init__(self, checked: bool) -> None:
         self.checked = checked
@@ -42,10 +43,6 @@ class Backend(ABC):
 
     def matrix_configs(self, adapter: Any) -> tuple[MatrixConfig, ...]:
         return ()
-
-    def dialect(self, source: str) -> str:
-        """Standard WGSL, as this back end's compiler wants it."""
-        return source
 
     def is_thread_safe(self, device: Any) -> bool:
         return True
@@ -70,6 +67,7 @@ class Wgpu(Backend):
     name = package = "wgpu"
     _binding = "wgpu_native"
     max_unsubmitted = 256  # It never frees one.
+    implied_extensions = ("subgroups",)
 
     def __init__(self, checked: bool) -> None:
         super().__init__(checked=True)
@@ -78,9 +76,6 @@ class Wgpu(Backend):
         # Looking for OpenGL loads Mesa's LLVM globally, and torch's import of Triton then crashes.
         if self._helpers._the_instance is None:
             self._extras.set_instance_extras(backends=["Primary"])
-
-    def dialect(self, source: str) -> str:
-        return source.replace("enable subgroups;", "")
 
     def nanoseconds_a_tick(self, queue: Any) -> float:
         return self.api.lib.wgpuQueueGetTimestampPeriod(queue)  # type: ignore[no-any-return]

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, Protocol
+from weakref import WeakSet
 
 from ..cache import Cache
 from ..errors import DeviceError, ShaderError
-from ..planner.plan import Launch, Shader
+from ..planner.plan import Launch
+from ..planner.shader import Shader
 from .native import DYNAMIC_UNIFORMS, Dispatch, Handle, Native, Pipeline
 from .uniforms import Uniforms
 
@@ -27,6 +28,12 @@ def extents(launch: Launch) -> list[Any]:
     return numbers
 
 
+class Holder(Protocol):
+    """An object that keeps dispatches or buffers for reuse."""
+
+    def forget_buffers(self) -> None: ...
+
+
 class Kernels:
     def __init__(self, native: Native, uniforms: Uniforms, limits: Mapping[str, int]) -> None:
         self._native, self.uniforms = native, uniforms
@@ -34,7 +41,7 @@ class Kernels:
         self._pipelines = Cache(_MAX_PIPELINES)
         self._groups = Cache(_MAX_BOUND)  # Each with its pipeline.
         self.bound = Cache(_MAX_BOUND)  # By what runs, and on which buffers.
-        self.retained: WeakKeyDictionary[object, Any] = WeakKeyDictionary()  # What replays keep bound.
+        self.holders = WeakSet[Holder]()
         self.compiled = 0
 
     def bind(self, launch: Launch, buffers: Sequence[Handle]) -> Dispatch:
@@ -69,15 +76,16 @@ class Kernels:
         """A bind group keeps its buffers alive."""
         self._groups.clear()
         self.bound.clear()
-        self.retained.clear()
+        for holder in list(self.holders):
+            holder.forget_buffers()
 
     def pipeline(self, shader: Shader) -> Pipeline:
-        return self._pipelines[shader.source, shader.access] or self._keep(shader, self._compile(shader))
+        return self._pipelines[shader.module] or self._keep(shader, self._compile(shader))
 
     def compile_together(self, shaders: Sequence[Shader]) -> None:
         """The compilers run outside Python's lock."""
-        fresh = [own for own in shaders[:_MAX_PIPELINES] if not self._pipelines[own.source, own.access]]
-        if len(fresh) > 1 and self._native.is_thread_safe:
+        fresh = len(shaders) > 1 and [s for s in shaders[:_MAX_PIPELINES] if not self._pipelines[s.module]]
+        if fresh and len(fresh) > 1 and self._native.is_thread_safe:
             threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_COMPILERS))
             try:
                 for shader, pipeline in zip(fresh, threads.map(self._compile, fresh), strict=True):
@@ -87,7 +95,7 @@ class Kernels:
 
     def _keep(self, shader: Shader, pipeline: Pipeline) -> Pipeline:
         self.compiled += 1
-        return self._pipelines.put((shader.source, shader.access), pipeline)  # type: ignore[no-any-return]
+        return self._pipelines.put(shader.module, pipeline)  # type: ignore[no-any-return]
 
     def _create_group(
         self, launch: Launch, spans: list[tuple[Handle, int, int]], offsets: tuple[int, ...]
@@ -98,8 +106,8 @@ class Kernels:
             for buffer, start, size in spans
         ]
         index = 0
-        for place, access in enumerate(launch.shader.access):
-            if access == "Uniform":
+        for place, binding in enumerate(launch.shader.module.bindings):
+            if binding.access == "Uniform":
                 start = offsets[index] if index >= DYNAMIC_UNIFORMS else 0
                 entries.insert(place, (page, start, len(launch.uniforms[index])))
                 index += 1
@@ -116,6 +124,6 @@ class Kernels:
 
     def _compile(self, shader: Shader) -> Pipeline:
         try:
-            return self._native.create_pipeline(shader.source, shader.access)
+            return self._native.create_pipeline(shader.module)
         except ShaderError as fault:
             raise ShaderError(f"the shader of {shader.name} does not compile:\n{fault}") from None

@@ -9,11 +9,14 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from ..errors import DeviceError, ShaderError
+from ..planner.shader import Binding, Module
+from ..planner.syntax import parse
 from ..signals import uninterrupted
 from .aborts import Aborted
 from .backends import Backend
@@ -23,8 +26,9 @@ MAP_READ, MAP_WRITE, COPY_SRC, COPY_DST, UNIFORM, STORAGE = 0x1, 0x2, 0x4, 0x8, 
 QUERY_RESOLVE = 0x200
 DYNAMIC_UNIFORMS = 8  # A pipeline's first so many take their offsets at the dispatch. All devices allow that.
 _SPIN_SECONDS = 0.005  # Sleeping wakes late, which would dominate a short wait.
-_COUNTER = """@group(0) @binding(0) var<storage, read_write> count: u32;
-@compute @workgroup_size(1) fn main() { count += 1u; }"""
+_COUNTER = parse(
+    "@compute @workgroup_size(1) fn main() { count += 1u; }", (Binding("count", "Storage", "u32"),)
+)
 
 
 class OutOfMemoryError(DeviceError, torch.OutOfMemoryError):
@@ -118,7 +122,7 @@ class Native:
         self._on_mapped = self._ffi.callback("WGPUBufferMapCallback", self._answer)
         # A driver may drop work and report success, so each command buffer counts itself on the GPU.
         self.counter, self.sent = self.create_buffer(4, STORAGE | COPY_SRC), 0
-        counting = self.create_pipeline(_COUNTER, ["Storage"])
+        counting = self.create_pipeline(_COUNTER)
         self._count = Dispatch(
             counting.handle, self.create_bind_group(counting, [(self.counter, 0, 4)]), (), 1, 1, 1
         )
@@ -165,29 +169,26 @@ class Native:
         return self._backend.nanoseconds_a_tick(self._queue) * 1e-9
 
     @uninterrupted
-    def create_pipeline(self, source: str, access: Sequence[str]) -> Pipeline:
-        """`access` is "Uniform", "ReadOnlyStorage" or "Storage" for each binding."""
+    def create_pipeline(self, shader: Module) -> Pipeline:
         ffi, lib, checked, device = self._ffi, self._lib, self._checked, self._device
-        uniforms = [index for index, kind in enumerate(access) if kind == "Uniform"]
-        for index in (spilled := uniforms[self._safe_uniforms :] if self._safe_uniforms else []):
-            source = source.replace(
-                f"@binding({index}) var<uniform>", f"@binding({index}) var<storage, read>"
-            )
-        code, main = (ffi.new("char[]", text.encode()) for text in (self._backend.dialect(source), "main"))
+        bindings = list(shader.bindings)
+        uniforms = [index for index, binding in enumerate(bindings) if binding.access == "Uniform"]
+        for index in uniforms[self._safe_uniforms :] if self._safe_uniforms else ():
+            bindings[index] = bindings[index]._replace(access="ReadOnlyStorage")
+        source = replace(shader, bindings=tuple(bindings)).wgsl(self._backend.implied_extensions)
+        code, main = (ffi.new("char[]", text.encode()) for text in (source, "main"))
         chain = {"sType": lib.WGPUSType_ShaderSourceWGSL, "next": self._module_options}
         wgsl = ffi.new("WGPUShaderSourceWGSL *", {"chain": chain, "code": [code, len(code) - 1]})
-        entries = ffi.new("WGPUBindGroupLayoutEntry[]", len(access))
-        for index, (entry, kind) in enumerate(zip(entries, access, strict=True)):
+        entries = ffi.new("WGPUBindGroupLayoutEntry[]", len(bindings))
+        for index, (entry, binding) in enumerate(zip(entries, bindings, strict=True)):
             entry.binding, entry.visibility = index, self._backend.module.ShaderStage.COMPUTE
-            entry.buffer.type = getattr(
-                lib, f"WGPUBufferBindingType_{'ReadOnlyStorage' if index in spilled else kind}"
-            )
+            entry.buffer.type = getattr(lib, f"WGPUBufferBindingType_{binding.access}")
             entry.buffer.hasDynamicOffset = index in uniforms[:DYNAMIC_UNIFORMS]
         try:
             descriptor = ffi.new("WGPUShaderModuleDescriptor *", [ffi.addressof(wgsl.chain)])
             module = checked.wgpuDeviceCreateShaderModule(device, descriptor)
             descriptor = ffi.new(
-                "WGPUBindGroupLayoutDescriptor *", {"entryCount": len(access), "entries": entries}
+                "WGPUBindGroupLayoutDescriptor *", {"entryCount": len(bindings), "entries": entries}
             )
             group = self._own("BindGroupLayout", checked.wgpuDeviceCreateBindGroupLayout(device, descriptor))
             groups = ffi.new("WGPUBindGroupLayout[]", [group])

@@ -30,6 +30,4 @@ class Spares:
         return self.by_layout[layout]
 
     def clear(self) -> None:
-        for kept in self.by_layout.values():
-            kept.clear()  # Calls refer to it.
         self.by_layout.clear()

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from .. import signals
+from ..planner.shader import Binding
+from ..planner.syntax import parse
 from .native import COPY_SRC, QUERY_RESOLVE, STORAGE, Dispatch, Native, Stamps
 from .staging import Staging
 from .stream import Stream
 
-_ARITHMETIC = """@group(0) @binding(0) var<storage, read_write> sink: vec4f;
-@compute @workgroup_size(64) fn main(@builtin(global_invocation_id) id: vec3u) {
+_ARITHMETIC = """@compute @workgroup_size(64) fn main(@builtin(global_invocation_id) id: vec3u) {
   var sums = mat4x4f(vec4f(id.xyzx) * sink, sink, sink.yzwx, sink.zwxy);
   for (var step = 0u; step < 64u; step++) {
     sums = mat4x4f(sums[0] * sums[1] + sums[2], sums[1] * sums[2] + sums[3],
@@ -67,7 +68,7 @@ class Timer:
         were wrong, it could be too high.
         """
         native = self._native
-        pipeline = native.create_pipeline(_ARITHMETIC, ["Storage"])
+        pipeline = native.create_pipeline(parse(_ARITHMETIC, (Binding("sink", "Storage", "vec4f"),)))
         group = native.create_bind_group(pipeline, [(native.create_buffer(16, STORAGE), 0, 16)])
         side, rate, was_long = 4, 0.0, False
         for _ in range(24):

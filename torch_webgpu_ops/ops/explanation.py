@@ -64,7 +64,7 @@ def explain(op: Any, /, *args: Any, **kwargs: Any) -> Explanation:
         plan = target.plan(step).plan
     except (NoAdapterError, NoVariantError) as refusal:
         return Explanation(name, None, str(refusal), verdicts, ())
-    shaders = tuple(item.shader.source for item in plan.launches)
+    shaders = tuple(item.shader.module.wgsl() for item in plan.launches)
     return Explanation(
         name, plan.variant, None, verdicts, shaders, dict(tuned(target.manifest(step.op), target.profile))
     )

@@ -37,7 +37,7 @@ def run(op: Op, /, *args: Any, **kwargs: Any) -> Any:
         permit_fallback(op.name, call, settings)
         return op.in_torch(*args, **kwargs)
     with named_in_profiler(*call.program.kernels), gpu.lock:
-        settings.record(executor.run(gpu, call, [None] * len(tensors), tensors, None, settings.is_timed))
+        settings.record(executor.run(gpu, call, [None] * len(tensors), settings.is_timed, host=tensors))
     return as_returned(results)
 
 

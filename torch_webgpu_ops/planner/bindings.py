@@ -1,4 +1,4 @@
-"""Turns a pass's bindings into buffer windows, uniform bytes and the WGSL that declares them."""
+"""Turns a pass's bindings into buffer windows, uniform bytes and the shader's declarations."""
 
 import re
 import struct
@@ -14,6 +14,7 @@ from .layout import DTYPES, Layout, stored_dtype
 from .manifest import StorageBinding, UniformBinding
 from .plan import Window
 from .ports import GROUP, Filling
+from .shader import Binding
 
 _ELEMENT = re.compile(
     r"(?:vec(?P<lanes>[24])<|atomic<)?(?P<scalar>[fiu]32|f16)>?|vec(?P<short>[24])(?P<kind>[fiuh])"
@@ -26,8 +27,7 @@ _pack = traced(struct.pack)
 @dataclass(frozen=True)
 class Resource:
     content: Window | bytes
-    access: str
-    declaration: str  # Follows `@group(0) @binding(n)`.
+    binding: Binding
     view: dict[str, Any]  # What templates see of it.
 
 
@@ -106,9 +106,10 @@ class Bindings:
             "inWords": in_words,
             "isPort": False,
         }
-        access, mode = ("Storage", "read_write") if binding.writable else ("ReadOnlyStorage", "read")
-        declaration = f"var<storage, {mode}> {name}: array<{entry}{length}>;"
-        return Resource(Window(index, start, (size + (unit - 1)) // unit * unit), access, declaration, view)
+        declared = Binding(
+            name, "Storage" if binding.writable else "ReadOnlyStorage", f"array<{entry}{length}>"
+        )
+        return Resource(Window(index, start, (size + (unit - 1)) // unit * unit), declared, view)
 
     def add_port(self, tensor: Resource, layout: Layout, filling: Filling, first_buffer: int) -> None:
         """The template still sees the tensor, but what is bound belongs to its expression."""
@@ -131,10 +132,9 @@ class Bindings:
         self.buffers[name] = view | {"isPort": True}
 
     def template_view(self) -> dict[str, Any]:
-        """`env.wgsl`, as templates see it."""
-        lines = (f"@group(0) @binding({at}) {item.declaration}" for at, item in enumerate(self.resources))
+        """`env.wgsl`, as templates see it. The module prints its bindings, so their place here stays empty."""
         return {
-            "resourceDeclarations": "\n".join(lines),
+            "resourceDeclarations": "",
             "buffers": self.buffers,
             "uniforms": self.uniforms,
             "ports": self.ports,
@@ -164,11 +164,11 @@ def uniform(binding: UniformBinding, scope: Scope) -> Resource:
 
 
 def _uniform(name: str, struct_name: str, fields: Mapping[str, tuple[str, Any]]) -> Resource:
-    codes, words, lines = "<", [], ""
+    codes, words, members = "<", [], []
 
     def declare(member: str, type_: str, value: Any) -> Any:
         """A list becomes numbered members. Returns their names, nested as the value was."""
-        nonlocal codes, lines
+        nonlocal codes
         if isinstance(value, list | tuple):
             return [declare(f"{member}_{index}", type_, item) for index, item in enumerate(value)]
         codes += "i" if type_ == "i32" else "I"
@@ -177,9 +177,9 @@ def _uniform(name: str, struct_name: str, fields: Mapping[str, tuple[str, Any]])
             struct.pack(f"<{codes[-1]}", hint(words[-1]))
         except (struct.error, ValueError, OverflowError):
             raise ExpressionError(f"the uniform {member} is {value!r}, which is no {type_}") from None
-        lines += f"  {member}: {type_},\n"
+        members.append((member, type_))
         return f"{name}.{member}"
 
     view = {member: declare(member, *entry) for member, entry in fields.items()}
-    declaration = f"var<uniform> {name}: {struct_name};\nstruct {struct_name} {{\n{lines}}}"
-    return Resource(_pack(f"{codes}{-len(words) % 4 * 4}x", *words), "Uniform", declaration, view)
+    declared = Binding(name, "Uniform", struct_name, tuple(members))
+    return Resource(_pack(f"{codes}{-len(words) % 4 * 4}x", *words), declared, view)

@@ -31,6 +31,7 @@ _MANIFEST_KEYS = (
     "attributeDescriptions attributeConstraints typeConstraints tunables derive constants bindings "
     "bindingSets variants"
 )
+_ACCESSORS = "common/storage.wgsl.jinja"
 _ACCESS = ("uniform", "read-only-storage", "storage")
 
 
@@ -188,8 +189,8 @@ class _Loader:
         is_port = has_cost or port.expect(bool)
         if is_port and (name not in self.tensors or node.get("variadic", False).value):
             port.fail("only a single input or output can be a port")
-        if is_port and not self.templates.fill_ports:
-            port.fail("a port needs a template that includes common/storage.wgsl.jinja")
+        if is_port and _ACCESSORS not in self.templates.sources:
+            port.fail(f"a port needs a template that includes {_ACCESSORS}")
         return Tensor(
             name=name,
             dtype=node["dtype"].choice("dtype", [*self.types, *DTYPES]),

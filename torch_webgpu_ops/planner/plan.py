@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .layout import Layout
+from .shader import Shader
 
 
 class Window(NamedTuple):
@@ -13,23 +14,6 @@ class Window(NamedTuple):
     tensor: int  # It counts through the inputs, the outputs, the buffers of ports and the intermediates.
     start: int
     size: int
-
-
-class Sharing(NamedTuple):
-    """What a workgroup takes, of a shader that may share a dispatch with others."""
-
-    threads: int
-    memory: int
-
-
-class Shader(NamedTuple):
-    name: str
-    source: str
-    access: tuple[str, ...]  # "Uniform", "ReadOnlyStorage" or "Storage" for each binding.
-    is_builtin: bool  # Any other is tried out before it joins a batch.
-    takes_whole_buffers: bool = False
-    can_be_cut: bool = False  # Its workgroups learn their place only from `unfold`.
-    sharing: Sharing | None = None
 
 
 class Launch(NamedTuple):

@@ -1,6 +1,5 @@
 """Chooses the variant for a call and builds its plan."""
 
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 
@@ -13,8 +12,10 @@ from .late import hint, pinned
 from .layout import Layout
 from .limits import MAX_ROUNDS
 from .manifest import Capability, Pass, Requirements, StorageBinding, UniformBinding, Variant
-from .plan import Launch, Plan, Shader, Sharing, Verdict, Window
+from .plan import Launch, Plan, Verdict, Window
 from .profile import DeviceProfile
+from .shader import FIRST_OF_RUN, Shader, Sharing
+from .syntax import parse
 
 
 class _Rejection(Exception):
@@ -210,16 +211,16 @@ def _render(call: Call, candidate: _Candidate) -> Plan:
             source = manifest.templates.render(bound.spec.shader, Scope({}, bound.scope, extras))
         except ManifestError as fault:
             raise ManifestError(f"{manifest.path}: variant {candidate.variant.id}: {fault}") from None
-        if "f16" in source and "enable f16" not in source and _uses_f16(source):
-            _require(None if "shader-f16" in call.profile.features else "the device lacks shader-f16")
-            source = "enable f16;\n" + source
         resources = bound.bindings.resources
-        access = tuple(item.access for item in resources)
-        can_be_cut = Capability.CUTTING in manifest.capabilities and bound.spec.dispatch.folded
+        module = parse(source, tuple(item.binding for item in resources))
+        if "f16" in module.extensions and "shader-f16" not in call.profile.features:
+            _require("the device lacks shader-f16")
+        is_unfolded = bound.spec.dispatch.folded and FIRST_OF_RUN in module.names
+        can_be_cut = is_unfolded and Capability.CUTTING in manifest.capabilities
         needs = [pinned(count(need, bound.scope)) for need in bound.spec.shares if can_be_cut]
         sharing = Sharing(*needs) if needs else None
         is_whole = Capability.WHOLE_BUFFERS in manifest.capabilities
-        shader = Shader(bound.spec.name, source, access, manifest.is_builtin, is_whole, can_be_cut, sharing)
+        shader = Shader(bound.spec.name, module, manifest.is_builtin, is_whole, can_be_cut, sharing)
         windows = tuple(item.content for item in resources if isinstance(item.content, Window))
         uniforms = tuple(item.content for item in resources if not isinstance(item.content, Window))
         launches.append(Launch(shader, windows, uniforms, bound.grid, bound.cost))
@@ -230,7 +231,3 @@ def _render(call: Call, candidate: _Candidate) -> Plan:
     }
     input_count = len(call.layouts_of(manifest.inputs))
     return Plan(candidate.variant.id, input_count, candidate.intermediates, tuple(launches), loads)
-
-
-def _uses_f16(source: str) -> bool:
-    return re.search(r"\bf16\b", re.sub(r"//.*", "", source)) is not None

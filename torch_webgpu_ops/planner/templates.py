@@ -1,7 +1,6 @@
 """Finds and renders the WGSL templates of one manifest."""
 
 import functools
-import re
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,9 +21,6 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 DATA_ROOT = _PACKAGE if (_PACKAGE / "wgsl").is_dir() else _PACKAGE.parent
 TEMPLATE_NAMES = frozenset({"env", "source", "range", "dict", "namespace", "self"})
 _MAX_RENDERED = 512
-# Where WGSL takes only integers, a whole float counts as one. Elsewhere its spelling has a meaning.
-_INTEGERS_ONLY = re.compile(r"\d\.0[ui]\b|(?:@workgroup_size\([^)]{1,200}|array<(?:[^<>;]|<\w*>){1,200})")
-_NO_FRACTION = re.compile(r"(?<=\d)\.0(?!\d)")
 
 
 @dataclass(frozen=True)
@@ -97,11 +93,6 @@ class Templates:
         return surveys[0].needed.difference(TEMPLATE_NAMES, *(survey.defined for survey in surveys))
 
     @property
-    def fill_ports(self) -> bool:
-        """Whether any of those loaded prints the accessors of ports, as common/storage.wgsl.jinja does."""
-        return any("env.wgsl.ports" in source for source in self._sources.values())
-
-    @property
     def sources(self) -> dict[str, str]:
         return dict(self._sources)
 
@@ -133,8 +124,7 @@ class Templates:
 
     def _render(self, template: str, values: dict[str, Any]) -> str:
         try:
-            text = self._sandbox.get_template(template).render(values)
-            return _INTEGERS_ONLY.sub(lambda place: _NO_FRACTION.sub("", place[0]), text)
+            return self._sandbox.get_template(template).render(values)
         except EVALUATION_FAULTS as fault:
             frames = [f for f in traceback.extract_tb(fault.__traceback__) if f.filename in self._sources]
             where = f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else template

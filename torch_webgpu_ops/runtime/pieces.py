@@ -1,33 +1,47 @@
-"""Cuts a launch that would keep the GPU too long. Windows resets one after two seconds."""
+"""Cuts launches that would keep the GPU too long. Windows resets one after two seconds."""
 
 import functools
 import math
 import struct
+from collections.abc import Iterator
+from dataclasses import replace
 
 from ..planner.call import FOLD_WIDTH
-from ..planner.plan import Launch, Shader
+from ..planner.plan import Launch
+from ..planner.shader import FIRST_OF_RUN, Binding, Shader
+from .program import BYTE_COST, Call, Stage
 
-BYTE_COST = 16  # The operations that a GPU does while it moves a byte.
-WHOLE_RUN = "const UNFOLD_FIRST_OF_RUN = 0u;"  # In common/storage.wgsl.jinja.
+
+def in_pieces(call: Call, budget: float) -> tuple[Call, list[int]]:
+    """The call with a stage for each piece of each launch, and for each piece the kernel that it is of."""
+    launches, stages, kernels = list[Launch](), list[Stage](), list[int]()
+    for stage in call.stages:
+        stages += [stage] if stage.transfers else []
+        for index in range(stage.start, stage.end):
+            for piece, cost in _pieces(call.launches[index], budget):
+                stages.append(Stage((), len(launches), len(launches) + 1, int(cost // BYTE_COST), cost))
+                launches.append(piece)
+                kernels.append(call.program.kernel_of[index])
+    return call._replace(is_cached=False, launches=tuple(launches), stages=tuple(stages)), kernels
+
+
+def _pieces(launch: Launch, budget: float) -> Iterator[tuple[Launch, float]]:
+    """Runs of its workgroups, each with its cost. So no plan changes, and one means serves every kernel."""
+    cost = launch.cost + BYTE_COST * sum(window.size for window in launch.windows)
+    workgroups = math.prod(launch.grid)
+    if cost <= budget or not launch.shader.can_be_cut or workgroups == 1:
+        yield launch, cost
+        return
+    length = min(-(-workgroups // math.ceil(cost / budget)), FOLD_WIDTH)
+    for first in range(0, workgroups, length):
+        count, uniforms = min(length, workgroups - first), (*launch.uniforms, struct.pack("<I12x", first))
+        piece = Launch(_starting_anywhere(launch.shader), launch.windows, uniforms, (count, 1, 1))
+        yield piece, cost * count / workgroups
 
 
 @functools.lru_cache(maxsize=256)
 def _starting_anywhere(shader: Shader) -> Shader:
-    uniform = f"@group(0) @binding({len(shader.access)}) var<uniform> UNFOLD_FIRST_OF_RUN: u32;"
-    return shader._replace(
-        source=shader.source.replace(WHOLE_RUN, uniform), access=(*shader.access, "Uniform")
-    )
-
-
-def in_pieces(launch: Launch, budget: float) -> list[tuple[Launch, float]]:
-    """Each with its cost. Workgroups are independent, so a piece is a run of them."""
-    cost = launch.cost + BYTE_COST * sum(window.size for window in launch.windows)
-    workgroups = math.prod(launch.grid)
-    if cost <= budget or not launch.shader.can_be_cut or workgroups == 1:
-        return [(launch, cost)]
-    shader, length = _starting_anywhere(launch.shader), -(-workgroups // math.ceil(cost / budget))
-    length, pieces = min(length, FOLD_WIDTH), []
-    for first in range(0, workgroups, length):
-        count, uniforms = min(length, workgroups - first), (*launch.uniforms, struct.pack("<I12x", first))
-        pieces.append((Launch(shader, launch.windows, uniforms, (count, 1, 1)), cost * count / workgroups))
-    return pieces
+    """The shader with a uniform in place of the constant that says where its run of workgroups starts."""
+    others = tuple(item for item in shader.module.declarations if item.name != FIRST_OF_RUN)
+    bindings = (*shader.module.bindings, Binding(FIRST_OF_RUN, "Uniform", "u32"))
+    return shader._replace(module=replace(shader.module, bindings=bindings, declarations=others))

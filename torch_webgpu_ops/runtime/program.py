@@ -1,8 +1,7 @@
 """A program: a graph that has been fused and planned, for all numbers that pass its guards."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from operator import itemgetter
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..gpu.kernels import extents
@@ -14,14 +13,13 @@ from ..ir.view import FAULT_SLOT, NO_SLOT, View, views_in
 from ..planner.late import Late, Trace, traced
 from ..planner.layout import DTYPES, dense_strides
 from ..planner.plan import Launch, Window
-from .pieces import BYTE_COST
 from .scratch import Scratch
 from .sharing import in_groups, joined
 from .tensors import torch_dtype
 from .traces import TracedCall
 from .transfers import Transfer
 
-_STAGE = 16  # Launches that are bound together, so that one new buffer does not bind a whole model again.
+BYTE_COST = 16  # The operations that a GPU does while it moves a byte.
 _sum = traced(sum)
 # One step, or those that share a dispatch. A transfer has no plan.
 _Group = Sequence[tuple[Step, Planned | None]]
@@ -35,29 +33,35 @@ class Placed(NamedTuple):
     where: tuple[Any, ...]  # Its offset, its shape and, unless they are the usual ones, its strides.
 
 
-class Call:
-    """A program with its numbers. `made` and `scratch` are the bytes of the buffers that it needs."""
+class Stage(NamedTuple):
+    """Either transfers that go one way, or the launches from `start` up to `end`."""
 
-    __slots__ = (
-        "cost",
-        "extents",
-        "has_run",
-        "made",
-        "nbytes",
-        "only_stage",
-        "program",
-        "results",
-        "scratch",
-        "spares",
-        "stages",
-        "weight",
-    )
+    transfers: tuple[Transfer, ...]
+    start: int
+    end: int
+    nbytes: int  # That the launches bind.
+    cost: float
 
-    def __init__(self, program: "Program", values: tuple[Any, ...]) -> None:
-        self.program, self.weight, self.has_run = program, len(values[0]), False
-        self.only_stage: Any = None  # What picks its buffers, once it has run and needed nothing else.
-        self.spares: Any = ()  # Earlier results of its layout, for whoever makes its tensors.
-        self.stages, self.made, self.scratch, self.nbytes, self.cost, self.extents, self.results = values
+
+class Call(NamedTuple):
+    """A program with its numbers."""
+
+    program: "Program"
+    is_cached: bool  # Most new numbers never return, so nothing is kept for a call that the cache drops.
+    launches: tuple[Launch, ...]
+    stages: tuple[Stage, ...]
+    cost: float
+    made: tuple[int, ...]  # The bytes of each result's buffer.
+    scratch: tuple[int, ...]
+    extents: tuple[int, ...]  # The late numbers that its bind groups depend on.
+    results: list[Any]
+
+    __hash__ = object.__hash__  # Hashing all its parts would take as long as binding them.
+
+    @property
+    def weight(self) -> int:
+        """The entries of a cache that it counts as."""
+        return -(-len(self.launches) // 16)
 
 
 class Program:
@@ -72,34 +76,32 @@ class Program:
         places = in_groups(steps, [own and own.plan for own in plans], graph.target.profile.limits)
         groups = [[(steps[place], plans[place]) for place in group] for group in places]
         work = list(_placed_work(graph, groups, kept, scratch))
-        stages = [(_buffers_of(stage), stage) for stage in _stages(work)]
-        self.kernels, self.launch_counts = list[TracedCall](), list[int]()  # The counts are of each kernel.
+        self.kernels, self.kernel_of = list[TracedCall](), list[int]()  # For each launch, its kernel.
         for group in groups:
             step, planned = group[0]
             if planned:
                 sources = tuple(dict.fromkeys(source for member, _ in group for source in member.sources))
+                self.kernel_of += [len(self.kernels)] * len(planned.plan.launches)
                 self.kernels.append(TracedCall(step.op, planned.plan.variant, sources=sources))
-                self.launch_counts.append(len(planned.plan.launches))
         self.written_inputs = sorted({slot for step in steps for slot in step.writes if slot < graph.inputs})
-        launches = [item for item in work if isinstance(item, Launch)]
-        windows = [window for launch in launches for window in launch.windows]
+        launches, stages = tuple(item for item in work if isinstance(item, Launch)), tuple(_stages(work))
         self.users: dict[int, list[int]] = {}  # For each buffer of the table, the launches that bind it.
         for index, launch in enumerate(launches):
             for window in launch.windows:
                 self.users.setdefault(window.tensor, []).append(index)
-        self.shaders, self.is_compiled = list(dict.fromkeys(launch.shader for launch in launches)), False
+        self.shaders = list(dict.fromkeys(launch.shader for launch in launches))
         self.may_fault = -1 in self.users
         sizes = tuple(graph.sizes[slot] for slot in made)
-        nbytes = _sum([window.size for window in windows])
-        cost = _sum([BYTE_COST * nbytes, *(launch.cost for launch in launches)])
+        cost = sum(stage.cost for stage in stages)
         placed = [_placed(result, made) for result in results]
         late = {own.name: own for launch in launches for own in extents(launch) if type(own) is Late}
-        values = stages, sizes, tuple(scratch.sizes), nbytes, cost, tuple(late.values()), placed
+        values = launches, stages, cost, sizes, tuple(scratch.sizes), tuple(late.values()), placed
         self._evaluate = trace.function(values)
 
-    def call(self, numbers: Sequence[Any]) -> Call | None:
+    def call(self, numbers: Sequence[Any], is_cached: bool = False) -> Call | None:
+        """The call for these numbers, or None if they fail a guard."""
         values = self._evaluate(numbers)
-        return values and Call(self, values)  # type: ignore[no-any-return]
+        return tuple.__new__(Call, (self, is_cached, *values)) if values else None
 
 
 def _fused(graph: Graph, kept: set[int]) -> list[Step]:
@@ -151,17 +153,15 @@ def _placed_work(
         scratch.free += [places[slot] - len(kept) for slot in set(own) - lasting if last_use[slot] == index]
 
 
-def _stages(work: Sequence[Launch | Transfer]) -> Iterator[tuple[Any, ...]]:
-    for _, group in itertools.groupby(work, lambda item: getattr(item, "is_upload", None)):
-        items = tuple(group)
-        yield from (items[start : start + _STAGE] for start in range(0, len(items), _STAGE))
-
-
-def _buffers_of(stage: tuple[Any, ...]) -> Callable[[Sequence[Any]], Any] | None:
-    """Takes from the table those that a stage of launches binds."""
-    if isinstance(stage[0], Transfer):
-        return None
-    return itemgetter(*{window.tensor for launch in stage for window in launch.windows})
+def _stages(work: Sequence[Launch | Transfer]) -> Iterator[Stage]:
+    start = 0
+    for _, run in itertools.groupby(work, lambda item: getattr(item, "is_upload", None)):
+        items = list(run)
+        transfers = tuple(item for item in items if isinstance(item, Transfer))
+        launches = [item for item in items if isinstance(item, Launch)]
+        nbytes = _sum([window.size for launch in launches for window in launch.windows])
+        cost = _sum([BYTE_COST * nbytes, *(launch.cost for launch in launches)])
+        yield Stage(transfers, start, start := start + len(launches), nbytes, cost)
 
 
 def _placed(result: Any, made: list[int]) -> Any:

@@ -33,15 +33,13 @@ def find(signature: Signature) -> Call | str | None:
         return known  # type: ignore[no-any-return]
     structure, numbers = separate(signature)
     family = CACHE[structure]
+    # Most new numbers never return, and keeping their calls would keep Python's collector busy.
+    has_returned = bool(CACHE[mark := hash(signature)])
     for program in family.programs if family else ():
-        if call := program.call(numbers):
+        if call := program.call(numbers, has_returned):
             if family and program is not family.programs[0]:
                 family.programs = (program, *(other for other in family.programs if other is not program))
-            # Most new numbers never return, and keeping their calls would keep Python's collector busy.
-            if CACHE[mark := hash(signature)]:
-                CACHE.put(signature, call)
-            else:
-                CACHE.put(mark, True)
+            CACHE.put(*((signature, call) if has_returned else (mark, True)))
             return call
     return None
 
@@ -72,6 +70,6 @@ def make(
         return CACHE.put(signature, str(refusal))  # type: ignore[no-any-return]
     family.programs, family.examples = (program, *family.programs)[:MAX_PROGRAMS], examples
     CACHE.put(structure, family)
-    call = program.call(numbers)
+    call = program.call(numbers, is_cached=True)
     assert call is not None
     return CACHE.put(signature, call)  # type: ignore[no-any-return]

@@ -1,12 +1,11 @@
 """Lets independent kernels that read one tensor share a dispatch, as the projections of attention do.
 
-Each is too small to fill a GPU, and a dispatch waits for the one before it. Their shaders are joined as text,
+Each is too small to fill a GPU, and a dispatch waits for the one before it. Their shaders are linked into one,
 and each gets a stretch of the grid.
 """
 
 import functools
 import itertools
-import re
 import struct
 from collections.abc import Mapping, Sequence
 
@@ -14,17 +13,12 @@ from ..gpu.native import DYNAMIC_UNIFORMS
 from ..ir.step import Step
 from ..planner.call import FOLD_WIDTH
 from ..planner.late import traced
-from ..planner.plan import Launch, Plan, Shader
-from .pieces import WHOLE_RUN
+from ..planner.plan import Launch, Plan
+from ..planner.shader import FIRST_OF_RUN, Binding, Declaration, Module, Shader
+from ..planner.syntax import renamed, without_attributes
 
 _MOST_MEMBERS = 4
 _REACH = 4  # The dispatches that a kernel may overtake. Its result takes memory that much sooner.
-_DECLARED = re.compile(r"^(?:fn|const|struct|alias|.*\bvar<[^>]*>) (\w+)", re.MULTILINE)
-_DIRECTIVE = re.compile(r"^enable .*\n", re.MULTILINE)
-_OF_ENTRY_POINT = re.compile(r"@compute .*|@builtin\(\w+\) ")
-_BINDING = re.compile(r"(?<=@binding\()\d+")
-_NAME = re.compile(r"(?<![.\w])\w+")
-_STRUCT, _FIELD = re.compile(r"\bstruct \w+ \{[^}]*"), re.compile(r"\w+:")
 _pack = traced(struct.pack)
 
 
@@ -75,7 +69,7 @@ def joined(launches: Sequence[Launch]) -> Launch:
     ends = list(itertools.accumulate(launch.grid[0] for launch in launches))
     stretches = _pack(f"<{len(ends)}I{4 * (_MOST_MEMBERS - len(ends))}x", *ends)
     return Launch(
-        _joined_shader(tuple(launch.shader for launch in launches)),
+        _linked(tuple(launch.shader for launch in launches)),
         tuple(window for launch in launches for window in launch.windows),
         (*(content for launch in launches for content in launch.uniforms), stretches),
         (ends[-1], 1, 1),
@@ -83,48 +77,39 @@ def joined(launches: Sequence[Launch]) -> Launch:
     )
 
 
-@functools.lru_cache(maxsize=64)
-def _joined_shader(shaders: tuple[Shader, ...]) -> Shader:
+@functools.lru_cache(maxsize=256)
+def _linked(shaders: tuple[Shader, ...]) -> Shader:
     assert shaders[0].sharing
-    directives = sorted({line for shader in shaders for line in _DIRECTIVE.findall(shader.source)})
-    parts, branches, access = list[str](), list[str](), list[str]()
-    for number, shader in enumerate(shaders):
-        parts.append(_as_member(shader.source, number, len(access)))
+    modules, branches = [shader.module for shader in shaders], list[str]()
+    bindings, declarations = list[Binding](), list[Declaration]()
+    for number, module in enumerate(modules):
+        # WGSL has no namespaces, so all that a member declares gets a name of its own.
+        declared = {"main", *module.names, *(binding.name for binding in module.bindings)}
+        declared.update(binding.type for binding in module.bindings if binding.members)
+        names = {name: f"member{number}_{name}" for name in declared}
+        bindings += [b._replace(name=names[b.name], type=renamed(b.type, names)) for b in module.bindings]
+        for name, text in (*module.declarations, ("main", without_attributes(module.body))):
+            declarations.append(Declaration(names[name], renamed(text, names)))
         first = f"stretch_ends[{number - 1}]" if number else "0u"
         branches.append(
             f"if (index < stretch_ends[{number}]) {{\n"
-            f"    member{number}_main(vec3u(index - {first}, 0u, 0u), thread);\n  }}"
+            f"    {names['main']}(vec3u(index - {first}, 0u, 0u), thread);\n  }}"
         )
-        access += shader.access
-    main = f"""@group(0) @binding({len(access)}) var<uniform> stretch_ends: vec4u;
-{WHOLE_RUN}
-
+    body = f"""
 @compute @workgroup_size({shaders[0].sharing.threads})
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) thread: u32) {{
-  let index = UNFOLD_FIRST_OF_RUN + workgroup.x;
+  let index = {FIRST_OF_RUN} + workgroup.x;
   {" else ".join(branches)}
-}}
-"""
-    name = " + ".join(shader.name for shader in shaders)
+}}"""
+    linked = Module(
+        frozenset(name for module in modules for name in module.extensions),
+        frozenset(directive for module in modules for directive in module.directives),
+        (*bindings, Binding("stretch_ends", "Uniform", "vec4u")),
+        (*declarations, Declaration(FIRST_OF_RUN, f"\n\nconst {FIRST_OF_RUN} = 0u;")),
+        body,
+    )
     is_builtin = all(shader.is_builtin for shader in shaders)
     is_whole = all(shader.takes_whole_buffers for shader in shaders)
     return Shader(
-        name, "\n".join([*directives, *parts, main]), (*access, "Uniform"), is_builtin, is_whole, True
+        " + ".join(shader.name for shader in shaders), linked, is_builtin, is_whole, can_be_cut=True
     )
-
-
-def _as_member(source: str, number: int, first_binding: int) -> str:
-    """All that it declares gets a name of its own, and its entry point becomes a function."""
-    declared = set(_DECLARED.findall(source))
-    source = _OF_ENTRY_POINT.sub("", _DIRECTIVE.sub("", source))
-    source = _BINDING.sub(lambda binding: str(first_binding + int(binding[0])), source)
-    fields = {
-        word.start()
-        for body in _STRUCT.finditer(source)
-        for word in _FIELD.finditer(source, body.start(), body.end())
-    }
-
-    def renamed(word: re.Match[str]) -> str:
-        return f"member{number}_{word[0]}" if word[0] in declared and word.start() not in fields else word[0]
-
-    return _NAME.sub(renamed, source)
