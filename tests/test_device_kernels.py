@@ -71,6 +71,8 @@ def samples_of(op, dtype):
         yield lambda x, w: F.layer_norm(x, (12,), w), *tensors((70, 12), (12,))
     elif op == "cumsum":
         yield lambda x: x.cumsum(1), *tensors((2, 700, 3))
+        yield lambda x: x.cumsum(1), torch.randint(-(2**40), 2**40, (2, 8300, 2))
+        yield lambda x: x.cumsum(0), tensors((8300,))[0].sign()
     elif op == "sort":
         yield lambda x: tuple(x.sort(dim=1, descending=True, stable=True)), *tensors((3, 300))
     elif op == "expand_blocks":

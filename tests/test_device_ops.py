@@ -184,3 +184,8 @@ def test_a_new_length_renders_no_template(monkeypatch):
     layer(41)
     monkeypatch.setattr(Sandbox, "get_template", None)
     assert layer(43).shape == (2, 43, 8)
+
+
+@pytest.mark.parametrize(("shape", "variant"), [((20_000,), "stretch_scan"), ((16_000,), "line_scan")])
+def test_a_long_line_is_scanned_in_stretches(shape, variant):
+    check_on_device(lambda x: x.cumsum(-1), torch.randint(-(2**40), 2**40, shape), kernels=[variant])

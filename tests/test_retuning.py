@@ -86,3 +86,29 @@ def test_an_old_copy_that_does_not_fit_is_refused_with_the_form_to_use(tmp_path)
 def test_a_product_that_cannot_widen_its_result_still_serves_addmm():
     with wg.options(specs=REFERENCE_MANIFESTS):
         check_on_device(lambda x: torch.addmm(x, x, x), torch.randint(-3, 4, (4, 4)).half())
+
+
+@pytest.mark.parametrize(("depth", "op"), [(8, "attention"), (16, "fused_matmul")])
+def test_a_manifest_decides_which_heads_are_too_deep_for_it(depth, op, tmp_path):
+    with wg.options(specs=retune(tmp_path, "attention", tunables={"MAX_DEPTH": 8})):
+        calls = check_on_device(
+            torch.nn.functional.scaled_dot_product_attention, *torch.randn(3, 2, 4, depth)
+        )
+    assert {call.op for call in calls} & {"attention", "fused_matmul"} == {op}
+
+
+@pytest.mark.parametrize(("decision", "op"), [("isPointwise", "fused_matmul"), ("false", "convolution")])
+def test_a_manifest_decides_which_convolutions_are_products(decision, op, tmp_path):
+    manifest = json.loads((ROOT / "specs/convolution.json").read_text())
+    manifest["decisions"]["runsAsProduct"] = decision
+    (tmp_path / "convolution.json").write_text(json.dumps(manifest))
+    with wg.options(specs=tmp_path):
+        calls = check_on_device(torch.conv2d, torch.randn(1, 4, 3, 3), torch.randn(8, 4, 1, 1))
+    assert calls[-1].op == op
+
+
+def test_an_alias_names_a_sibling_that_has_passes(tmp_path):
+    text = (ROOT / "specs/add.json").read_text()
+    (tmp_path / "add.json").write_text(text.replace('"passes": "broadcast"', '"passes": "broadcst"', 1))
+    with pytest.raises(wg.WebGPUError, match=r"variants\[0\].passes: unknown variant 'broadcst'; did you"):
+        open_catalog(tmp_path)

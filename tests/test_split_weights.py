@@ -12,7 +12,6 @@ from support import thorough, to_device
 import torch_webgpu_ops as wg
 from benchmarks.language.gguf_writer import write_gguf
 from torch_webgpu_ops.gpu.context import current_gpu
-from torch_webgpu_ops.models.split import Split
 
 pytestmark = pytest.mark.filterwarnings("error:generate")
 SIZES = {"vocab_size": 2000, "intermediate_size": 32, "num_hidden_layers": 1, "tie_word_embeddings": True}
@@ -58,7 +57,7 @@ def test_a_split_model_generates_saves_and_loads_as_a_whole_one(way, shrink, tmp
     )
     shrink()
     model = load()
-    assert isinstance(model.lm_head.weight, Split) and model.lm_head.weight is model.model.embed_tokens.weight
+    assert len(model.lm_head.weight.parts) > 1 and model.lm_head.weight is model.model.embed_tokens.weight
     torch.testing.assert_close(model.state_dict(), state, check_device=False)
     model.load_state_dict({name: torch.zeros_like(own) for name, own in state.items()})
     assert not model.state_dict()["lm_head.weight"].any()

@@ -221,7 +221,8 @@ PROBES: dict[str, Callable[[], Any]] = {
     "bitshift": _bitshift,
     "convolution": _convolution,
     "cumsum": lambda: [
-        Probe(torch.cumsum, ((torch.randn(2, 700, 3) * 9).to(own), 1)) for own in (SINGLE, torch.int64)
+        Probe(torch.cumsum, ((torch.randn(2, 4200, 3) * 9).round().to(own), 1))
+        for own in (SINGLE, torch.int64)
     ],
     "elementwise": _elementwise,
     "expand_blocks": _expand_blocks,

@@ -25,6 +25,8 @@ _TRUSTED = """
     torch transformers peft accelerate huggingface_hub packaging torch_webgpu_ops
     abc collections contextlib dataclasses enum functools typing weakref _weakrefset
 """.split()
+# The hub's `kernels` wraps transformers' layers. A user's own module may have that name too.
+_TRUSTED_PREFIXES = ("namedtuple_", "kernels.layer", "kernels._internals")
 # The rest of torch asks about the machine or about its generators.
 _PURE_IN_TORCH = tuple(
     f"torch.{name}"
@@ -80,9 +82,7 @@ def by_class(function: F) -> F:
 
 def is_trusted(module: object) -> bool:
     """Of a module's name."""
-    return str(module).partition(".")[0] in _TRUSTED or str(module).startswith(
-        ("namedtuple_", "kernels.layer")
-    )
+    return str(module).partition(".")[0] in _TRUSTED or str(module).startswith(_TRUSTED_PREFIXES)
 
 
 def is_in_c(kind: type) -> bool:

@@ -27,6 +27,7 @@ class Target:
 
     def __init__(self, profile: DeviceProfile, catalog: Catalog, variant: str | None) -> None:
         self.profile, self.manifest, self.variant = profile, catalog.manifest, variant
+        self.decide = catalog.decide
         self.binding_limit = binding_limit(profile)
         self._plans: dict[Hashable, Plan] = {}
 

@@ -1,16 +1,23 @@
 """`scaled_dot_product_attention`, as one kernel, and its gradient."""
 
+import functools
 from typing import Any
 
 import torch
 
+from ..planner.catalog import Catalog
 from ..runtime.custom_ops import pulled_back
+from ..runtime.settings import current_settings
 from .attention_math import attention_in_parts
 from .emit import launch
 from .stand_ins import FLOATS, STAND_INS, define, define_whole, is_transformed
 from .table import aten, lowers
 
-_MAX_DEPTH = 512  # Of the kernels. Deeper heads go through torch's products, which stay on the GPU.
+
+@functools.lru_cache(maxsize=64)
+def _fits_the_kernels(catalog: Catalog, depth: int) -> bool:
+    """Deeper heads go through torch's products, which stay on the GPU."""
+    return catalog.decide("attention", "fitsRegisters", depth=depth)
 
 
 def _empty_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any) -> torch.Tensor:
@@ -90,7 +97,7 @@ def _is_usual(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask:
         query.dtype == key.dtype == value.dtype
         and query.numel() * key.numel() * value.numel() > 0
         and (q[3], k[2]) == (k[3], v[2])
-        and max(q[3], v[3]) <= _MAX_DEPTH
+        and _fits_the_kernels(current_settings().catalog, max(int(q[3]), int(v[3])))
         and all(
             other[0] == q[0] and (q[1] % other[1] == 0 if grouped else other[1] in (1, q[1]))
             for other in (k, v)

@@ -1,7 +1,6 @@
 """Convolution, its transpose and their gradients, as products of an image's windows and a matrix."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from ..errors import NoVariantError
-from ..planner.ports import GROUP
+from ..planner.late import as_number, as_numbers
 from .custom import launch_op
 from .emit import assign, launch, operand
 from .rows import Rows, over_row
@@ -30,16 +29,26 @@ class Geometry(NamedTuple):
             raise NoVariantError("a padding is negative, or a step is not positive")
         return cls(stride, padding, dilation, groups)
 
-    def is_pointwise(self, weight: torch.Tensor, *images: torch.Tensor) -> bool:
-        """Whether the windows are the image itself."""
-        is_plain = self.groups == 1 == max(self.stride) and not any(self.padding)
-        return is_plain and math.prod(weight.shape[2:]) == 1 and images[0].shape[2:] == images[1].shape[2:]
-
-    def cuts_patches(self, weight: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> bool:
-        """Whether the windows lie side by side within the image, as a vision transformer's do."""
-        is_plain = self.groups == 1 == max(self.dilation) and not any(self.padding)
-        axes = zip(self.stride, weight.shape[2:], x.shape[2:], y.shape[2:], strict=True)
-        return is_plain and all(stride == taps and count * taps <= size for stride, taps, size, count in axes)
+    def decide(self, decision: str, x: torch.Tensor, weight: torch.Tensor, y: torch.Tensor) -> bool:
+        """The answer of specs/convolution.json, for these tensors of a forward convolution."""
+        extents, kernel, sizes = (list(view_of(tensor).shape[2:]) for tensor in (x, weight, y))
+        filters, channels = view_of(weight).shape[:2]
+        facts = {
+            name: as_number(v) if name == "groups" else list(as_numbers(v))
+            for name, v in self._asdict().items()
+        }
+        facts |= {
+            "extents": extents,
+            "kernel": kernel,
+            "sizes": sizes,
+            "filters": filters,
+            "channels": channels,
+        }
+        facts["isWithinImage"] = all(
+            n * taps <= end for n, taps, end in zip(sizes, kernel, extents, strict=True)
+        )
+        facts["hasChannelsLast"] = view_of(x).steps[1] == 1
+        return ACTIVE.get().graph.target.decide("convolution", decision, **facts)
 
 
 def _patches(x: torch.Tensor, weight: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
@@ -54,21 +63,12 @@ def _lines(image: torch.Tensor) -> torch.Tensor:
     return image.flatten(2).transpose(1, 2)
 
 
-def _has_channels_last(image: torch.Tensor) -> bool:
-    return view_of(image).steps[1] == 1
-
-
-def _gathered(x: torch.Tensor, groups: int) -> torch.Tensor:
-    """Each element is read many times, so it pays to put a group's channels side by side first."""
-    image = x.movedim(1, -1)
-    return image if _has_channels_last(x) or x.shape[1] // groups % GROUP else image.contiguous()
-
-
 def _launch(
-    y: torch.Tensor, image: torch.Tensor, matrix: torch.Tensor, geometry: Geometry, **rest: Any
+    y: torch.Tensor, x: torch.Tensor, matrix: torch.Tensor, geometry: Geometry, packs: bool, **attrs: object
 ) -> None:
+    image = x.movedim(1, -1).contiguous() if packs else x.movedim(1, -1)
     operands = [image, matrix] if view_of(y).steps[2] == 1 else [matrix, image]
-    launch("convolution", operands, [y], dict(zip(Geometry.__annotations__, geometry, strict=True)) | rest)
+    launch("convolution", operands, [y], geometry._asdict() | attrs)
 
 
 def _is_too_large(*tensors: torch.Tensor) -> bool:
@@ -91,26 +91,23 @@ def _halves(
     return halves
 
 
-def _slide(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, geometry: Geometry) -> None:
+def convolution(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, geometry: Geometry) -> None:
     reach = (weight.shape[2] - 1) * geometry.dilation[0] + 1
     if _is_too_large(x, out) and (halves := _halves(x, out, reach, geometry)):
         for own_x, own_out, own in halves:
-            _slide(own_out, own_x, weight, own)
+            convolution(own_out, own_x, weight, own)
         return
-    # A copy of the patches is no larger than the image, and so few channels would be gathered one by one.
-    is_cut = weight.shape[1] % GROUP and geometry.cuts_patches(weight, x, out)
-    if is_cut or geometry.is_pointwise(weight, x, out):
+    if geometry.decide("runsAsProduct", x, weight, out):
         if _lines(out).is_contiguous():
             return launch_op("fused_matmul", [_lines(out)], _patches(x, weight, out), weight.flatten(1).t())
         if out.is_contiguous():
             return launch_op("fused_matmul", [out.flatten(2)], weight.flatten(1), _patches(x, weight, out).mT)
-    # The matrix is read along the axis that has whole vectors.
-    if weight.shape[1] % GROUP:
+    if geometry.decide("packsFilters", x, weight, out):
         matrix = weight.movedim(1, -1).movedim(0, -1).contiguous().flatten(0, -2)
     else:
         matrix = weight.movedim(1, -1).flatten(1).t()
     shapes = {"kernel": list(weight.shape[2:]), "sizes": list(out.shape[2:])}
-    _launch(_lines(out), _gathered(x, geometry.groups), matrix, geometry, **shapes)
+    _launch(_lines(out), x, matrix, geometry, geometry.decide("packsChannels", x, weight, out), **shapes)
 
 
 def _phase_filters(weight: torch.Tensor, geometry: Geometry) -> torch.Tensor:
@@ -131,8 +128,10 @@ def _phase_filters(weight: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     return filters.contiguous().flatten(0, axes + 1).movedim(-1, 1)
 
 
-def _spread(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, geometry: Geometry) -> None:
-    """The transpose of `_slide`. No window is spent on the gaps that a stride leaves."""
+def transposed_convolution(
+    out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, geometry: Geometry
+) -> None:
+    """The transpose of `convolution`. No window is spent on the gaps that a stride leaves."""
     filters, axes, strides = _phase_filters(weight, geometry), x.dim() - 2, geometry.stride
     steps = [
         dilation if stride == 1 else 1 for stride, dilation in zip(strides, geometry.dilation, strict=True)
@@ -143,10 +142,10 @@ def _spread(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, geometry: 
     ]
     own = Geometry([1] * axes, padding, steps, geometry.groups)
     if max(strides) == 1:
-        return _slide(out, x, filters, own)
+        return convolution(out, x, filters, own)
     sizes = [(n + skip + s - 1) // s for n, skip, s in zip(out.shape[2:], skipped, strides, strict=True)]
     phases = out.new_empty((out.shape[0], *sizes, filters.shape[0]))
-    _slide(phases.movedim(-1, 1), x, filters, own)
+    convolution(phases.movedim(-1, 1), x, filters, own)
     order = [axis for place in range(1, axes + 1) for axis in (place, place + axes + 1)]
     woven = phases.unflatten(-1, (geometry.groups, *strides, -1)).permute(0, *order, axes + 1, -1)
     whole = woven.reshape(out.shape[0], *(n * s for n, s in zip(sizes, strides, strict=True)), out.shape[1])
@@ -156,7 +155,7 @@ def _spread(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, geometry: 
 
 
 @lowers(aten.convolution, aten._convolution.default)
-def _convolution(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: Any, *options: Any) -> None:
+def _lower(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: Any, *options: Any) -> None:
     *steps, transposed, extras, groups = options[:6]
     geometry = Geometry.of(x.dim() - 2, groups, *steps)
     for extra, *own_steps in (
@@ -175,35 +174,35 @@ def _convolution(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias:
     if not out.numel():
         return
     sums = out if bias is None else torch.empty_like(out, dtype=torch.float32)
-    (_spread if transposed else _slide)(sums, x, weight, geometry)
+    (transposed_convolution if transposed else convolution)(sums, x, weight, geometry)
     if bias is not None:
         by_channel = operand(bias.view(-1, *[1] * (x.dim() - 2)), out.shape, out.dtype)
         assign(out, operand(sums, out.shape, sums.dtype) + by_channel)
 
 
-def _correlate(out: torch.Tensor, x: torch.Tensor, grad: torch.Tensor, geometry: Geometry) -> None:
-    """The gradient of `_slide`'s weight."""
+def _weight_gradient(out: torch.Tensor, x: torch.Tensor, grad: torch.Tensor, geometry: Geometry) -> None:
+    """The gradient of `convolution`'s weight."""
     reach = (out.shape[2] - 1) * geometry.dilation[0] + 1
     if _is_too_large(x, grad) and (halves := _halves(x, grad, reach, geometry)):
         parts = [torch.empty_like(out, dtype=torch.float32) for _ in halves]
         for part, half in zip(parts, halves, strict=True):
-            _correlate(part, *half)
+            _weight_gradient(part, *half)
         out.copy_(parts[0] + parts[1])
         return
-    if out.shape[1] == 1 and out.shape[0] == geometry.groups:  # One sum for each tap is no product.
-        return _correlate_channels(out, x, grad, geometry)
+    if geometry.decide("sumsEachTap", x, out, grad):
+        return _depthwise_weight_gradient(out, x, grad, geometry)
     matrix = grad.movedim(1, -1).contiguous().flatten(0, -2)
-    sums = (
-        out.new_empty(out.movedim(1, -1).shape)
-        if not out.movedim(1, -1).is_contiguous()
-        else out.movedim(1, -1)
-    )
+    sums = out.movedim(1, -1)
+    sums = sums if sums.is_contiguous() else out.new_empty(sums.shape)
     shapes = {"kernel": list(out.shape[2:]), "sizes": list(grad.shape[2:]), "sumsPixels": True}
-    _launch(sums.flatten(1).t().unsqueeze(0), _gathered(x, geometry.groups), matrix, geometry, **shapes)
+    packs = geometry.decide("packsChannels", x, out, grad)
+    _launch(sums.flatten(1).t().unsqueeze(0), x, matrix, geometry, packs, **shapes)
     out.copy_(sums.movedim(-1, 1))
 
 
-def _correlate_channels(out: torch.Tensor, x: torch.Tensor, grad: torch.Tensor, geometry: Geometry) -> None:
+def _depthwise_weight_gradient(
+    out: torch.Tensor, x: torch.Tensor, grad: torch.Tensor, geometry: Geometry
+) -> None:
     kernel, sizes, axes = out.shape[2:], grad.shape[2:], x.dim() - 2
     edges: list[int] = []
     for extent, size, taps, stride, before, dilation in zip(
@@ -237,8 +236,8 @@ def _gradients(out: Any, grad: torch.Tensor, x: torch.Tensor, weight: torch.Tens
     if not grad.numel() * x.numel() * weight.numel():
         raise NoVariantError("the convolution has no channels")
     if wanted[0]:
-        (_slide if transposed else _spread)(out[0], grad, weight, geometry)
+        (convolution if transposed else transposed_convolution)(out[0], grad, weight, geometry)
     if wanted[1]:
-        _correlate(out[1], *((grad, x) if transposed else (x, grad)), geometry)
+        _weight_gradient(out[1], *((grad, x) if transposed else (x, grad)), geometry)
     if wanted[2]:
         out[2].copy_(grad.sum([0, *range(2, grad.dim())]))

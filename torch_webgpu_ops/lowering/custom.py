@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from ..errors import BAD_VOCAB_SIZE
 from ..ir.job import Job, Store
-from ..runtime.custom_ops import OPS, Op, as_returned, as_tuple, for_each_op
-from .emit import checked, kernel_arguments, operand
+from ..ir.node import apply
+from ..runtime.custom_ops import OPS, Op, as_returned, as_tuple, for_each_op, public_names
+from .emit import kernel_arguments, operand
 from .table import SHAPE_RULES, lowers
 from .tape import ACTIVE, meta_tensor, view_of
 
@@ -31,11 +31,11 @@ def _lower_op(op: Op) -> None:
     def lowering(out: Any, *args: Any, **kwargs: Any) -> None:
         target, job = ACTIVE.get().graph.target, None
         op.require_variant(target)
-        if op.name == "ngram_hash_mapping":
-            args = (*args[:2], checked(args[2], args[2] > 0, BAD_VOCAB_SIZE), *args[3:])
-        elif op.name == "add" and out.dtype != torch.bool and target.variant is None:
-            a, b = (operand(tensor, out.shape, out.dtype) for tensor in args)
-            job = Job((Store.of(view_of(out), a + b),))
+        args = op.checked_on_device(*args) if op.checked_on_device else args
+        manifest = target.manifest(op.name) if op.name in public_names() else None
+        if manifest and manifest.fuses_as and target.variant is None and out.dtype != torch.bool:
+            operands = (operand(tensor, out.shape, out.dtype) for tensor in args)
+            job = Job((Store.of(view_of(out), apply(manifest.fuses_as, *operands)),))
         launch_op(op.name, as_tuple(out), *args, job=job, **kwargs)
 
     SHAPE_RULES[overload] = shapes

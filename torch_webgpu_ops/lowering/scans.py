@@ -6,13 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from .emit import launch
 from .table import SHAPE_RULES, aten, lowers
 
 Tensors = Sequence[torch.Tensor]
-_STRETCH = 4096  # Of a long line, what one workgroup counts.
 
 
 @lowers(aten.cumsum)
@@ -23,16 +21,6 @@ def _cumsum(out: torch.Tensor, x: torch.Tensor, dim: int, **_: Any) -> None:
     sums = torch.empty(lines, dtype=out.dtype, device="meta")
     launch("cumsum", [x.to(out.dtype).reshape(lines)], [sums], {})
     out.copy_(sums.view(out.shape))
-
-
-def places_among(flags: torch.Tensor) -> torch.Tensor:
-    """For each true entry of a vector, how many come before it."""
-    length = flags.shape[0]
-    if length <= 4 * _STRETCH:
-        return flags.cumsum(0, dtype=torch.int32) - 1
-    counts = F.pad(flags, (0, -length % _STRETCH)).view(-1, _STRETCH).cumsum(1, dtype=torch.int32)
-    totals = counts[:, -1:]
-    return (counts + (totals.cumsum(0, dtype=torch.int32) - totals - 1)).flatten()[:length]
 
 
 def _scan(outs: Tensors, tensors: Tensors, dim: int, join: Callable[[Tensors, Tensors], Tensors]) -> None:

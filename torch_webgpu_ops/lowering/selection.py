@@ -8,8 +8,12 @@ import torch
 from ..errors import BAD_COUNT, BAD_RANGE, NoVariantError
 from ..planner.late import as_number, traced
 from .emit import assign, checked, operand
-from .scans import places_among
 from .table import SHAPE_RULES, aten, lowers
+
+
+def _places_among(flags: torch.Tensor) -> torch.Tensor:
+    """For each true entry of a vector, how many come before it."""
+    return flags.cumsum(0, dtype=torch.int32) - 1
 
 
 @lowers(aten.searchsorted)
@@ -53,7 +57,7 @@ def _nonzero(out: torch.Tensor, x: torch.Tensor, size: int, fill_value: int = -1
     if x.numel() >= 2**31:
         raise NoVariantError("kernels count positions in 32 bits")
     flags, found = x.reshape(-1) != 0, out.new_full((size + 1,), -1, dtype=torch.int32)
-    places = torch.where(flags, places_among(flags).clamp(max=size), size)  # The last takes all the others.
+    places = torch.where(flags, _places_among(flags).clamp(max=size), size)  # The last takes all the others.
     flat = found.scatter(0, places, torch.arange(x.numel(), dtype=torch.int32, device=x.device))[:size]
     rest = operand(flat, flat.shape, flat.dtype)
     is_found, rest = rest >= 0, rest.at_least(0)
@@ -68,7 +72,7 @@ def _masked_scatter(out: torch.Tensor, base: torch.Tensor, mask: torch.Tensor, s
     if mask.dtype != torch.bool or source.dtype != base.dtype or out.numel() >= 2**31:
         raise NoVariantError("the mask is not bool, or the source has another dtype")
     flags = mask.expand(out.shape)
-    places = torch.where(flags, places_among(flags.reshape(-1)).view(out.shape), 0)
+    places = torch.where(flags, _places_among(flags.reshape(-1)).view(out.shape), 0)
     if source.numel():
         taken = aten.index.Tensor(source.reshape(-1), [places])  # Brackets would read a lone index back.
         out.copy_(torch.where(flags, taken, base))
@@ -79,7 +83,7 @@ def _masked_scatter(out: torch.Tensor, base: torch.Tensor, mask: torch.Tensor, s
 @lowers(aten.masked_scatter_backward)
 def _masked_scatter_gradient(out: torch.Tensor, grad: torch.Tensor, mask: torch.Tensor, sizes: Any) -> None:
     flags, count = mask.expand(grad.shape).reshape(-1), out.numel()
-    places = torch.where(flags, places_among(flags), count)
+    places = torch.where(flags, _places_among(flags), count)
     out.copy_(out.new_zeros(count + 1).scatter(0, places, grad.reshape(-1))[:count].view(out.shape))
 
 

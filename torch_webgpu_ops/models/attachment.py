@@ -11,6 +11,7 @@ import torch
 import transformers
 from transformers import GenerationMixin
 
+from ..compat.table import wrapped
 from ..compiler.replay import lock_of
 from ..device.storage import NAME
 from . import transformers_private as private
@@ -49,16 +50,6 @@ def blank_model(stock: type) -> Any:
     return object.__new__(_subclass_of(stock))
 
 
-def _method(stock: type, name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
-    """`ours` gets the stock method, and then its arguments."""
-
-    @functools.wraps(getattr(stock, name))
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return ours(getattr(stock, name), *args, **kwargs)
-
-    return method
-
-
 @functools.cache
 def _subclass_of(stock: type) -> type:
     loops: dict[str, Callable[..., Any]] = {
@@ -66,7 +57,9 @@ def _subclass_of(stock: type) -> type:
         private.BEAMS: functools.partial(slowly, "beam search runs the model's Python"),
         private.ASSISTED: assist,
     }
-    members = {name: _method(stock, name, ours) for name, ours in loops.items() if hasattr(stock, name)}
+    members = {
+        name: wrapped(ours, getattr(stock, name)) for name, ours in loops.items() if hasattr(stock, name)
+    }
     names = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
     return type(stock)(stock.__name__, (_Optimized, stock), members | names)  # type: ignore[misc]
 

@@ -22,10 +22,10 @@ from ..ops.gguf_blocks import FORMATS
 from ..signals import reraise_if_from_handler
 from .gguf_config import FAMILIES, Family, architecture_of, config_of
 from .gguf_file import File, as_tensor
-from .placement import optimize_in_place, upload_blocks
+from .packed import Packed, rows_that_fit
+from .placement import optimize_in_place, upload_packed
 from .precision import keep_in_float32
 from .saving import give_weight
-from .split import Split, rows_that_fit
 
 _FLOATS = {Kind.F32: torch.float32, Kind.F16: torch.float16, Kind.BF16: torch.bfloat16}
 _ROPE_DIVISORS = "rope_freqs.weight"
@@ -72,7 +72,10 @@ def _dtype(file: File, family: Family) -> torch.dtype:
 
 
 class _EmptyOnMeta(TorchFunctionMode):
-    """Layers make their matrices with `torch.empty`. Their buffers stay real, since no file holds them."""
+    """Layers make their matrices with `torch.empty`. Their buffers stay real, since no file holds them.
+
+    Accelerate's `init_empty_weights` would change `nn.Module` for every thread.
+    """
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return function(*args, **(kwargs or {}) | ({"device": "meta"} if function is torch.empty else {}))
@@ -147,17 +150,14 @@ def _weight(tensor: Any, config: Any, family: Family, dtype: torch.dtype) -> tor
             .reshape(data.shape)
         )
     if kind.name.lower() in FORMATS:
-        packed = upload_blocks(as_tensor(data), kind.name.lower(), dtype)
+        packed = upload_packed(as_tensor(data), kind.name.lower(), dtype)
         return torch.nn.Parameter(packed, requires_grad=False)
     rows = rows_that_fit(shape[0], math.prod(shape) * dtype.itemsize)
     parts = [
         _floats(data[start : start + rows], kind, shape[1:], dtype) for start in range(0, shape[0], rows)
     ]
-    return (
-        torch.nn.Parameter(parts[0])
-        if len(parts) == 1
-        else torch.nn.Parameter(Split(parts), requires_grad=False)
-    )
+    is_whole = len(parts) == 1
+    return torch.nn.Parameter(parts[0] if is_whole else Packed(parts, None, dtype), requires_grad=is_whole)
 
 
 def _floats(data: Any, kind: Kind, row_shape: list[int], dtype: torch.dtype) -> torch.Tensor:

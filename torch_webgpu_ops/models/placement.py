@@ -10,9 +10,8 @@ from ..device.storage import NAME
 from ..errors import InvalidArgumentError
 from ..ops.gguf_blocks import FORMATS
 from .attachment import speed_up
-from .packed import PACKABLE, Packed, pack
+from .packed import PACKABLE, Packed, pack, rows_that_fit
 from .saving import give_weight
-from .split import Split, rows_that_fit
 
 
 def optimize_in_place(model: Any, quantize: str | None) -> None:
@@ -36,8 +35,7 @@ def optimize_in_place(model: Any, quantize: str | None) -> None:
 
 
 def _formats_in(model: torch.nn.Module) -> set[str]:
-    parts = (weight.parts[0] if isinstance(weight, Split) else weight for weight in model.parameters())
-    return {part.format for part in parts if isinstance(part, Packed)}
+    return {weight.format for weight in model.parameters() if isinstance(weight, Packed) and weight.format}
 
 
 def _weights_in_training(model: torch.nn.Module) -> set[int]:
@@ -63,15 +61,13 @@ def _place_weights(model: torch.nn.Module, format: str | None) -> None:
     for places in (places for key, places in holders.items() if key not in kept):
         weight, is_transposed = getattr(*places[0]), _is_transposed(places[0][0])
         if format and all(_can_pack(*place, format) for place in places):
-            placed = upload_blocks(
+            placed = upload_packed(
                 pack(weight.mT if is_transposed else weight, format), format, weight.dtype, is_transposed
             )
         elif _must_be_split(weight) and all(
             isinstance(own, torch.nn.Linear | torch.nn.Embedding) for own, _ in places
         ):
-            placed = Split(
-                [part.to(NAME) for part in weight.detach().split(rows_that_fit(len(weight), weight.nbytes))]
-            )
+            placed = upload_packed(weight.detach(), None, weight.dtype)
         else:
             continue
         frozen = torch.nn.Parameter(placed, requires_grad=False)
@@ -79,14 +75,11 @@ def _place_weights(model: torch.nn.Module, format: str | None) -> None:
             give_weight(*place, frozen)
 
 
-def upload_blocks(
-    blocks: torch.Tensor, format: str, dtype: torch.dtype, is_transposed: bool = False
-) -> torch.Tensor:
-    rows = len(blocks) if is_transposed or blocks.dim() > 2 else rows_that_fit(len(blocks), blocks.nbytes)
-    parts: list[torch.Tensor] = [
-        Packed(part.to(NAME), format, dtype, is_transposed) for part in blocks.split(rows)
-    ]
-    return parts[0] if len(parts) == 1 else Split(parts)
+def upload_packed(
+    rows: torch.Tensor, format: str | None, dtype: torch.dtype, is_transposed: bool = False
+) -> Packed:
+    count = len(rows) if rows.dim() > 2 else rows_that_fit(len(rows), rows.nbytes)
+    return Packed([part.to(NAME) for part in rows.split(count)], format, dtype, is_transposed)
 
 
 def _must_be_split(weight: torch.Tensor) -> bool:

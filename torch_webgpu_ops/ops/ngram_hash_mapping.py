@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
-from ..errors import InvalidArgumentError
+from ..errors import BAD_VOCAB_SIZE, InvalidArgumentError
 from ..ir.splitting import Cut
+from ..lowering.emit import checked
 from ..runtime.custom_ops import Op, Request, Shapes
 from ..runtime.tensors import dtype_name
 from .batching import join_batch
@@ -74,6 +75,12 @@ def check_values(request: Request) -> None:
         raise InvalidArgumentError(f"ngram_hash_mapping: vocab_sizes holds {least}; expected positive sizes")
 
 
+def _checked_on_device(
+    ids: torch.Tensor, multipliers: torch.Tensor, sizes: torch.Tensor, *rest: torch.Tensor | None
+) -> tuple[torch.Tensor | None, ...]:
+    return ids, multipliers, checked(sizes, sizes > 0, BAD_VOCAB_SIZE), *rest
+
+
 def reference(
     input_ids: torch.Tensor,
     multipliers: torch.Tensor,
@@ -118,7 +125,7 @@ def _fold(size: int, mapped: list[bool], *tensors: torch.Tensor | None) -> list[
 
 
 register(
-    Op("ngram_hash_mapping", validate, reference, check_values, _fold),
+    Op("ngram_hash_mapping", validate, reference, check_values, _fold, _checked_on_device),
     "(Tensor input_ids, Tensor multipliers, Tensor vocab_sizes, Tensor? past_ids=None, "
     "Tensor? head_offsets=None, Tensor? segment_ids=None, *, int max_ngram_size, int n_head_per_ngram, "
     "int pad_id, int? eos_token_id=None, bool reset_on_eos=False) -> (Tensor, Tensor)",

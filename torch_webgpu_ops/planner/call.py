@@ -21,6 +21,7 @@ GLOBAL_NAMES = frozenset(
     {*FUNCTIONS, *TENSOR_GROUPS, "dtypes", "attrs", "tunables", "constants", "device"}
     | {"f16Ok", "dtypeBytes", "matrixConfig", "DISPATCH_FOLD_WIDTH", "item"}
 )
+DECISION_NAMES = frozenset({*FUNCTIONS, "tunables", "facts"})
 _SCALAR_DTYPES = {"f32": "float32", "f16": "float16", "i32": "int32", "u32": "uint32", "vec2<u32>": "int64"}
 
 

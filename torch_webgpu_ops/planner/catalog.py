@@ -7,7 +7,9 @@ from pathlib import Path
 
 from ..errors import ManifestError
 from .document import Node
-from .limits import check_file
+from .expression import Scope
+from .functions import FUNCTIONS
+from .limits import check_file, start_meter
 from .loader import load_manifest
 from .manifest import BUILTIN_FOLDER, Manifest
 
@@ -32,6 +34,13 @@ class Catalog:
     def manifest(self, op: str) -> Manifest:
         ours = USER_MANIFESTS.get(op) or builtin_manifest(op)
         return self._replacements.get((ours.domain, ours.name), ours)
+
+    def decide(self, op: str, decision: str, **facts: object) -> bool:
+        """The answer of the op's manifest to one of its `decisions`. Ours gives it if a replacement has none."""
+        manifest = self.manifest(op) if decision in self.manifest(op).decisions else builtin_manifest(op)
+        start_meter(manifest.path, manifest.is_builtin)
+        scope = Scope(manifest.decisions, None, {**FUNCTIONS, "tunables": manifest.tunables, "facts": facts})
+        return bool(scope[decision])
 
 
 BUILTIN = Catalog({})

@@ -18,6 +18,7 @@ _MAX_ANCESTORS = 4
 
 def extended(root: Node, ancestors: int = 0) -> tuple[Node, Path]:
     """The whole manifest, and the file that has its variants. Their templates are sought beside that."""
+    root = _with_aliases_resolved(root)
     if "extends" not in root:
         return root, root.file
     link = root["extends"].only("manifest bindings")
@@ -40,6 +41,19 @@ def extended(root: Node, ancestors: int = 0) -> tuple[Node, Path]:
     added = link.get("bindings", []).expect(list)
     whole["variants"] = [_variant(node, base, list(absent), added) for node in root["variants"]]
     return replace(root, value=whole), root.file
+
+
+def _with_aliases_resolved(root: Node) -> Node:
+    """A variant whose `passes` is the id of a sibling has the passes of that one."""
+    variants = [(node, node.get("passes", None)) for node in root.get("variants", [])]
+    if not any(isinstance(passes.value, str) for _, passes in variants):
+        return root
+    shared = {v["id"].expect(str): p.value for v, p in variants if isinstance(p.value, list) and "id" in v}
+    resolved = [
+        node.value | ({"passes": shared[p.choice("variant", shared)]} if isinstance(p.value, str) else {})
+        for node, p in variants
+    ]
+    return replace(root, value=root.value | {"variants": resolved})
 
 
 def _retuned(root: Node, base: Node) -> Node:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ManifestError
-from .call import GLOBAL_NAMES, TENSOR_GROUPS
+from .call import DECISION_NAMES, GLOBAL_NAMES, TENSOR_GROUPS
 from .document import Node, unknown
 from .inheritance import extended
 from .layout import DTYPES
@@ -29,7 +29,7 @@ from .templates import Templates
 _MANIFEST_KEYS = (
     "$schema domain name sinceVersion packed capabilities inputs outputs args attributes "
     "attributeDescriptions attributeConstraints typeConstraints tunables derive constants bindings "
-    "bindingSets variants"
+    "bindingSets variants decisions fusesAs"
 )
 _ACCESSORS = "common/storage.wgsl.jinja"
 _ACCESS = ("uniform", "read-only-storage", "storage")
@@ -174,12 +174,16 @@ class _Loader:
             types=self.types,
             tunables=tunables,
             derive=derive,
+            decisions=Names(DECISION_NAMES, {"tunables": tunables}).inner(root.get("decisions", {}))[1],
+            fuses_as=root["fusesAs"].choice("operation", ("add", "multiply")) if "fusesAs" in root else None,
             variants=tuple(sorted(variants, key=lambda variant: -variant.priority)),
             templates=self.templates,
             choices=_choices(root.get("tunables", {})),
             digest=hashlib.sha256(ascii((root.value, self.templates.sources)).encode()).hexdigest(),
         )
         _refuse_text_as_number(root, manifest)
+        if manifest.fuses_as and (len(self.inputs), len(self.outputs)) != (2, 1):
+            root["fusesAs"].fail("the op must have two inputs and one output")
         return manifest
 
     def _tensor(self, name: str, node: Node, names: Names) -> Tensor:

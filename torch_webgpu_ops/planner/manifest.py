@@ -16,12 +16,8 @@ Derive = Mapping[str, Expression]
 class Capability(enum.StrEnum):
     """What a manifest promises of all its shaders, and the runtime then makes use of."""
 
-    CUTTING = (
-        enum.auto()
-    )  # A workgroup learns its place only from `unfold`, so a dispatch can be cut or shared.
-    WHOLE_BUFFERS = (
-        enum.auto()
-    )  # None asks for a buffer's length, so one bind group serves any size and offset.
+    CUTTING = enum.auto()  # Workgroups learn their place only from `unfold`, so they can be cut or shared.
+    WHOLE_BUFFERS = enum.auto()  # None asks for a buffer's length, so one bind group serves any size.
     HALVES_IN_WORDS = enum.auto()  # They reach float16 only by accessors, which need no `shader-f16`.
 
 
@@ -125,6 +121,10 @@ class Manifest:
     types: Mapping[str, tuple[str, ...]]
     tunables: Mapping[str, Any]
     derive: Derive
+    decisions: Derive  # What a lowering asks before it lays the tensors out.
+    fuses_as: (
+        str | None
+    )  # The elementwise operation that the op equals, so that fusion may take that instead.
     variants: tuple[Variant, ...]  # By descending priority.
     templates: Templates
     choices: Mapping[str, list[Any]]  # For some tunables, the values that are worth a try, the default first.

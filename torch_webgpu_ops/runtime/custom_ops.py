@@ -63,6 +63,8 @@ class Op:
     check_values: Callable[[Request], None] | None = None
     # Under `vmap`: (batch size, which arguments have it as a first axis, *arguments) -> those of one call.
     fold: Callable[..., Sequence[Any] | None] | None = None
+    # For `check_values` on the device: the arguments, with copies whose kernels report bad values.
+    checked_on_device: Callable[..., tuple[torch.Tensor | None, ...]] | None = None
 
     def request(self, /, *args: Any, **kwargs: Any) -> Request:
         try:
