@@ -29,7 +29,7 @@ def _only_take_scratch(gpu: Any, call: Any, *_: Any, **__: Any) -> list[Any]:
 
 
 def _lora_8b() -> Any:
-    from torch_webgpu_ops.models import placement
+    from torch_webgpu_ops.models.weights import placement
 
     def unset_blocks(rows: torch.Tensor, format: str) -> torch.Tensor:
         block = FORMATS[format]

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.gpu import context, staging, timing
-from torch_webgpu_ops.planner.catalog import builtin_manifest
+from torch_webgpu_ops.planner.manifest.catalog import builtin_manifest
 from torch_webgpu_ops.runtime import executor
 
 wg.register_device()

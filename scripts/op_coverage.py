@@ -4,7 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from torch_webgpu_ops.device import counted, draws, lists
-from torch_webgpu_ops.lowering.random import KEYED
+from torch_webgpu_ops.lowering.aten.pointwise.random import KEYED
 from torch_webgpu_ops.lowering.stand_ins import STAND_INS
 from torch_webgpu_ops.lowering.table import LOWERINGS
 

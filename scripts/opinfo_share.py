@@ -14,7 +14,7 @@ from tqdm import tqdm
 import torch_webgpu_ops as wg
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from parity import Mismatch, compare_with_cpu
+from support.parity import Mismatch, compare_with_cpu
 from test_opinfo import comparable
 
 SAMPLES = 5

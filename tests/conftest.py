@@ -5,6 +5,7 @@ import tempfile
 
 import pytest
 import torch
+from support import to_device
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.cache import Cache
@@ -109,3 +110,11 @@ def programs_made(monkeypatch):
         program_cache, "Program", lambda graph, *rest: graphs.append(graph) or make(graph, *rest)
     )
     return graphs
+
+
+@pytest.fixture(params=["eager", "compiled"])
+def run(request):
+    """Calls a function on device copies of its arguments, eager and then compiled."""
+    torch.compiler.reset()
+    wrap = torch.compile(backend="webgpu") if request.param == "compiled" else lambda function: function
+    return lambda function, *args: wrap(function)(*to_device(args))

@@ -7,14 +7,14 @@ import time
 
 import pytest
 import torch
-from language import prompt, stock_and_optimized
 from support import STRICT, run_python, to_device
+from support.language import prompt, stock_and_optimized
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.cache import Cache
 from torch_webgpu_ops.gpu.context import current_gpu
-from torch_webgpu_ops.planner.shader import Binding
-from torch_webgpu_ops.planner.syntax import parse
+from torch_webgpu_ops.planner.templates.shader import Binding
+from torch_webgpu_ops.planner.templates.syntax import parse
 from torch_webgpu_ops.runtime import program_cache
 from torch_webgpu_ops.runtime.settings import current_settings
 
@@ -138,3 +138,29 @@ def test_ctrl_c_is_never_lost_while_shaders_compile():
         assert (torch.ones(2, device="webgpu") + 1).tolist() == [2, 2]
     """
     assert run_python(code, env=STRICT) == ""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no interval timer")
+def test_calls_go_on_after_ctrl_c_at_any_moment():
+    code = """
+        import random, signal
+        wg.register_device()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        x, rng = torch.randn(100, 100), random.Random(0)
+
+        def work():
+            return ops.fused_matmul(x, x), (x.to("webgpu") @ x.to("webgpu")).cpu(), ops.add(big, big)[:300]
+
+        big = torch.ones(300_000)
+        expected, interrupted = work(), 0
+        for _ in range(100):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(0.0005, 0.03))
+                for _ in range(100):
+                    work()
+            except KeyboardInterrupt:
+                interrupted += 1
+            torch.testing.assert_close(work(), expected, rtol=0, atol=0)
+        print(interrupted)
+    """
+    assert int(run_python(code, env=STRICT)) > 90

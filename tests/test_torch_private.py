@@ -22,9 +22,13 @@ def private_names(tree):
 
 def test_one_module_for_each_library_has_them_all():
     # gpu/ has wgpu's, and the pure layers may not import torch.
-    files = [path for path in PACKAGE.rglob("*.py") if {"gpu", "ir", "planner"}.isdisjoint(path.parts[-3:])]
+    files = [
+        path
+        for path in PACKAGE.rglob("*.py")
+        if path.relative_to(PACKAGE).parts[0] not in ("gpu", "ir", "planner", "symbolic")
+    ]
     found = {path.name for path in files if any(private_names(ast.parse(path.read_text())))}
-    assert found == {"torch_private.py", "transformers_private.py", "gguf_file.py"}
+    assert found == {"torch_private.py", "transformers_private.py", "file.py"}
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 """Every error that the package raises."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class WebGPUError(RuntimeError):
     """The base of all errors of this package."""
@@ -31,6 +34,14 @@ class NoAdapterError(DeviceError):
 
 class BadIndexError(WebGPUError, IndexError):
     """A kernel met an index out of range."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> str:
+    """A complaint about `name` that points to the nearest known one."""
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(name[:100], choices, n=1)
+    hint = f"did you mean {nearest[0]!r}?" if nearest else f"known are: {', '.join(choices) or 'none'}"
+    return f"unknown {kind} {name!r}; {hint}"
 
 
 FOREIGN_STORAGE = (

@@ -33,7 +33,7 @@ class _Wrapped:
         if _is_holding:
             _waiting[number] = self
         elif get_ident() in postponing or _is_in(
-            (_Block.__enter__, _Block.__exit__), traceback.walk_stack(frame)
+            (_WholeBlock.__enter__, _WholeBlock.__exit__), traceback.walk_stack(frame)
         ):
             start_new_thread(interrupt_main, (number,))  # Sent from this thread, it would be handled at once.
         else:
@@ -108,7 +108,7 @@ def reraise_if_from_handler(fault: BaseException) -> None:
         raise fault
 
 
-class _Block(Generic[Result]):
+class _WholeBlock(Generic[Result]):
     """Signals are postponed while it enters and leaves, so a block that was begun is always ended."""
 
     def __init__(self, make: Callable[[], contextlib.AbstractContextManager[Result]]) -> None:
@@ -125,18 +125,20 @@ class _Block(Generic[Result]):
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def inside(*args: Any, **kwargs: Any) -> Any:
-            with _Block(self._make):
+            with _WholeBlock(self._make):
                 return function(*args, **kwargs)
 
         return inside
 
 
-def contextmanager(generator: Callable[Arguments, Iterator[Result]]) -> Callable[Arguments, _Block[Result]]:
+def contextmanager(
+    generator: Callable[Arguments, Iterator[Result]],
+) -> Callable[Arguments, _WholeBlock[Result]]:
     """As contextlib's, whose clean-up is skipped if Ctrl-C lands at the edge of the block."""
     manager = contextlib.contextmanager(generator)
 
     @functools.wraps(generator)
-    def block(*args: Arguments.args, **kwargs: Arguments.kwargs) -> _Block[Result]:
-        return _Block(functools.partial(manager, *args, **kwargs))
+    def block(*args: Arguments.args, **kwargs: Arguments.kwargs) -> _WholeBlock[Result]:
+        return _WholeBlock(functools.partial(manager, *args, **kwargs))
 
     return block

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from ..errors import InvalidArgumentError
-from ..planner.document import unknown
+from ..errors import InvalidArgumentError, unknown
 from ..planner.layout import DTYPES
 from ..torch_private import schema_of
 

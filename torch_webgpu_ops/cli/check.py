@@ -18,10 +18,10 @@ from ..errors import InvalidArgumentError, NoAdapterError, NoVariantError
 from ..gpu.context import current_gpu
 from ..ops.registry import name_of
 from ..ops.user_kernel import load_kernel, signature_of
-from ..planner.call import Call
+from ..planner.fitting import FittedCall
 from ..planner.layout import Layout
-from ..planner.loader import load_manifest
-from ..planner.manifest import Manifest
+from ..planner.manifest.loader import load_manifest
+from ..planner.manifest.model import Manifest
 from ..planner.profile import DeviceProfile
 from ..planner.selection import plan_call
 from ..runtime.custom_ops import OPS
@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         with contextlib.suppress(NoVariantError, InvalidArgumentError):
             if variants[variant].startswith("not"):
                 plan = plan_call(
-                    Call.fit(manifest, gpu.profile if gpu else DeviceProfile(), layouts, attrs), variant
+                    FittedCall.fit(manifest, gpu.profile if gpu else DeviceProfile(), layouts, attrs), variant
                 )
                 for launch in plan.launches if gpu else ():
                     current_gpu().kernels.pipeline(launch.shader)

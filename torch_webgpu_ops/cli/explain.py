@@ -11,11 +11,10 @@ import argparse
 from dataclasses import asdict
 from typing import Any
 
-from ..errors import InvalidArgumentError
+from ..errors import InvalidArgumentError, unknown
 from ..ops.explanation import explain
 from ..ops.registry import name_of
 from ..ops.user_kernel import load_kernel
-from ..planner.document import unknown
 from ..runtime.custom_ops import OPS, public_names
 from ..runtime.settings import options
 from .arguments import add_call_arguments, parse_call

@@ -14,7 +14,7 @@ from ..compat import patches
 from ..errors import WebGPUError
 from ..gpu.adapter import AdapterInfo, list_adapters
 from ..gpu.context import current_gpu
-from ..planner.catalog import builtin_manifest, builtin_ops
+from ..planner.manifest.catalog import builtin_manifest, builtin_ops
 from ..planner.selection import missing_requirement
 from ..runtime.custom_ops import OPS
 from ..runtime.settings import options

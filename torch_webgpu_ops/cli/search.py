@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import NoVariantError, ShaderError, WebGPUError
 from ..gpu.context import current_gpu
-from ..planner.manifest import Manifest
+from ..planner.manifest.model import Manifest
 from ..planner.profile import Tuning
 from ..runtime.settings import trace
 from .probes import Probe
@@ -63,13 +63,13 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Outcome:
     gain: float = 1.0  # The geometric mean over the calls that it changes.
     calls: int = 0
     fault: str | None = None
 
 
-def compare(trials: Sequence[Trial], old: dict[str, Any], new: dict[str, Any], pulse: Any) -> Verdict:
+def compare(trials: Sequence[Trial], old: dict[str, Any], new: dict[str, Any], pulse: Any) -> Outcome:
     """`pulse` is called between workloads, and may raise to end the search."""
     gains = []
     for trial in trials:
@@ -78,17 +78,17 @@ def compare(trials: Sequence[Trial], old: dict[str, Any], new: dict[str, Any], p
             if trial.work(old) == trial.work(new):
                 continue
             if not trial.is_right(new):
-                return Verdict(fault="its result is wrong")
+                return Outcome(fault="its result is wrong")
         except WebGPUError as fault:
             if current_gpu().native.loss:
                 raise
-            return Verdict(
+            return Outcome(
                 fault="it does not fit this device"
                 if isinstance(fault, NoVariantError | ShaderError)
                 else str(fault)
             )
         gains.append(trial.seconds(old) / trial.seconds(new))
         if gains[-1] * _MOST_LOSS < 1:
-            return Verdict()
+            return Outcome()
     gain = statistics.geometric_mean(gains or [1])
-    return Verdict(gain, len(gains)) if gain >= _LEAST_GAIN else Verdict()
+    return Outcome(gain, len(gains)) if gain >= _LEAST_GAIN else Outcome()

@@ -17,8 +17,8 @@ from .. import torch_private
 from ..compat import register_device
 from ..errors import InvalidArgumentError, NoVariantError, WebGPUError
 from ..gpu.context import current_gpu
-from ..planner.catalog import builtin_manifest, builtin_ops
-from ..planner.manifest import Variant
+from ..planner.manifest.catalog import builtin_manifest, builtin_ops
+from ..planner.manifest.model import Variant
 from ..planner.selection import missing_requirement
 from ..runtime.settings import options, trace
 from .info import adapter_as_data, versions

@@ -15,13 +15,12 @@ import torch
 from tqdm import tqdm
 
 from ..compat import register_device
-from ..errors import InvalidArgumentError, NoVariantError
+from ..errors import InvalidArgumentError, NoVariantError, unknown
 from ..gpu.context import current_gpu
 from ..gpu.tuning import save_tunings, tuning_path
-from ..planner.call import tuned
-from ..planner.catalog import builtin_ops
-from ..planner.document import unknown
-from ..planner.manifest import Manifest
+from ..planner.fitting import tuned
+from ..planner.manifest.catalog import builtin_ops
+from ..planner.manifest.model import Manifest
 from ..planner.profile import Tuning
 from ..runtime.settings import current_settings, options
 

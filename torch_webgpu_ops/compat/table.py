@@ -1,6 +1,6 @@
 """What a patch is, and how it is applied. A patch stays for good, and other devices pass through it.
 
-tests/test_patches.py shows for each row what fails without it.
+tests/compat/test_patches.py shows for each row what fails without it.
 """
 
 import functools

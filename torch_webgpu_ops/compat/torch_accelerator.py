@@ -10,7 +10,7 @@ from ..device import module
 from ..device.displaced import DISPLACED, has_cuda
 from ..device.storage import DEVICE, NAME, is_ours
 from ..device.streams import Event
-from ..lowering.random import GENERATOR
+from ..lowering.aten.pointwise.random import GENERATOR
 from ..runtime.opaque import opaque
 from .table import around, replaces
 

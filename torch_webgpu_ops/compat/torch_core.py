@@ -9,7 +9,7 @@ from .. import torch_private
 from ..device.storage import DEVICE, NAME, Storage, allocate, as_bytes, is_ours, touches_device
 from ..device.transfer import upload
 from ..errors import InvalidArgumentError
-from ..lowering.layouts import convolution_format
+from ..lowering.aten.layouts import convolution_format
 from ..lowering.stand_ins import FLOATS
 from .table import around, replaces, wrapped
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..compiler.tracer import is_tracing
+from ..compiler.replay.tracer import is_tracing
 from .table import around, replaces, wrapped
 
 # Models hand these on to every kind of attention, and this kind has no use for them.

@@ -12,9 +12,9 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ..device.storage import touches_device
 from ..torch_private import aot_autograd, taking_a_list
-from .graph import CompiledGraph, Role
-from .layout import VISIBLE_RESULTS, sees_strides
-from .overlaps import overlap_test
+from .dynamo.graph import CompiledGraph, Role
+from .dynamo.layout import VISIBLE_RESULTS, sees_strides
+from .dynamo.overlaps import overlap_test
 
 
 @functools.cache

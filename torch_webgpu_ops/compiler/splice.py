@@ -6,8 +6,8 @@ from typing import Any
 from ..ir.graph import Graph
 from ..ir.view import View, views_in
 from ..lowering.recorder import record
-from ..planner.late import fingerprint
 from ..runtime.signature import CpuNumber
+from ..symbolic.numbers import fingerprint
 from ..torch_private import OpOverload
 
 

@@ -9,7 +9,7 @@ import torch
 
 from ..errors import NoVariantError
 from ..gpu.context import current_gpu
-from ..lowering.random import GENERATOR
+from ..lowering.aten.pointwise.random import GENERATOR
 from ..lowering.recorder import op_name
 from ..lowering.table import by_name
 from ..runtime.custom_ops import OPS

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 from ..errors import InvalidArgumentError, NoVariantError
-from ..lowering.random import draw_key
+from ..lowering.aten.pointwise.random import draw_key
 from ..lowering.table import aten, functional_twin, out_names
 from ..runtime.custom_ops import Op
 from ..runtime.opaque import opaque

@@ -9,7 +9,7 @@ from ..errors import DeviceError, NoAdapterError, WebGPUError
 from ..gpu import context
 from ..gpu.adapter import AdapterInfo
 from ..gpu.context import current_gpu, started_gpu
-from ..lowering.random import GENERATOR
+from ..lowering.aten.pointwise.random import GENERATOR
 from ..lowering.recorder import require_first_device
 from .streams import Event as Event
 from .streams import Stream

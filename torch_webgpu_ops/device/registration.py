@@ -7,8 +7,8 @@ import torch
 
 from .. import torch_private
 from ..errors import WebGPUError
-from ..lowering import random
-from ..lowering.decomposed import CORRECTED, GRADIENTS
+from ..lowering.aten.decomposed import CORRECTED, GRADIENTS
+from ..lowering.aten.pointwise import random
 from ..lowering.stand_ins import STAND_INS
 from ..lowering.table import LOWERINGS, variants
 from ..runtime.custom_ops import Op, for_each_op

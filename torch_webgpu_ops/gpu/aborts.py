@@ -18,7 +18,7 @@ class Aborted(Exception):
     """The library is in no state to be called again."""
 
 
-class _Call(greenlet):
+class _Trapped(greenlet):
     pass
 
 
@@ -43,13 +43,13 @@ class AbortTrap:
 
     def __enter__(self) -> Callable[..., Any]:
         self._arm()
-        return _Call(self._function).switch
+        return _Trapped(self._function).switch
 
     def __exit__(self, *_: object) -> None:
         self._disarm()
 
     def _leave(self, number: int) -> None:
-        if type(call := getcurrent()) is _Call and call.parent is not None:
+        if type(call := getcurrent()) is _Trapped and call.parent is not None:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(call))  # Collecting it would resume it.
             signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
             call.parent.throw(Aborted("the driver reported the loss"))

@@ -17,7 +17,7 @@ from .native import Native
 from .pool import Buffer, Pool
 from .spares import Spares
 from .staging import Staging
-from .stream import Stream
+from .stream import CommandStream
 from .timing import Timer
 from .tuning import load_tunings
 from .uniforms import Uniforms
@@ -41,7 +41,7 @@ class Gpu:
         except RuntimeError as fault:
             raise NoAdapterError(f"{adapter.info} did not start: {fault}") from None
         uniforms = Uniforms(self.native)
-        self.stream = Stream(self.native, uniforms)
+        self.stream = CommandStream(self.native, uniforms)
         self.kernels = Kernels(self.native, uniforms, self.info.limits)
         self.staging = Staging(self.native, self.stream)
         self.faults = Faults(self.native, self.staging)

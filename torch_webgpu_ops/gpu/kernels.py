@@ -9,7 +9,7 @@ from weakref import WeakSet
 from ..cache import Cache
 from ..errors import DeviceError, ShaderError
 from ..planner.plan import Launch
-from ..planner.shader import Shader
+from ..planner.templates.shader import Shader
 from .native import DYNAMIC_UNIFORMS, Dispatch, Handle, Native, Pipeline
 from .uniforms import Uniforms
 

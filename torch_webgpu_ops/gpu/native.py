@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import DeviceError, ShaderError
-from ..planner.shader import Binding, Module
-from ..planner.syntax import parse
+from ..planner.templates.shader import Binding, Module
+from ..planner.templates.syntax import parse
 from ..signals import uninterrupted
 from .aborts import Aborted
 from .backends import Backend

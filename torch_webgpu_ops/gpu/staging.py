@@ -14,7 +14,7 @@ import torch
 
 from ..errors import InvalidArgumentError
 from .native import COPY_DST, COPY_SRC, MAP_READ, MAP_WRITE, Copy, Handle, Mapping, Native
-from .stream import Stream
+from .stream import CommandStream
 
 Reads = Sequence[tuple[Handle, int, torch.Tensor]]
 CHUNK = 8 << 20
@@ -22,7 +22,7 @@ RING = 4
 _DIRECT_LIMIT = 128 << 10  # Below this, a plain write and a plain copy beat staging and threads.
 
 
-class _Piece(NamedTuple):
+class _Staged(NamedTuple):
     """Bytes of a tensor, and where they pass through a staging buffer."""
 
     tensor: torch.Tensor
@@ -31,7 +31,7 @@ class _Piece(NamedTuple):
     staged_at: int
 
 
-_Flight = tuple[Handle, Mapping, int, list[_Piece], int]
+_Flight = tuple[Handle, Mapping, int, list[_Staged], int]
 
 
 def _words(nbytes: int) -> int:
@@ -43,7 +43,7 @@ def _bytes(tensor: torch.Tensor, start: int, size: int) -> torch.Tensor:
 
 
 class Staging:
-    def __init__(self, native: Native, stream: Stream) -> None:
+    def __init__(self, native: Native, stream: CommandStream) -> None:
         self._native, self._stream = native, stream
         self._outgoing: deque[tuple[Handle, Mapping]] = deque()
         self._incoming: list[Handle] = []
@@ -113,7 +113,7 @@ class Staging:
             self._land(*chunk)
         self._stream.note_idle()
 
-    def _land(self, staging: Handle, mapping: Mapping, used: int, pieces: list[_Piece], sent: int) -> None:
+    def _land(self, staging: Handle, mapping: Mapping, used: int, pieces: list[_Staged], sent: int) -> None:
         self._native.wait(mapping)
         mapped = self._native.mapped_bytes(staging, MAP_READ, used + 4)
         if int.from_bytes(mapped[used:], "little") != sent % 2**32:
@@ -132,7 +132,7 @@ class Staging:
         self.download([])
 
 
-_Chunk = tuple[list[tuple[Handle, int, int, int]], list[_Piece]]
+_Chunk = tuple[list[tuple[Handle, int, int, int]], list[_Staged]]
 
 
 def _chunks(reads: Reads) -> list[_Chunk]:
@@ -148,7 +148,7 @@ def _chunks(reads: Reads) -> list[_Chunk]:
             skew = (first + done) % 4
             size = min(nbytes - done, CHUNK - used - skew)
             chunks[-1][0].append((buffer, first + done - skew, used, _words(skew + size)))
-            chunks[-1][1].append(_Piece(tensor, done, size, used + skew))
+            chunks[-1][1].append(_Staged(tensor, done, size, used + skew))
             used += _words(skew + size)
             done += size
     return chunks or [([], [])]  # Even a read of nothing waits, and proves that the work ran.

@@ -11,7 +11,7 @@ _FIRST_BATCH, _LONGEST_BATCH = 16, 256
 _WORTH_A_SUBMIT = 32 << 20  # Bytes bound. The GPU is through with less in about the time that a submit takes.
 
 
-class Stream:
+class CommandStream:
     def __init__(self, native: Native, uniforms: Uniforms) -> None:
         self._native, self._uniforms = native, uniforms
         self._commands: list[Command] = []

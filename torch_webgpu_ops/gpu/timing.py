@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from .. import signals
-from ..planner.shader import Binding
-from ..planner.syntax import parse
+from ..planner.templates.shader import Binding
+from ..planner.templates.syntax import parse
 from .native import COPY_SRC, QUERY_RESOLVE, STORAGE, Dispatch, Native, Stamps
 from .staging import Staging
-from .stream import Stream
+from .stream import CommandStream
 
 _ARITHMETIC = """@compute @workgroup_size(64) fn main(@builtin(global_invocation_id) id: vec3u) {
   var sums = mat4x4f(vec4f(id.xyzx) * sink, sink, sink.yzwx, sink.zwxy);
@@ -27,7 +27,7 @@ _SECONDS_AT_PEAK = 0.05
 
 
 class Timer:
-    def __init__(self, native: Native, stream: Stream, staging: Staging, has_timestamps: bool) -> None:
+    def __init__(self, native: Native, stream: CommandStream, staging: Staging, has_timestamps: bool) -> None:
         self._native, self._stream, self._staging = native, stream, staging
         self._stamps, self._noted = None, list[list[Dispatch]]()
         if has_timestamps:

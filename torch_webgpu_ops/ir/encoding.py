@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from ..planner.functions import float_bits, gcd
-from ..planner.late import sure_factor
 from ..planner.layout import Layout
 from ..planner.ports import GROUP, Filling, PortBuffer
+from ..planner.templates.functions import float_bits, gcd
+from ..symbolic.numbers import sure_factor
 from .code import Access, Block, Instruction, Phase, Write
 from .job import Job, Store
 from .node import Node, in_order

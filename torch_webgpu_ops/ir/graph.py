@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from ..planner.layout import DTYPES, dense_strides, stored_dtype
-from ..planner.manifest import Tensor
+from ..planner.manifest.model import Tensor
 from .job import Job, Store
 from .node import kind_of, load
 from .splitting import Cut, split

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ..planner.functions import collapse
+from ..planner.templates.functions import collapse
 from .node import LOOPS, Node, in_order, kind_of
 from .view import View
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import NoVariantError
-from ..planner.late import as_number, as_numbers, traced
 from ..planner.layout import DTYPES
+from ..symbolic.numbers import as_number, as_numbers, traced
 from .view import NO_SLOT, View
 
 _FLOAT_OPS = frozenset(

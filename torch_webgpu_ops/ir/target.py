@@ -3,15 +3,14 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from ..errors import InvalidArgumentError, NoVariantError
-from ..planner.call import Call
-from ..planner.catalog import Catalog
-from ..planner.document import unknown
-from ..planner.late import fingerprint
-from ..planner.manifest import Capability, Manifest, Tensor
+from ..errors import InvalidArgumentError, NoVariantError, unknown
+from ..planner.fitting import FittedCall
+from ..planner.manifest.catalog import Catalog
+from ..planner.manifest.model import Capability, Manifest, Tensor
 from ..planner.plan import Plan, Verdict
 from ..planner.profile import DeviceProfile
 from ..planner.selection import judge, plan_call
+from ..symbolic.numbers import fingerprint
 from .encoding import Encoding
 from .step import Step, binding_limit
 from .view import NO_SLOT
@@ -69,14 +68,14 @@ class Target:
         """A forced variant means nothing to the kernels around the one that has it."""
         return next((variant.id for variant in manifest.variants if variant.id == self.variant), None)
 
-    def _fit(self, manifest: Manifest, arguments: tuple[object, ...]) -> Call:
+    def _fit(self, manifest: Manifest, arguments: tuple[object, ...]) -> FittedCall:
         try:
-            return Call.fit(manifest, self.profile, *arguments)  # type: ignore[arg-type]
+            return FittedCall.fit(manifest, self.profile, *arguments)  # type: ignore[arg-type]
         except InvalidArgumentError as fault:
             raise InvalidArgumentError(f"{manifest.name}: {fault}") from None
 
     def _encode(self, step: Step) -> tuple[tuple[object, ...], list[int], list[int]]:
-        """The arguments of `Call.fit`, the storages of the inputs, and those of the other tensors."""
+        """The arguments of `FittedCall.fit`, the storages of the inputs, and those of the other tensors."""
         if not step.outputs:
             jobs = Encoding(step.jobs, self.binding_limit)
             arguments = jobs.layouts("sources"), jobs.attributes(), jobs.layouts("targets")

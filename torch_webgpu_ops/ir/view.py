@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..planner.functions import largest, least
 from ..planner.layout import BINDING_ALIGNMENT, DTYPES, Layout
+from ..planner.templates.functions import largest, least
 
 NO_SLOT = -1  # No storage: the view counts positions, is filled by a port, or is a result that is dropped.
 FAULT_SLOT = -2  # Where kernels report a bad index.

@@ -1,32 +1,3 @@
 """ATen ops -> steps. An op runs once on meta tensors, and what it would do is written down."""
 
-from . import (
-    attention,
-    bessel,
-    clamps,
-    convolution,
-    copies,
-    custom,
-    decomposed,
-    distances,
-    elementwise,
-    experts,
-    foreach,
-    indexing,
-    layouts,
-    norms,
-    optimizers,
-    pooling,
-    products,
-    random,
-    reductions,
-    resampling,
-    scans,
-    scatter_reduce,
-    selection,
-    sorting,
-    special,
-    triangular,
-    trigonometry,
-    wide_products,
-)
+from . import aten, custom

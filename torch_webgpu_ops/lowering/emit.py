@@ -11,9 +11,9 @@ from ..ir.node import Node, constant, kind_of, load
 from ..ir.splitting import Cut
 from ..ir.step import Step
 from ..ir.view import NO_SLOT, View
-from ..planner.late import as_number, as_numbers
 from ..planner.layout import DTYPES
 from ..runtime.tensors import dtype_name
+from ..symbolic.numbers import as_number, as_numbers
 from .tape import ACTIVE, view_of
 
 

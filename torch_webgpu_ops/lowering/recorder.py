@@ -13,16 +13,16 @@ from ..gpu.native import OutOfMemoryError
 from ..ir.graph import Graph
 from ..ir.target import Target
 from ..ir.view import View, views_in
-from ..planner.functions import largest
-from ..planner.late import as_number, hint, holds_late, pinned
+from ..planner.templates.functions import largest
 from ..runtime.signature import CpuNumber
 from ..runtime.tensors import torch_dtype
 from ..signals import uninterrupted
+from ..symbolic.numbers import as_number, hint, holds_symbolic, specialized
 from ..torch_private import OpOverload, TorchDispatchMode, schema_of, tree_leaves, tree_map, tree_map_only
 from .modes import active
-from .rehearsal import laid_out_as_on_cpu, orders_conflict, require_scalars_to_fit
+from .probes import laid_out_as_on_cpu, orders_conflict, require_scalars_to_fit
 from .stand_ins import STAND_INS
-from .symbolic import for_torch
+from .sym_nodes import for_torch
 from .table import (
     LAYOUTS,
     LOWERINGS,
@@ -60,13 +60,13 @@ def record(
     args, kwargs = list(args), dict(kwargs)
     for index, parameter in enumerate(schema_of(op).arguments):
         if _is_plain_int(parameter.real_type):
-            args[index : index + 1] = pinned(args[index : index + 1])
-            kwargs |= {name: pinned(value) for name, value in kwargs.items() if name == parameter.name}
-    if holds_late((args, kwargs)):
+            args[index : index + 1] = specialized(args[index : index + 1])
+            kwargs |= {name: specialized(value) for name, value in kwargs.items() if name == parameter.name}
+    if holds_symbolic((args, kwargs)):
         # Not all of torch's shape rules take symbolic numbers. If the call is wrong, the second try says so.
         with contextlib.suppress(Exception):
             return _record(op, args, kwargs, target)
-    return _record(op, pinned(args), pinned(kwargs), target)
+    return _record(op, specialized(args), specialized(kwargs), target)
 
 
 def _is_plain_int(kind: Any) -> bool:
@@ -87,7 +87,7 @@ def _record(op: OpOverload, args: list[Any], kwargs: dict[str, Any], target: Tar
             return tape.cpu_number(value.value, value.dtype)
         return list(map(given, value)) if isinstance(value, list) else for_torch(value)
 
-    recorder, token = _Recorder(holds_late((args, kwargs))), ACTIVE.set(tape)
+    recorder, token = _Recorder(holds_symbolic((args, kwargs))), ACTIVE.set(tape)
     try:
         # A caller may have switched dispatch modes off, and nothing would be written down.
         with torch_private.excluding_key(torch.DispatchKey.Python, False), torch_private.below_autograd():
@@ -128,8 +128,8 @@ def _require_possible_size(results: Any) -> None:
 
 def _on_constants(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The CPU computes it, from this call's numbers."""
-    pinned(ACTIVE.get().late_numbers_in(tree_leaves((args, kwargs))))
-    args, kwargs = tree_map(lambda value: pinned(as_number(value)), (args, kwargs))
+    specialized(ACTIVE.get().symbolic_numbers_in(tree_leaves((args, kwargs))))
+    args, kwargs = tree_map(lambda value: specialized(as_number(value)), (args, kwargs))
     return op(*args, **kwargs)
 
 

@@ -9,9 +9,9 @@ from ..errors import NoVariantError
 from ..ir.job import Job, Store
 from ..ir.node import Node, constant, load, position
 from ..ir.view import View
-from ..planner.late import as_numbers
 from ..planner.layout import dense_strides
 from ..runtime.tensors import dtype_name
+from ..symbolic.numbers import as_numbers
 from .emit import broadcast, emit
 from .tape import ACTIVE, view_of
 

@@ -8,9 +8,9 @@ import torch
 
 from ..ir.graph import Graph
 from ..ir.view import View
-from ..planner.late import as_number, hint
 from ..runtime.tensors import torch_dtype, view_in
-from .symbolic import for_torch
+from ..symbolic.numbers import as_number, hint
+from .sym_nodes import for_torch
 
 
 class Tape:
@@ -40,7 +40,7 @@ class Tape:
             return as_number(value)
         return self._numbers[value] if value in self._numbers else value.item()
 
-    def late_numbers_in(self, values: Sequence[Any]) -> list[Any]:
+    def symbolic_numbers_in(self, values: Sequence[Any]) -> list[Any]:
         return [self._numbers.get(v) if isinstance(v, torch.Tensor) else as_number(v) for v in values]
 
 

@@ -27,7 +27,7 @@ def optimize(model: Model, quantize: str | None = None) -> Model:
     quantize: "q8_0" or "q4_0" packs the weights of linear layers and embeddings, one at a time.
     """
     _prepare("optimize")
-    from .placement import optimize_in_place
+    from .weights.placement import optimize_in_place
 
     optimize_in_place(model, quantize)
     return model
@@ -39,6 +39,6 @@ def load_gguf(path: str | os.PathLike[str], dtype: torch.dtype | None = None) ->
     dtype: of its activations and its float weights. By default the file's types decide.
     """
     _prepare("load_gguf")
-    from .gguf_model import load_model
+    from .gguf.model import load_model
 
     return load_model(path, dtype)

@@ -10,7 +10,7 @@ from ..errors import InvalidArgumentError, NoAdapterError, NoVariantError
 from ..ir.graph import Graph
 from ..ir.step import Step
 from ..ir.target import Target
-from ..planner.call import tuned
+from ..planner.fitting import tuned
 from ..planner.plan import Verdict
 from ..runtime.context import current_context
 from ..runtime.custom_ops import OPS, Request, public_names

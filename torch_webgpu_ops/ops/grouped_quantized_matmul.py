@@ -3,7 +3,7 @@
 import torch
 
 from ..errors import InvalidArgumentError
-from ..lowering.experts import launch_groups
+from ..lowering.aten.linalg.experts import launch_groups
 from ..lowering.table import PRIVATE, SHAPE_RULES, lowers
 from .gguf_blocks import FORMATS
 from .quantized_matmul import reference

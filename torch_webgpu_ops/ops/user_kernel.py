@@ -14,15 +14,15 @@ import torch
 
 from .. import torch_private
 from ..errors import ManifestError, NoVariantError, WebGPUError
-from ..planner.call import Call
-from ..planner.catalog import USER_MANIFESTS
-from ..planner.late import as_number, as_numbers
+from ..planner.fitting import FittedCall
 from ..planner.layout import Layout
-from ..planner.loader import load_manifest
-from ..planner.manifest import Attribute, Manifest
+from ..planner.manifest.catalog import USER_MANIFESTS
+from ..planner.manifest.loader import load_manifest
+from ..planner.manifest.model import Attribute, Manifest
 from ..planner.profile import DeviceProfile
 from ..runtime.custom_ops import OPS, Op, Request
 from ..runtime.tensors import dtype_name, torch_dtype
+from ..symbolic.numbers import as_number, as_numbers
 from .checks import require_usable
 from .registry import register, register_gradient
 
@@ -113,7 +113,7 @@ def _validate(name: str, /, *tensors: torch.Tensor | None, **given: Any) -> Requ
             require_usable(spec.name, tensor)
     layouts = [None if t is None else Layout.dense(dtype_name(t.dtype), as_numbers(t.shape)) for t in tensors]
     try:
-        outputs = Call.fit(manifest, _ANY_DEVICE, layouts, attrs).layouts_of(manifest.outputs)
+        outputs = FittedCall.fit(manifest, _ANY_DEVICE, layouts, attrs).layouts_of(manifest.outputs)
     except NoVariantError as refusal:
         raise NoVariantError(
             f"{name}: no kernel takes this call, and torch has no such op: {refusal}"

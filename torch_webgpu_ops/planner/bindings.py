@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .call import count
-from .expression import ExpressionError, Scope
-from .functions import float_bits, whole
-from .late import hint, pinned, traced
+from ..symbolic.numbers import hint, specialized, traced
+from .fitting import count
 from .layout import DTYPES, Layout, stored_dtype
-from .manifest import StorageBinding, UniformBinding
+from .manifest.model import StorageBinding, UniformBinding
 from .plan import Window
 from .ports import GROUP, Filling
-from .shader import Binding
+from .templates.expression import ExpressionError, Scope
+from .templates.functions import float_bits, whole
+from .templates.shader import Binding
 
 _ELEMENT = re.compile(
     r"(?:vec(?P<lanes>[24])<|atomic<)?(?P<scalar>[fiu]32|f16)>?|vec(?P<short>[24])(?P<kind>[fiuh])"
@@ -59,7 +59,7 @@ class Bindings:
                 binding, index, layout, dtype, 1, ("atomic<u32>", 4), _length(binding, scope), True
             )
         if binding.element_type:
-            text = pinned(binding.element_type(scope))
+            text = specialized(binding.element_type(scope))
             match = _ELEMENT.fullmatch(str(text))
             if match is None:
                 raise ExpressionError(
@@ -69,7 +69,7 @@ class Bindings:
             element = text, int(match["lanes"] or match["short"] or 1) * (2 if is_half else 4)
             lanes = max(element[1] // DTYPES[dtype].itemsize, 1)
         elif binding.lanes:
-            lanes = max(pinned(count(binding.lanes, scope)), 1)
+            lanes = max(specialized(count(binding.lanes, scope)), 1)
         return self._buffer(binding, index, layout, dtype, lanes, element, _length(binding, scope))
 
     def _buffer(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .layout import Layout
-from .shader import Shader
+from .templates.shader import Shader
 
 
 class Window(NamedTuple):

@@ -3,19 +3,18 @@
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 
-from ..errors import ManifestError, NoVariantError
+from ..errors import ManifestError, NoVariantError, unknown
+from ..symbolic.numbers import hint, specialized
 from . import bindings
-from .call import FOLD_WIDTH, Call, count
-from .document import unknown
-from .expression import Expression, ExpressionError, Scope
-from .late import hint, pinned
+from .fitting import FOLD_WIDTH, FittedCall, count
 from .layout import Layout
-from .limits import MAX_ROUNDS
-from .manifest import Capability, Pass, Requirements, StorageBinding, UniformBinding, Variant
+from .manifest.model import Capability, Pass, Requirements, StorageBinding, UniformBinding, Variant
 from .plan import Launch, Plan, Verdict, Window
 from .profile import DeviceProfile
-from .shader import FIRST_OF_RUN, Shader, Sharing
-from .syntax import parse
+from .templates.expression import Expression, ExpressionError, Scope
+from .templates.limits import MAX_ROUNDS
+from .templates.shader import FIRST_OF_RUN, Shader, Sharing
+from .templates.syntax import parse
 
 
 class _Rejection(Exception):
@@ -42,7 +41,7 @@ class _Candidate:
     passes: list[_BoundPass]
 
 
-def plan_call(call: Call, forced: str | None = None) -> Plan:
+def plan_call(call: FittedCall, forced: str | None = None) -> Plan:
     """Raises NoVariantError, with each variant's reason, if none applies."""
     rejections = []
     for variant, _ in _in_order(call, forced):
@@ -54,7 +53,7 @@ def plan_call(call: Call, forced: str | None = None) -> Plan:
     raise NoVariantError("; ".join(f"{name}: {reason()}" for name, reason in reversed(rejections)))
 
 
-def judge(call: Call, forced: str | None = None) -> tuple[Verdict, ...]:
+def judge(call: FittedCall, forced: str | None = None) -> tuple[Verdict, ...]:
     """Why each variant won or lost, in the order that they are tried."""
     verdicts = []
     winner = None
@@ -87,7 +86,7 @@ def missing_requirement(requires: Requirements, profile: DeviceProfile) -> str |
     return None
 
 
-def _in_order(call: Call, forced: str | None) -> Iterator[tuple[Variant, Expression | None]]:
+def _in_order(call: FittedCall, forced: str | None) -> Iterator[tuple[Variant, Expression | None]]:
     """Each variant with the clause that demoted it, if one did."""
     variants = call.manifest.variants
     if forced is not None:
@@ -115,7 +114,7 @@ def _demotes(clause: Expression, scope: Scope) -> bool:
         return False
 
 
-def _admit(call: Call, variant: Variant) -> _Candidate:
+def _admit(call: FittedCall, variant: Variant) -> _Candidate:
     _require(missing_requirement(variant.requires, call.profile))
     if f"{call.manifest.op}.{variant.id}" in call.profile.disabled:
         _require("TORCH_WEBGPU_DISABLE turns it off")
@@ -155,7 +154,9 @@ def _within(profile: DeviceProfile, limit: str, what: str, amount: int) -> None:
         _require(f"{what} is {hint(amount)}, past the device's {limit} of {profile.limits[limit]}")
 
 
-def _each_tensor(call: Call, binding: StorageBinding, scope: Scope) -> list[tuple[StorageBinding, Scope]]:
+def _each_tensor(
+    call: FittedCall, binding: StorageBinding, scope: Scope
+) -> list[tuple[StorageBinding, Scope]]:
     """A variadic tensor has a binding for each member, whose number is `item`."""
     if binding.tensor not in call.members:
         return [(binding, scope)]
@@ -165,7 +166,7 @@ def _each_tensor(call: Call, binding: StorageBinding, scope: Scope) -> list[tupl
     ]
 
 
-def _bind(call: Call, spec: Pass, outer: Scope, scratch: dict[str, Layout]) -> _BoundPass:
+def _bind(call: FittedCall, spec: Pass, outer: Scope, scratch: dict[str, Layout]) -> _BoundPass:
     scope, bound, layouts = (
         Scope(spec.derive, outer),
         bindings.Bindings(call.has_halves_in_words),
@@ -202,7 +203,7 @@ def _bind(call: Call, spec: Pass, outer: Scope, scratch: dict[str, Layout]) -> _
     return _BoundPass(spec, scope, bound, (axes[0], axes[1], axes[2]), cost)
 
 
-def _render(call: Call, candidate: _Candidate) -> Plan:
+def _render(call: FittedCall, candidate: _Candidate) -> Plan:
     manifest = call.manifest
     launches = []
     for bound in candidate.passes:
@@ -217,7 +218,7 @@ def _render(call: Call, candidate: _Candidate) -> Plan:
             _require("the device lacks shader-f16")
         is_unfolded = bound.spec.dispatch.folded and FIRST_OF_RUN in module.names
         can_be_cut = is_unfolded and Capability.CUTTING in manifest.capabilities
-        needs = [pinned(count(need, bound.scope)) for need in bound.spec.shares if can_be_cut]
+        needs = [specialized(count(need, bound.scope)) for need in bound.spec.shares if can_be_cut]
         sharing = Sharing(*needs) if needs else None
         is_whole = Capability.WHOLE_BUFFERS in manifest.capabilities
         shader = Shader(bound.spec.name, module, manifest.is_builtin, is_whole, can_be_cut, sharing)

@@ -8,7 +8,7 @@ from torch import are_deterministic_algorithms_enabled, get_default_dtype
 from ..cache import Cache
 from ..gpu.context import current_gpu
 from ..ir.target import Target
-from ..planner.catalog import Catalog
+from ..planner.manifest.catalog import Catalog
 from ..planner.profile import DeviceProfile
 from .settings import current_settings
 

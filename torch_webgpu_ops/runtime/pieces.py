@@ -6,9 +6,9 @@ import struct
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..planner.call import FOLD_WIDTH
+from ..planner.fitting import FOLD_WIDTH
 from ..planner.plan import Launch
-from ..planner.shader import FIRST_OF_RUN, Binding, Shader
+from ..planner.templates.shader import FIRST_OF_RUN, Binding, Shader
 from .program import BYTE_COST, Call, Stage
 
 

@@ -10,9 +10,9 @@ from ..ir.graph import Graph
 from ..ir.step import Step
 from ..ir.target import Planned
 from ..ir.view import FAULT_SLOT, NO_SLOT, View, views_in
-from ..planner.late import Late, Trace, traced
 from ..planner.layout import DTYPES, dense_strides
 from ..planner.plan import Launch, Window
+from ..symbolic.numbers import Symbolic, SymbolicTrace, traced
 from .scratch import Scratch
 from .sharing import in_groups, joined
 from .tensors import torch_dtype
@@ -67,7 +67,7 @@ class Call(NamedTuple):
 class Program:
     """It runs on a table of buffers: the inputs, the results, the scratch buffers, and the fault word."""
 
-    def __init__(self, graph: Graph, results: Sequence[Any], trace: Trace) -> None:
+    def __init__(self, graph: Graph, results: Sequence[Any], trace: SymbolicTrace) -> None:
         """Raises NoVariantError if a step has no kernel."""
         made = list(dict.fromkeys(view.slot for view in views_in(results) if view.slot >= graph.inputs))
         kept, scratch = [*range(graph.inputs), *made], Scratch()
@@ -94,7 +94,7 @@ class Program:
         sizes = tuple(graph.sizes[slot] for slot in made)
         cost = sum(stage.cost for stage in stages)
         placed = [_placed(result, made) for result in results]
-        late = {own.name: own for launch in launches for own in extents(launch) if type(own) is Late}
+        late = {own.name: own for launch in launches for own in extents(launch) if type(own) is Symbolic}
         values = launches, stages, cost, sizes, tuple(scratch.sizes), tuple(late.values()), placed
         self._evaluate = trace.function(values)
 

@@ -9,8 +9,8 @@ from typing import Any
 from ..cache import Cache
 from ..errors import NoVariantError
 from ..ir.graph import Graph
-from ..planner.late import Restless, Trace
 from ..signals import uninterrupted
+from ..symbolic.numbers import Dynamic, SymbolicTrace
 from .program import Call, Program
 from .signature import Signature, arguments, separate, with_numbers
 
@@ -20,7 +20,7 @@ MAX_PROGRAMS = 32  # Of one structure.
 CACHE = Cache(4096)
 
 
-class _Family:
+class _Programs:
     """Its programs, the last one used first, and the numbers that they were made for."""
 
     programs: tuple[Program, ...] = ()
@@ -45,14 +45,14 @@ def find(signature: Signature) -> Call | str | None:
 
 
 def make(
-    signature: Signature, lower: Lower, *context: Any, restless: Mapping[int, Hashable] | None = None
+    signature: Signature, lower: Lower, *context: Any, dynamic: Mapping[int, Hashable] | None = None
 ) -> Call | str:
     """The call of a new program, or the reason why no kernel takes it.
 
-    `restless` names those of the numbers that are known to change. They are late from the start.
+    `dynamic` names those of the numbers that are known to change. They are late from the start.
     """
     structure, numbers = separate(signature)
-    family, trace = CACHE[structure] or _Family(), Trace()
+    family, trace = CACHE[structure] or _Programs(), SymbolicTrace()
     examples = (numbers, *family.examples)[:MAX_PROGRAMS]
     # Integers that have always been equal count as one, so that the layers of a model share their arithmetic.
     histories = list(zip(*examples, strict=True))
@@ -60,8 +60,8 @@ def make(
         index if type(seen[0]) is float else seen if len(set(seen)) > 1 else None
         for index, seen in enumerate(histories)
     ]
-    for index, name in (restless or {}).items():
-        roles[index] = Restless((name, histories[index]))
+    for index, name in (dynamic or {}).items():
+        roles[index] = Dynamic((name, histories[index]))
     try:
         values = list(arguments(with_numbers(signature, trace.bind(numbers, roles))))
         # Planning reports what a manifest's expressions raise, and would blame them for an alarm's exception.

@@ -1,7 +1,7 @@
 """The memory plan: temporaries whose lifetimes do not meet share a buffer."""
 
-from ..planner.functions import largest
-from ..planner.late import hint
+from ..planner.templates.functions import largest
+from ..symbolic.numbers import hint
 
 
 class Scratch:

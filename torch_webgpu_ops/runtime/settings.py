@@ -11,7 +11,7 @@ import torch
 
 from .. import signals
 from ..errors import InvalidArgumentError
-from ..planner.catalog import BUILTIN, Catalog, open_catalog
+from ..planner.manifest.catalog import BUILTIN, Catalog, open_catalog
 from ..torch_private import is_profiling
 from .traces import TimedTrace, Trace, TracedCall
 

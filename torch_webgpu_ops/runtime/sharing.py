@@ -11,11 +11,11 @@ from collections.abc import Mapping, Sequence
 
 from ..gpu.native import DYNAMIC_UNIFORMS
 from ..ir.step import Step
-from ..planner.call import FOLD_WIDTH
-from ..planner.late import traced
+from ..planner.fitting import FOLD_WIDTH
 from ..planner.plan import Launch, Plan
-from ..planner.shader import FIRST_OF_RUN, Binding, Declaration, Module, Shader
-from ..planner.syntax import renamed, without_attributes
+from ..planner.templates.shader import FIRST_OF_RUN, Binding, Declaration, Module, Shader
+from ..planner.templates.syntax import renamed, without_attributes
+from ..symbolic.numbers import traced
 
 _MOST_MEMBERS = 4
 _REACH = 4  # The dispatches that a kernel may overtake. Its result takes memory that much sooner.

@@ -6,7 +6,7 @@ import torch
 
 from ..errors import NoVariantError
 from ..ir.view import View
-from ..planner.late import as_number, as_numbers
+from ..symbolic.numbers import as_number, as_numbers
 
 
 @functools.cache

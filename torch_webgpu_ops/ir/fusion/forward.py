@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ...planner.functions import collapse
+from ...planner.templates.functions import collapse
 from ..job import Job
 from ..step import Step, window_bytes
 from ..view import View

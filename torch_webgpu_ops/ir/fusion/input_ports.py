@@ -5,9 +5,9 @@ A kernel may read each element many times, and then does the work as often. Cost
 
 from dataclasses import replace
 
-from ...planner.late import sure_factor, usual
 from ...planner.layout import DTYPES
 from ...planner.ports import GROUP
+from ...symbolic.numbers import sure_factor, usual
 from ..job import Job, Store
 from ..step import Step
 from ..view import NO_SLOT, View

@@ -1,6 +1,6 @@
 """Lets small, independent elementwise steps share a dispatch, which costs more than their work."""
 
-from ...planner.late import usual
+from ...symbolic.numbers import usual
 from ..step import Step
 from .flow import Flow
 

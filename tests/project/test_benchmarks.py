@@ -1,0 +1,187 @@
+"""The benchmarks' machinery, on miniature rows. No test here says anything about speed."""
+
+import dataclasses
+import math
+import os
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks import results
+from benchmarks.command_line import Settings
+from benchmarks.contenders import CPU, Machine
+from benchmarks.language import rows as language_rows
+from benchmarks.language import run as language_run
+from benchmarks.language import tables as language_tables
+from benchmarks.models import architectures, host
+from benchmarks.models import run as model_run
+from benchmarks.models import tables as model_tables
+from benchmarks.models.rows import ModelRow, all_rows
+from benchmarks.models.work import Forward, Generate
+from benchmarks.ops import run as op_run
+from benchmarks.ops import tables as op_tables
+from benchmarks.ops.rows import TINY_ADD
+from benchmarks.results import Figures, Results
+from benchmarks.workers import Failure, Worker, start_all
+
+ROOT = Path(__file__).parents[2]
+BACKEND = os.environ.get("TORCH_WEBGPU_BACKEND") or "wgpu"
+MACHINE = Machine("cpu", "2", "gpu")
+
+
+def parse(markdown):
+    """The cells of the first table, by row and column."""
+    first = next(part for part in markdown.split("\n\n") if part.startswith("|"))
+    header, _, *lines = ([cell.strip() for cell in line.split("|")[1:-1]] for line in first.splitlines())
+    return {line[0]: dict(zip(header, line, strict=True)) for line in lines}
+
+
+# Workers import this module to find these, so it must not import the package itself.
+def model_rows():
+    def row(name, function):
+        def load(device):
+            return Forward(device, None, [torch.randn(8)], function)
+
+        return ModelRow(name, load, 1e-4, modes=("eager",), libraries=())
+
+    def on_ours(function):
+        return lambda x: function(x) if x.device.type == "webgpu" else x
+
+    return [
+        [
+            row("raises", on_ours(lambda x: x.view(3))),
+            row("wrong", on_ours(lambda x: x * 1.01)),
+            row("falls back", lambda x: torch.linalg.inv(x.double()[:4].view(2, 2))),
+            row("right", lambda x: x + x),
+        ]
+    ]
+
+
+def op_rows():
+    return [TINY_ADD, dataclasses.replace(TINY_ADD, name="wrong", exact=torch.sub)]
+
+
+class Unruly:
+    def __init__(self, contender, catalog):
+        self.machine = dataclasses.replace(MACHINE, is_software=True)
+
+    def sleep(self, seconds):
+        time.sleep(seconds)
+        return "awake"
+
+    def die(self):
+        os._exit(1)
+
+
+def test_model_rows_are_checked_and_a_bad_one_stops_no_other(tmp_path):
+    settings = Settings(runners=f"^{BACKEND} ", jobs=2, json=tmp_path / "run.json", allow_software=True)
+    found = model_run.run(model_rows, settings)
+    assert results.load([settings.json]) == found
+    cells, ours = parse(model_tables.markdown(found)), {"dawn": "Dawn eager", "wgpu": "wgpu eager"}[BACKEND]
+    assert cells["raises"][ours] == "FAILED" and "RuntimeError" in cells["raises"]["Notes"]
+    assert cells["wrong"][ours].endswith("WRONG")
+    assert cells["falls back"][ours].endswith("*") and "fallbacks: " in cells["falls back"]["Notes"]
+    assert float(cells["right"][ours].replace(",", "")) > 0
+    with pytest.raises(SystemExit, match=r"^Wrong or failed: raises; wrong$"):
+        found.exit_on_faults()
+
+
+@pytest.mark.thorough
+def test_op_rows_are_checked_on_a_baseline_checkout(tmp_path):
+    for folder in ("torch_webgpu_ops", "specs", "wgsl"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    settings = Settings(
+        runners="before", baseline=tmp_path, baseline_backends=(BACKEND,), jobs=2, allow_software=True
+    )
+    found = op_run.run(op_rows, settings)
+    rows = found.rows("ops")
+    for way in ("resident", "round_trip"):
+        right, wrong = (rows[name][f"{BACKEND}-before", way] for name in (TINY_ADD.name, "wrong"))
+        assert right.seconds and right.variant and not right.fault
+        assert wrong.fault == "the result is wrong"
+    assert "the result is wrong" in parse(op_tables.markdown(found))["wrong"]["Notes"]
+
+
+@pytest.mark.thorough
+def test_a_worker_that_dies_or_hangs_is_replaced_and_software_is_refused():
+    worker = Worker(Unruly, CPU, list, timeout=60)
+    try:
+        with pytest.raises(Failure, match="died"):
+            worker.call("die")
+        assert worker.call("sleep", 0) == "awake"
+        with pytest.raises(SystemExit, match="software adapter"):
+            start_all([worker], Settings())
+        worker.timeout = 0.1
+        with pytest.raises(Failure, match="no answer"):
+            worker.call("sleep", 60)
+    finally:
+        worker.stop()
+
+
+def test_ratios_take_dawn_even_where_wgpu_is_faster_and_later_files_win(tmp_path):
+    def save(name, seconds):
+        figures = [Figures("models", "row", *runner.split(), value) for runner, value in seconds.items()]
+        Results(MACHINE).add(figures, tmp_path / name)
+        return tmp_path / name
+
+    first = save("a", {"cuda eager": 0.002, "dawn eager": 1, "wgpu eager": 0.001, "dawn compiled": 0.001})
+    second = save("b", {"dawn eager": 0.004, "dawn-before eager": 0.012})
+    assert parse(model_tables.markdown(results.load([first, second])))["row"] == {
+        "Work": "row",
+        "CUDA": "2",
+        "Dawn eager": "4",
+        "Dawn compiled": "1",
+        "wgpu eager": "1",
+        "vs CUDA": "0.50 / 2.00",
+        "Dawn before": "12 / -",
+        "vs Dawn before": "3.00 / -",
+    }
+
+
+@pytest.mark.parametrize("sampling", [{}, {"top_k": 50, "top_p": 0.9}])
+def test_the_check_of_generate_passes_its_own_tokens_and_no_others(sampling):
+    model = architectures.LLAMA_1B.shrunk().build(torch.float32)
+    work = Generate("cpu", model, torch.randint(3, 1000, (1, 4)), 8, **sampling)
+    own = work.start("eager")()
+    assert work.error(work.start("eager")(), own) < 1e-4
+    wrong = own.clone()
+    wrong[0, -1] = model(own[:, :-1]).logits[0, -1].argsort(descending=True)[200]
+    assert work.error(wrong, own) > 0.1
+    assert work.error(own[:, :-1], own) == math.inf
+
+
+def test_a_changing_number_never_repeats_and_is_never_the_constant_one():
+    seen = []
+    work = host.Burst(seen.append, 5)
+    for mode in ("constant", "changing"):
+        call = work.start(mode)
+        for _ in range(work.WARM + work.TIMED):
+            call()
+    assert len(set(seen)) == len(seen) // 2 + 1
+
+
+def test_rows_have_distinct_names_and_generate_comes_first():
+    names = [row.name for group in all_rows() for row in group]
+    assert len(set(names)) == len(names) and "generate()" in names[0]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="the stand-in for llama-bench is a shell script")
+@pytest.mark.thorough
+def test_language_rows_run_on_one_file_and_take_llama_cpps_warm_median(tmp_path, monkeypatch):
+    answer = '[{"samples_ts": [1, %s, 510], "backends": "Vulkan", "gpu_info": "a GPU"}]'
+    (tmp_path / "llama-bench").write_text(
+        f"#!/bin/sh\ncd {tmp_path}\n[ -e arguments ] && rate=500 || rate=100\n"
+        f"echo \"$@\" > arguments\nprintf '{answer}' $rate\n"
+    )
+    (tmp_path / "llama-bench").chmod(0o755)
+    monkeypatch.setitem(language_rows.MODELS, "tiny", architectures.LLAMA_1B.shrunk())
+    task = language_rows.Task("tiny", "F16", prompt=20, tokens=4)
+    settings = Settings(runners=f"^{BACKEND} ", jobs=2, allow_software=True)
+    found = language_run.run([task], tmp_path, tmp_path, settings)
+    found.exit_on_faults()
+    cells = parse(language_tables.markdown(found))["tiny F16, decode at depth 20"]
+    assert cells["llama.cpp"] == "500" and "*" not in cells[{"dawn": "Dawn", "wgpu": "wgpu"}[BACKEND]]
+    assert "tiny-F16.gguf -p 0 -n 4 -d 20 " in (tmp_path / "arguments").read_text()

@@ -1,0 +1,1 @@
+"""An ATen graph from torch.compile -> segments, each a program that replays."""

@@ -1,0 +1,231 @@
+"""Runs a Python function as one program. The Python itself runs only when no program fits.
+
+The function takes a model and a state, which may be any objects that hold tensors and numbers, and returns a
+list of tensors. What it assigns to either is assigned again by every replay.
+"""
+
+import contextlib
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from ...cache import Cache
+from ...device.results import new_results
+from ...device.storage import NAME, buffer_of
+from ...errors import BadIndexError, DeviceError, InvalidArgumentError, NoVariantError, ShaderError
+from ...gpu.context import current_gpu
+from ...ir.graph import Graph
+from ...runtime import executor
+from ...runtime.bound import BoundProgram, RepeatedProgram
+from ...runtime.context import current_context
+from ...runtime.program import Call, Program
+from ...runtime.program_cache import find, make
+from ...runtime.settings import current_settings
+from ...signals import reraise_if_from_handler
+from ...torch_private import MODULE_CONTENTS, MODULE_FORWARD_HOOKS, global_forward_hooks, is_watched
+from .effects import ModelChanged, Undo, trace_effects
+from .reads import Reads
+from .snapshot import Held, Snapshot
+from .state import Cell, write
+from .structure import Structure
+
+_FREE_TRACES, _CALLS_A_TRACE = 6, 64  # A function that needs more is faster without.
+_BOOKKEEPING = vars(torch.nn.Module()).keys() - {"training", *MODULE_CONTENTS, *MODULE_FORWARD_HOOKS}
+_READS = Cache(64)  # By function and outline.
+
+
+@dataclass
+class _Memory:
+    """What is known of a model from call to call."""
+
+    lock: Any = field(default_factory=threading.RLock)
+    assigned: dict[Hashable, Cell] = field(default_factory=dict)  # Its cells that a function assigns to.
+    structure: Structure | None = None
+    has_hooks: bool = False
+
+
+_MEMORIES: WeakKeyDictionary[torch.nn.Module, _Memory] = WeakKeyDictionary()
+
+
+def _memory_of(model: torch.nn.Module) -> _Memory:
+    return _MEMORIES.get(model) or _MEMORIES.setdefault(model, _Memory())
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """What the caller knows about the keys and attributes in its models and states."""
+
+    growing: Mapping[Hashable, int]  # Integers that keep changing, and tensors that do along that axis.
+    appended: Collection[Hashable] = ()  # Tensors that are written only where nothing valid was.
+    skipped: Collection[Hashable] = ()  # Of the model: what the function does not look at.
+    pure_hooks: tuple[str, ...] = ()  # Packages whose forward hooks may be traced like any other code.
+    is_read_next: bool = False  # Its work can then wait for the submit of that read.
+
+
+def lock_of(model: torch.nn.Module) -> contextlib.AbstractContextManager[Any]:
+    """A trace puts tensors without values into the model, so no other thread may run it meanwhile."""
+    return _memory_of(model).lock  # type: ignore[no-any-return]
+
+
+class Replay:
+    """It serves one loop. Meanwhile others may change the state, but nothing else without `is_current`."""
+
+    def __init__(
+        self, function: Callable[[Any, Any], Sequence[Any]], model: torch.nn.Module, conventions: Conventions
+    ) -> None:
+        self._function, self._model, self._conventions = function, model, conventions
+        self._memory, self._reads = _memory_of(model), Reads()
+        self._lock = lock_of(model)
+        self._root: list[Any] = [None]
+        self._calls = self._traces = 0
+        self._undo: Undo = []
+        self._queued, self._repeated = BoundProgram(), RepeatedProgram()
+        self.forget()
+
+    def forget(self) -> None:
+        self._held: Held | None = None
+        self._last: tuple[Snapshot, Program] | None = None
+
+    def run(self, state: Any) -> list[Any]:
+        """Raises NoVariantError, with nothing done, if the function must run as plain Python."""
+        self._root[0] = state
+        with self._lock:
+            if repeat := self._repeat():
+                return self._run(*repeat, self._queued if self._conventions.is_read_next else self._repeated)
+            try:
+                snapshot, call = self._look_up()
+            except BaseException:
+                self.forget()
+                raise
+            return self._run(snapshot, call, self._queued)
+
+    def run_ahead(self, state: Any, is_state_kept: bool) -> list[Any] | None:
+        """As `run`, but only if that needs no new program and `undo` could take it back."""
+        self._root[0] = state
+        with self._lock:
+            try:
+                snapshot, call = self._repeat() or self._find()
+            except NoVariantError:
+                return None
+            if call is None or not self._can_undo(snapshot, call.program, is_state_kept):
+                return None
+            return self._run(snapshot, call, self._repeated)
+
+    def undo(self) -> None:
+        """Takes the last call back, and with it any complaint about its data."""
+        with self._lock:
+            for owner, key, value in reversed(self._undo):
+                write(owner, key, value)
+        with contextlib.suppress(BadIndexError, InvalidArgumentError):
+            current_gpu().synchronize()
+
+    def _can_undo(self, snapshot: Snapshot, program: Program, is_state_kept: bool) -> bool:
+        written = program.written_inputs
+        if not is_state_kept and not self._memory.assigned:
+            return not written or written[0] >= len(snapshot.held.tensors.handles)
+        return snapshot.slots_under(self._conventions.appended).issuperset(written)
+
+    def _repeat(self) -> tuple[Snapshot, Call] | None:
+        """The last program again."""
+        last, self._last = self._last, None  # An interruption must leave no half-refreshed snapshot.
+        if (
+            last
+            and last[0].signature[1] is current_context()
+            and last[0].refresh()
+            and (call := last[1].call(last[0].numbers))
+        ):
+            return last[0], call
+        return None
+
+    def _look_at_model(self) -> None:
+        """Finds its tensors, and notes whether the model or anything else that was read has changed."""
+        skipped = frozenset({*self._conventions.skipped, *_BOOKKEEPING, *self._memory.assigned})
+        structure = self._memory.structure
+        found = structure.find(self._model) if structure and structure.skipped == skipped else None
+        if not (structure and found):
+            structure = self._memory.structure = Structure(self._model, None, skipped)
+            if not (found := structure.find(self._model)):
+                raise NoVariantError("the model changes whenever it is looked at")
+            hooks = structure.under(found, MODULE_FORWARD_HOOKS)
+            self._memory.has_hooks = any(
+                self._is_users(hook) for own in hooks if isinstance(own, OrderedDict) for hook in own.values()
+            )
+        key = self._function, structure.outline
+        if not ((reads := _READS[key]) and reads.are_unchanged()):
+            reads = _READS.put(key, Reads())
+        self._held, self._reads = Held(structure, found), reads
+
+    def _is_users(self, hook: Any) -> bool:
+        return not str(getattr(hook, "__module__", "")).startswith(self._conventions.pure_hooks)
+
+    def is_current(self) -> bool:
+        """Whether all that the last call took for granted still holds. If not, the next call adapts."""
+        with self._lock:
+            if self._held and not (self._held.structure.find(self._model) and self._reads.are_unchanged()):
+                self.forget()
+                return False
+        return True
+
+    def _find(self) -> tuple[Snapshot, Call | None]:
+        if is_watched():
+            raise NoVariantError("a mode or a tracer of torch's is to see each op")
+        if self._held is None:
+            self._look_at_model()
+        assert self._held
+        if self._memory.has_hooks or any(map(self._is_users, global_forward_hooks())):
+            raise NoVariantError("it has a forward hook, which is to run at every step")
+        # Traced Python sees more of torch's state than a lowering does.
+        autocast = torch.is_autocast_enabled(NAME) and torch.get_autocast_dtype(NAME)
+        context = self._reads, current_context(), autocast, torch.get_default_device()
+        snapshot = Snapshot(self._held, [(self._root, 0), *self._memory.assigned.values()], context)
+        if isinstance(call := find(snapshot.signature), str):
+            raise NoVariantError(call)
+        return snapshot, call
+
+    def _look_up(self) -> tuple[Snapshot, Call]:
+        while True:
+            snapshot, known = self._find()
+            if known:
+                return snapshot, known
+            self._traces += 1
+            if self._traces > _FREE_TRACES + self._calls // _CALLS_A_TRACE:
+                raise NoVariantError("it would need a new program for nearly every step")
+            try:
+                dynamic = snapshot.dynamic(self._conventions.growing)
+                call = make(snapshot.signature, self._lower, snapshot, dynamic=dynamic)
+            except ModelChanged as change:
+                self._memory.assigned.update(((id(owner), key), (owner, key)) for owner, key in change.cells)
+                self.forget()
+                continue
+            if isinstance(call, str):
+                raise NoVariantError(call)
+            return snapshot, call
+
+    def _lower(self, arguments: list[Any], snapshot: Snapshot) -> tuple[Graph, list[Any]]:
+        graph = Graph(current_context().target(), len(snapshot.tensors.handles) + 1)
+        call = functools.partial(self._function, self._model, self._root[0])
+        try:
+            return graph, trace_effects(call, snapshot, arguments, graph, self._reads)
+        except (NoVariantError, ModelChanged, DeviceError, ShaderError):
+            raise
+        except Exception as fault:  # If the call itself is wrong, plain Python will say so.
+            reraise_if_from_handler(fault)
+            raise NoVariantError(f"tracing it raised {type(fault).__name__}: {fault}") from None
+
+    def _run(self, snapshot: Snapshot, call: Call, bound: BoundProgram) -> list[Any]:
+        gpu, effects = current_gpu(), call.results[0]
+        constants = None if effects.constants is None else buffer_of(effects.constants).handle
+        table = [*snapshot.tensors.handles, constants]
+        with gpu.lock:
+            results = iter(new_results(gpu, call, table, snapshot.tensors.by_slot)[1:])
+            kernels = executor.run(gpu, call, table, current_settings().is_timed, bound)
+        self._undo = effects.apply(snapshot, results)
+        self._last, self._calls = (snapshot, call.program), self._calls + 1
+        current_settings().announce(kernels)
+        return list(results)

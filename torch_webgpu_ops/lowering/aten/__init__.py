@@ -1,0 +1,8 @@
+"""The lowerings, by family. Each module fills the table as it is imported."""
+
+from . import decomposed, layouts
+from .index import indexing, scatter_reduce, selection
+from .linalg import experts, products, triangular, wide_products
+from .nn import attention, convolution, norms, optimizers, pooling, resampling
+from .pointwise import bessel, clamps, copies, elementwise, foreach, random, special, trigonometry
+from .reduce import distances, reductions, scans, sorting

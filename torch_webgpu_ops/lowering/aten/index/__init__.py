@@ -1,0 +1,1 @@
+"""Ops in which data tells the places."""

@@ -1,0 +1,1 @@
+"""Ops that compute, move or draw each element by itself."""

@@ -1,0 +1,145 @@
+"""Ops that move or make elements and compute nothing: copy, cast, fill, concatenate."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ....errors import NoVariantError
+from ....ir.node import constant, coordinate, kind_of, load
+from ....planner.layout import DTYPES
+from ....runtime.tensors import dtype_name
+from ....symbolic.numbers import as_number, traced
+from ...emit import assign, operand
+from ...table import aten, lowers
+from ...tape import ACTIVE, view_of
+
+_BY_ITEMSIZE = {1: torch.uint8, 2: torch.int16, 8: torch.int64}
+
+
+@lowers(aten.copy_.default, aten.copy.default)
+def _copy_into(out: torch.Tensor, _: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> None:
+    _copy(out, source)
+
+
+@lowers(aten.clone, aten._to_copy, aten.lift_fresh_copy)
+def _copy(out: torch.Tensor, source: torch.Tensor, **options: Any) -> None:
+    if out.dtype == source.dtype and dtype_name(out.dtype) not in DTYPES and out.itemsize in _BY_ITEMSIZE:
+        out, source = (tensor.view(_BY_ITEMSIZE[out.itemsize]) for tensor in (out, source))  # Only bits move.
+    if not (source.is_meta and view_of(out).same_elements(view_of(source))):
+        assign(out, operand(source, out.shape, out.dtype))
+
+
+@traced
+def _held(dtype: torch.dtype, value: Any, count: int) -> Any:
+    return torch.full((count,), value, dtype=dtype, device="cpu").tolist()[0]
+
+
+def held_by(dtype: torch.dtype, value: Any, is_alone: bool = False) -> Any:
+    """Raises as torch does if the number overflows the dtype. One alone may become a half's infinity."""
+    if isinstance(value, torch.Tensor):
+        return value
+    return ACTIVE.get().cpu_number(_held(dtype, as_number(value), 1 if is_alone else 2), dtype)
+
+
+@lowers(aten.fill_, aten.fill, aten.full.default, aten.full_like)
+def _fill(out: torch.Tensor, _: Any, value: Any, **options: Any) -> None:
+    _copy(out, held_by(out.dtype, value, is_alone=out.numel() == 1))
+
+
+@lowers(aten.new_full)
+def _new_full(out: torch.Tensor, like: torch.Tensor, size: Any, value: Any, **options: Any) -> None:
+    _fill(out, like, value)
+
+
+@lowers(aten.scalar_tensor)
+def _scalar(out: torch.Tensor, value: Any, **options: Any) -> None:
+    _fill(out, None, value)
+
+
+@lowers(aten.zero_, aten.zeros.default, aten.zeros_like, aten.new_zeros)
+def _zeros(out: torch.Tensor, *args: Any, **options: Any) -> None:
+    _fill(out, None, 0)
+
+
+@lowers(aten.ones.default, aten.ones_like, aten.new_ones)
+def _ones(out: torch.Tensor, *args: Any, **options: Any) -> None:
+    _fill(out, None, 1)
+
+
+@lowers(aten.arange)
+def _arange(out: torch.Tensor, *bounds: float, **options: Any) -> None:
+    start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
+    if out.dtype == torch.bool or not (out.is_floating_point() or (start % 1, step % 1) == (0, 0)):
+        raise NoVariantError("a range of integers has fractional bounds")
+    kind = kind_of(dtype_name(out.dtype))
+    assign(out, coordinate(tuple(out.shape), 0).as_kind(kind) * step + constant(start, kind))
+
+
+@lowers(aten.linspace.default)
+def _linspace(out: torch.Tensor, start: float, end: float, steps: int, **options: Any) -> None:
+    if not out.is_floating_point():
+        raise NoVariantError("a range of integers has fractional bounds")
+    for bound in (start, end) if steps > 1 else ():
+        held_by(out.dtype, bound)
+    end = end if steps > 1 else start
+    index, step = coordinate((steps,), 0).as_kind("f32"), (end - start) / max(steps - 1, 1)
+    assign(out, (index < steps / 2).choose(start + index * step, end - (steps - 1 - index) * step))
+
+
+@lowers(aten.cat.default)
+def _cat(out: torch.Tensor, tensors: Sequence[torch.Tensor], dim: int = 0) -> None:
+    parts, dim = [tensor for tensor in tensors if tensor.numel()], dim % out.dim()
+    if len(parts) == 2 and parts[0].shape == parts[1].shape and dtype_name(out.dtype) in DTYPES:
+        # As one expression it fuses with its neighbours, which a rotary embedding needs.
+        halves = out.unflatten(dim, (2, -1))
+        first, second = (operand(part.unsqueeze(dim), halves.shape, out.dtype) for part in parts)
+        assign(halves, (coordinate(tuple(halves.shape), dim) < 1).choose(first, second))
+        return
+    for part, place in zip(
+        parts, out.split([p.shape[dim] for p in parts], dim) if parts else (), strict=True
+    ):
+        _copy(place, part)
+
+
+@lowers(aten.flip)
+def _flip(out: torch.Tensor, source: torch.Tensor, dims: Sequence[int]) -> None:
+    view = view_of(source)
+    axes = {dim % source.dim() for dim in dims if source.dim()}
+    strides = tuple(-stride if axis in axes else stride for axis, stride in enumerate(view.strides))
+    last = view.offset + sum((view.shape[axis] - 1) * view.strides[axis] for axis in axes)
+    assign(out, load(view._replace(strides=strides, offset=last)))
+
+
+@lowers(aten.repeat)
+def _repeat(out: torch.Tensor, source: torch.Tensor, repeats: Sequence[int]) -> None:
+    shape = [1] * (len(repeats) - source.dim()) + list(source.shape)
+    if out.numel():
+        tiles = out.view([size for pair in zip(repeats, shape, strict=True) for size in pair])
+        _copy(tiles, source.view([size for own in shape for size in (1, own)]))
+
+
+@lowers(aten.constant_pad_nd)
+def _pad(out: torch.Tensor, source: torch.Tensor, pad: Sequence[int], value: float = 0) -> None:
+    _fill(out, None, value)
+    for back, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True), 1):
+        kept = source.shape[-back] + min(before, 0) + min(after, 0)
+        if kept <= 0:
+            return
+        source, out = source.narrow(-back, max(-before, 0), kept), out.narrow(-back, max(before, 0), kept)
+    _copy(out, source)
+
+
+def _lower_view_scatter(op: Any, part_of: Any) -> None:
+    @lowers(op)
+    def lowering(out: torch.Tensor, base: torch.Tensor, part: torch.Tensor, *where: Any) -> None:
+        place = part_of(out, *where)
+        if place.shape != part.shape:
+            raise NoVariantError("the part has another shape than its place")
+        _copy(out, base)
+        _copy(place, part)
+
+
+_lower_view_scatter(aten.slice_scatter, aten.slice.Tensor)
+_lower_view_scatter(aten.select_scatter, aten.select.int)
+_lower_view_scatter(aten.diagonal_scatter, aten.diagonal.default)

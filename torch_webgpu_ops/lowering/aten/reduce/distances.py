@@ -1,0 +1,73 @@
+"""Ops that are built on a vector's norm. Fusion keeps the differences out of memory."""
+
+from typing import Any
+
+import torch
+
+from ....errors import NoVariantError
+from ...table import SHAPE_RULES, aten, lowers
+
+
+@lowers(aten.norm)
+def _norm(out: torch.Tensor, x: torch.Tensor, order: Any = 2, dim: Any = (), *_: Any, **options: Any) -> None:
+    norm = torch.linalg.vector_norm(x, 2 if order is None else order, dim or None, dtype=out.dtype)
+    out.copy_(norm.view(out.shape))
+
+
+@lowers(aten._cdist_forward)
+def _distances(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, order: float, mode: Any) -> None:
+    if not a.shape[-1]:
+        out.zero_()
+    elif out.numel():
+        out.copy_(torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), order, -1))
+
+
+@lowers(aten._pdist_forward)
+def _own_distances(out: torch.Tensor, x: torch.Tensor, order: float = 2) -> None:
+    square = out.new_empty(x.shape[0], x.shape[0])
+    _distances(square, x, x, order, None)
+    places = torch.ones_like(square, dtype=torch.bool).triu(1).flatten().nonzero_static(size=out.numel())
+    out.copy_(square.flatten()[places[:, 0]])
+
+
+@lowers(aten.embedding_renorm_)
+def _cap_rows(out: torch.Tensor, _: Any, index: torch.Tensor, most: float, order: float) -> None:
+    if out.dim() != 2:
+        raise NoVariantError("the table is not a matrix")
+    rows = out[index.reshape(-1)]
+    norms = torch.linalg.vector_norm(rows, order, 1, keepdim=True)
+    out[index.reshape(-1)] = torch.where(norms > most, rows * (most / (norms + 1e-7)), rows)
+
+
+def _other_axes(x: torch.Tensor, dim: int) -> list[int]:
+    return [axis for axis in range(x.dim()) if axis != dim % x.dim()]
+
+
+def _empty_weight(v: torch.Tensor, g: torch.Tensor, dim: int = 0) -> Any:
+    if v.dim() < 2 or not v.is_floating_point() or g.numel() != v.shape[dim] or g.dtype != v.dtype:
+        raise NoVariantError("the lengths do not match the directions")
+    return v.new_empty(v.shape), g.new_empty(g.shape, dtype=torch.promote_types(g.dtype, torch.float32))
+
+
+SHAPE_RULES[aten._weight_norm_interface.default] = _empty_weight
+SHAPE_RULES[aten._weight_norm_interface_backward.default] = lambda _, v, g, *rest: (
+    v.new_empty(v.shape),
+    g.new_empty(g.shape),
+)
+
+
+@lowers(aten._weight_norm_interface)
+def _weight_norm(out: Any, v: torch.Tensor, g: torch.Tensor, dim: int = 0) -> None:
+    norms = v.float().square().sum(_other_axes(v, dim), keepdim=True).sqrt()
+    out[0].copy_(v * (g.reshape(norms.shape) / norms))
+    out[1].copy_(norms.view(g.shape))
+
+
+@lowers(aten._weight_norm_interface_backward)
+def _weight_norm_gradients(
+    out: Any, grad: torch.Tensor, v: torch.Tensor, g: Any, norms: Any, dim: int
+) -> None:
+    along = (grad.float() * v).sum(_other_axes(v, dim), keepdim=True)
+    g, norms = g.reshape(along.shape), norms.reshape(along.shape)
+    out[0].copy_(g / norms * (grad - v * (along / (norms * norms))))
+    out[1].copy_((along / norms).view(out[1].shape))

@@ -1,0 +1,68 @@
+"""Running sums, products and extremes. Sums have a kernel, and the rest double their reach in each step."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ...emit import launch
+from ...table import SHAPE_RULES, aten, lowers
+
+Tensors = Sequence[torch.Tensor]
+
+
+@lowers(aten.cumsum)
+def _cumsum(out: torch.Tensor, x: torch.Tensor, dim: int, **_: Any) -> None:
+    shape = out.shape or (1,)
+    dim %= len(shape)
+    lines = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
+    sums = torch.empty(lines, dtype=out.dtype, device="meta")
+    launch("cumsum", [x.to(out.dtype).reshape(lines)], [sums], {})
+    out.copy_(sums.view(out.shape))
+
+
+def _scan(outs: Tensors, tensors: Tensors, dim: int, join: Callable[[Tensors, Tensors], Tensors]) -> None:
+    """`join` takes what stands for an earlier stretch, and for the one right after it."""
+    tensors, gap = [torch.atleast_1d(tensor) for tensor in tensors], 1
+    length = tensors[0].shape[dim]
+    while gap < length:
+        joined = join(*([own.narrow(dim, start, length - gap) for own in tensors] for start in (0, gap)))
+        tensors = [
+            torch.cat([own.narrow(dim, 0, gap), new], dim) for own, new in zip(tensors, joined, strict=True)
+        ]
+        gap *= 2
+    for out, result in zip(outs, tensors, strict=True):
+        out.copy_(result.view(out.shape))
+
+
+def _widened(x: torch.Tensor) -> torch.Tensor:
+    return x.float() if x.is_floating_point() and x.itemsize < 4 else x
+
+
+@lowers(aten.cumprod)
+def _cumprod(out: torch.Tensor, x: torch.Tensor, dim: int, **_: Any) -> None:
+    _scan([out], [_widened(x.to(out.dtype))], dim, lambda earlier, later: [earlier[0] * later[0]])
+
+
+@lowers(aten.logcumsumexp, aten._logcumsumexp)
+def _logcumsumexp(out: torch.Tensor, x: torch.Tensor, dim: int) -> None:
+    _scan([out], [_widened(x)], dim, lambda earlier, later: [earlier[0].logaddexp(later[0])])
+
+
+def _running_extreme(holds_out: Any, out: Tensors, x: torch.Tensor, dim: int) -> None:
+    """Of equal values, and of NaNs, the last counts."""
+
+    def join(earlier: Tensors, later: Tensors) -> Tensors:
+        wins = holds_out(later[0], earlier[0]) | later[0].isnan()
+        return [torch.where(wins, new, old) for old, new in zip(earlier, later, strict=True)]
+
+    x = torch.atleast_1d(x)
+    places = torch.arange(x.shape[dim], device=x.device).view(-1, *[1] * (x.dim() - 1 - dim % x.dim()))
+    _scan(out, [x, places.expand(x.shape)], dim, join)
+
+
+lowers(aten.cummax)(functools.partial(_running_extreme, torch.ge))
+lowers(aten.cummin)(functools.partial(_running_extreme, torch.le))
+SHAPE_RULES[aten._logcumsumexp.default] = aten.logcumsumexp.default

@@ -1,0 +1,1 @@
+"""The decoding loop behind `generate()`."""

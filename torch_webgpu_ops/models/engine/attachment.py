@@ -1,0 +1,77 @@
+"""Gives one model the fast `generate()`, and leaves every other as it is.
+
+`generate` looks its loop up on the model's class, so the model gets a subclass that passes for its own.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from transformers import GenerationMixin
+
+from ...compat.table import wrapped
+from ...compiler.replay.runner import lock_of
+from ...device.storage import NAME
+from . import transformers_private as private
+from .generation import assist, sample, slowly, warn_once
+from .stepping import NOTICES
+
+
+def _is_on_host(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_cpu and value.dim() > 0
+
+
+class _Optimized:
+    """The first base of such a subclass. The second is the stock class."""
+
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return super().__call__(*args, **kwargs)  # type: ignore[misc]
+        is_away = any(map(_is_on_host, (*args, *kwargs.values()))) and self.device.type == NAME
+        if (
+            is_away
+        ):  # Transformers' other loops, and its guidance, keep tokens and logits where the prompt was.
+            args = tuple(value.to(NAME) if _is_on_host(value) else value for value in args)
+            kwargs = {name: value.to(NAME) if _is_on_host(value) else value for name, value in kwargs.items()}
+        with lock_of(self):
+            outputs = super().__call__(*args, **kwargs)  # type: ignore[misc]
+        if is_away and getattr(outputs, "logits", None) is not None:
+            outputs.logits = outputs.logits.cpu()
+        return outputs
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickle would look the subclass up by its name, and find the stock class."""
+        return blank_model, (type(self).__bases__[1],), self.__getstate__()
+
+
+def blank_model(stock: type) -> Any:
+    return object.__new__(_subclass_of(stock))
+
+
+@functools.cache
+def _subclass_of(stock: type) -> type:
+    loops: dict[str, Callable[..., Any]] = {
+        private.SAMPLE: sample,
+        private.BEAMS: functools.partial(slowly, "beam search runs the model's Python"),
+        private.ASSISTED: assist,
+    }
+    members = {
+        name: wrapped(ours, getattr(stock, name)) for name, ours in loops.items() if hasattr(stock, name)
+    }
+    names = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
+    return type(stock)(stock.__name__, (_Optimized, stock), members | names)  # type: ignore[misc]
+
+
+def speed_up(model: Any) -> None:
+    is_generator = isinstance(model, transformers.PreTrainedModel) and isinstance(model, GenerationMixin)
+    if not is_generator or isinstance(model, _Optimized):
+        return
+    vars(model).setdefault(NOTICES, set())
+    if name := private.missing_name():
+        warn_once(model, f"transformers {transformers.__version__} has no {name} of the kind that it needs")
+    elif private.has_own_loop(type(model)):
+        warn_once(model, "the model has a decoding loop of its own")
+    else:
+        model.__class__ = _subclass_of(model.__class__)  # type: ignore[arg-type]

@@ -1,0 +1,117 @@
+"""The loop inside `generate()` of an optimized model.
+
+The GPU chooses a token and goes straight on to the model's next step. Meanwhile the host reads the token,
+streams it, and decides whether that step was needed.
+"""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
+
+from ...device.storage import NAME
+from ...device.transfer import start_download
+from ...errors import InvalidArgumentError
+from . import transformers_private as private
+from .sampling import TOO_MANY_TIES, Sampler
+from .stepping import NOTICES, Stepper
+from .stopping import Stopper
+
+Loop = Callable[..., Any]
+
+
+def _is_on_device(model: Any) -> bool:
+    return bool(model.device.type == NAME)
+
+
+def warn_once(model: Any, reason: str) -> None:
+    if reason not in (given := getattr(model, NOTICES)):
+        given.add(reason)
+        warnings.warn(f"generate() takes a slower path: {reason}", stacklevel=2)
+
+
+def slowly(reason: str, stock: Loop, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if _is_on_device(model):
+        warn_once(model, reason)
+    return stock(model, *args, **kwargs)
+
+
+def assist(stock: Loop, model: Any, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    if _is_on_device(model) and input_ids.device.type != NAME:
+        raise InvalidArgumentError(
+            f"assisted decoding needs the prompt on the device; call .to({NAME!r}) on it"
+        )
+    return slowly("assisted decoding runs the model's Python", stock, model, input_ids, *args, **kwargs)
+
+
+def sample(
+    stock: Loop,
+    model: Any,
+    input_ids: torch.Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    synced_gpus: bool = False,
+    streamer: Any = None,
+    **model_kwargs: Any,
+) -> Any:
+    config = generation_config
+    arguments = model, input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer
+    if not _is_on_device(model) or config.is_assistant:
+        return stock(*arguments, **model_kwargs)
+    if synced_gpus or config.output_attentions or config.output_hidden_states:
+        reason = "output_attentions, output_hidden_states and synced_gpus run the model's Python"
+        return slowly(reason, stock, *arguments, **model_kwargs)
+    home, warn = input_ids.device, functools.partial(warn_once, model)
+    moved = {
+        name: value.to(NAME) if torch.is_tensor(value) else value for name, value in model_kwargs.items()
+    }
+    with Stepper(model, config, moved, warn) as stepper:
+        sampler = Sampler(logits_processor, config, home, warn)
+        results = _decode(stepper, sampler, Stopper(stopping_criteria, config, input_ids), streamer)
+    if streamer is not None:
+        streamer.end()
+    if not config.return_dict_in_generate:
+        return results["sequences"]
+    kind: Any = GenerateEncoderDecoderOutput if model.config.is_encoder_decoder else GenerateDecoderOnlyOutput
+    cache_name = next(field.name for field in dataclasses.fields(kind) if field.name in private.CACHE_NAMES)
+    return kind(**results, **{cache_name: stepper.cache})
+
+
+def _decode(stepper: Stepper, sampler: Sampler, stopper: Stopper, streamer: Any) -> dict[str, Any]:
+    config, home, ids = stopper.config, stopper.prompt.device, stopper.prompt.to(NAME)
+    all_scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+    all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
+    logits, padded = stepper.first(ids), 0
+    has_users_streamer = streamer is not None and not type(streamer).__module__.startswith("transformers.")
+    while True:
+        on_device, ids, *scores = sampler.choose(before := ids, logits)
+        if not sampler.is_stock:
+            stepper.look_again()
+        arrival = start_download(on_device)
+        if ids.shape[1] < config.max_length:
+            stepper.queue(ids)
+        tokens = arrival()
+        if [TOO_MANY_TIES] in tokens.tolist():
+            stepper.take_back()
+            on_device, ids, *scores = sampler.choose_among_all(before, logits)
+            tokens = on_device.cpu()
+        if all_scores is not None:
+            all_scores += (scores[0].to(home),)
+        if all_logits is not None:
+            all_logits += (logits.to(home),)
+        finished = stopper.add(tokens, ids, all_scores)
+        if streamer is not None:
+            streamer.put(tokens[:, 0])
+        if finished == len(tokens):
+            return {"sequences": ids.to(home), "scores": all_scores, "logits": all_logits}
+        if finished > padded and stopper.pad_token is not None:
+            sampler.pad(stopper.finished, stopper.pad_token)
+            padded = finished
+        if has_users_streamer or not stopper.is_stock:
+            stepper.look_again()
+        logits = stepper.next(ids)

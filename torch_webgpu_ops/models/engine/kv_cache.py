@@ -1,0 +1,133 @@
+"""Cache layers that append in place. They stand in for transformers' own, which copy all at every token."""
+
+from typing import Any
+
+import torch
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+_LEAST_SPARE = 256  # Positions.
+
+
+class PreallocatedLayer(DynamicLayer):
+    """A room is [positions, batch, heads, depth], so no stride depends on how much is filled or free."""
+
+    def __init__(self, stock: Any) -> None:
+        self.is_sliding, self.sliding_window = stock.is_sliding, getattr(stock, "sliding_window", None)
+        self.length = stock.get_seq_length()
+        self.first = self.capacity = 0  # The position at which the rooms begin, and how many they hold.
+        self.key_buffer: Any = None
+        self.value_buffer: Any = None
+
+    @property
+    def is_initialized(self) -> bool:  # type: ignore[override]
+        return self.key_buffer is not None
+
+    @property
+    def keys(self) -> Any:  # type: ignore[override]
+        return self._stretch(self.key_buffer, self._oldest(), self.length)
+
+    @property
+    def values(self) -> Any:  # type: ignore[override]
+        return self._stretch(self.value_buffer, self._oldest(), self.length)
+
+    def _oldest(self) -> Any:
+        """The first position that the next query sees."""
+        return torch.sym_max(self.length - self.sliding_window + 1, 0) if self.is_sliding else 0
+
+    def _stretch(self, room: Any, start: int, end: int) -> Any:
+        if room is None:
+            return None
+        _, batch, heads, depth = room.shape
+        step = batch * heads * depth
+        offset = (start - self.first) * step if self.is_sliding else start * step
+        return room.as_strided((batch, heads, end - start, depth), (heads * depth, depth, step, 1), offset)
+
+    def _new_buffer(self, states: torch.Tensor) -> torch.Tensor:
+        batch, heads, _, depth = states.shape
+        return states.new_empty(self.capacity, batch, heads, depth)
+
+    def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self.key_buffer is None:
+            self.key_buffer, self.value_buffer = self._new_buffer(key_states), self._new_buffer(value_states)
+        oldest, start, end = self._oldest(), self.length, self.length + key_states.shape[2]
+        if end - self.first > self.key_buffer.shape[0]:
+            raise IndexError("the step adds more positions to the cache than it was given tokens")
+        self._stretch(self.key_buffer, start, end).copy_(key_states)
+        self._stretch(self.value_buffer, start, end).copy_(value_states)
+        self.length = end
+        return self._stretch(self.key_buffer, oldest, end), self._stretch(self.value_buffer, oldest, end)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        oldest = self._oldest()
+        return self.length - oldest + query_length, oldest
+
+    def get_seq_length(self) -> int:
+        return self.length  # type: ignore[no-any-return]
+
+    def get_max_length(self) -> int:
+        return self.sliding_window if self.is_sliding else -1  # type: ignore[return-value]
+
+    def move(self, keys: Any, values: Any, needed: int, wanted: int) -> None:
+        """To new rooms, with space for `needed` more positions, and for `wanted` if that is not far more."""
+        self.first = self._oldest()
+        held = self.length - self.first
+        self.capacity = held + min(wanted, needed + max((held + needed) // 2, _LEAST_SPARE)) + 1
+        if held:
+            self.key_buffer, self.value_buffer = self._new_buffer(keys), self._new_buffer(values)
+            self.keys.copy_(keys)
+            self.values.copy_(values)
+
+    @property
+    def spare(self) -> int:
+        return self.capacity - (self.length - self.first) - 1  # type: ignore[no-any-return]
+
+
+class PreallocatedCache:
+    """Puts such layers into a cache, and takes them out again."""
+
+    def __init__(self, cache: Any, needed: int, wanted: int) -> None:
+        cache = getattr(cache, "self_attention_cache", cache)
+        self._layers: list[Any] = [] if getattr(cache, "offloading", True) else getattr(cache, "layers", [])
+        self._stock = {
+            index: layer
+            for index, layer in enumerate(self._layers)
+            if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer)
+            and not getattr(layer, "record_past", False)
+        }
+        self._spare = 0
+        try:
+            for index, stock in self._stock.items():
+                layer = PreallocatedLayer(stock)
+                layer.move(stock.keys, stock.values, needed, wanted)
+                self._layers[index] = layer
+                if layer.length:
+                    stock.keys = stock.values = None
+        except BaseException:
+            self.vacate()
+            raise
+
+    def reserve_one(self, wanted: int) -> None:
+        """Before each step."""
+        if self._spare <= 0 and self._stock:
+            layers = [self._layers[index] for index in self._stock]
+            # Or the kernel that moves rooms would compile in the middle of a text.
+            if layers[0].is_initialized:
+                layers[0].key_buffer[:2].clone()
+            for layer in layers:
+                if layer.spare < 1:
+                    layer.move(layer.keys, layer.values, 1, wanted)
+            self._spare = min(layer.spare for layer in layers)
+        self._spare -= 1
+
+    def vacate(self) -> None:
+        """The stock layers get views of the rooms. They never write into what they hold."""
+        for index, stock in self._stock.items():
+            layer, self._layers[index] = self._layers[index], stock
+            if layer is not stock and layer.is_initialized:
+                keys, values = layer.keys, layer.values
+                if not stock.is_initialized:
+                    stock.lazy_initialization(keys, values)
+                stock.keys, stock.values = keys, values
+                if stock.is_sliding:
+                    stock.cumulative_length = layer.length
+        self._stock = {}

@@ -1,0 +1,1 @@
+"""Makes a transformers model of a GGUF file."""

@@ -1,0 +1,108 @@
+"""Opens a GGUF file through `gguf`, whose private names are all here. Tested with 0.19."""
+
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGUFValueType
+
+from ...errors import WebGPUError
+
+_LENGTH, _HEADER = struct.Struct("<Q"), struct.Struct("<4sIQQ")
+_MOST_ITEMS, _MOST_ENTRIES = 1 << 22, 1 << 16  # Of a list; and tensors, or keys.
+
+
+class ModelFileError(WebGPUError, ValueError):
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(f"{path}: {cause}")
+
+
+class _Reader(gguf.GGUFReader):
+    """Theirs makes two arrays for each word of a vocabulary, at a cost of seconds and much memory."""
+
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+        if int(offset) + int(count) * np.dtype(dtype).itemsize > len(self.data):
+            raise EOFError
+        return super()._get(offset, dtype, count, override_order)
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        if raw_type != GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        kind = GGUFValueType(self._get(orig_offs, np.uint32)[0])
+        count, start = int(self._get(orig_offs + 4, np.uint64)[0]), int(orig_offs) + 12
+        if count > _MOST_ITEMS:
+            raise ValueError(f"its header has a list of {count:,} items; at most {_MOST_ITEMS:,} are read")
+        if kind == GGUFValueType.STRING:
+            size = sum(_LENGTH.size + len(text) for text in _texts(self.data[start:], count))
+            items = self._get(start, np.uint8, size)
+        else:
+            items = self._get(start, self.gguf_scalar_to_np[kind], count)
+        return 12 + items.nbytes, [np.array([count]), items], [1], [GGUFValueType.ARRAY, kind]
+
+
+def _texts(data: Any, count: int) -> Iterator[memoryview]:
+    rest, start = memoryview(data), 0
+    for _ in range(count):
+        if start + _LENGTH.size > len(rest):
+            raise EOFError
+        end = start + _LENGTH.size + _LENGTH.unpack_from(rest, start)[0]
+        yield rest[start + _LENGTH.size : end]
+        start = end
+
+
+def _check_header(header: bytes) -> None:
+    if not header.startswith(b"GGUF"):
+        raise ValueError("it does not begin with GGUF")
+    if len(header) < _HEADER.size:
+        raise EOFError
+    _, version, *counts = _HEADER.unpack(header)
+    if version and not version & 0xFFFF:
+        raise ValueError("it is big-endian, and was written for machines of that byte order")
+    if max(counts) > _MOST_ENTRIES:
+        raise ValueError(f"its header counts {max(counts):,} entries; at most {_MOST_ENTRIES:,} are read")
+
+
+def as_tensor(array: Any) -> torch.Tensor:
+    """Without a copy, and only to be read. Torch warns of memory that NumPy knows to be read-only."""
+    interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+    return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)))
+
+
+class File:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with path.open("rb") as stream:
+                _check_header(stream.read(_HEADER.size))
+            self._reader = _Reader(path, "r")  # A mapping that may be written must fit the host's memory.
+        except OSError as fault:
+            raise self.error(fault.strerror) from None
+        except EOFError:
+            raise self.error("the file is cut short; download it again") from None
+        except (ValueError, LookupError, OverflowError) as fault:
+            raise self.error(f"it is not a GGUF file that can be read: {fault}") from None
+        end = self._reader.data_offset
+        for tensor in self._reader.tensors:  # Each must begin where the one before it ends.
+            if int(tensor.field.parts[-1][0]) != end - self._reader.data_offset:
+                raise self.error(f"the offset of its tensor {tensor.name} is wrong")
+            end += gguf.GGUFWriter.ggml_pad(tensor.n_bytes, int(self._reader.alignment))
+        self.tensors = {tensor.name: tensor for tensor in self._reader.tensors}
+
+    def error(self, cause: object) -> ModelFileError:
+        return ModelFileError(self.path, cause)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """A number, a text, or a list of numbers."""
+        if (field := self._reader.fields.get(key)) is None:
+            return default
+        return field.parts[-1].tolist() if field.types[0] == GGUFValueType.ARRAY else field.contents()
+
+    def words(self) -> Iterator[bytes]:
+        """The vocabulary, if there is one."""
+        field = self._reader.fields.get(gguf.Keys.Tokenizer.LIST)
+        return map(bytes, _texts(field.parts[-1], field.parts[-2][0]) if field else ())

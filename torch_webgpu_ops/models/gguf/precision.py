@@ -1,0 +1,40 @@
+"""What stays in float32 in a model from a GGUF file, whatever its dtype is or becomes, as in llama.cpp."""
+
+from typing import Any
+
+import torch
+
+from ...device.storage import NAME
+from ...lowering.aten.linalg.wide_products import wide_linear
+
+_WRITERS = ("o_proj", "down_proj")  # Of the residual stream.
+
+
+class WideLinear(torch.nn.Linear):
+    """It gives float32, and so does every sum that its result goes into."""
+
+    def forward(self, input: torch.Tensor) -> Any:
+        is_plain = input.dtype == self.weight.dtype and not torch.is_autocast_enabled(input.device.type)
+        if not is_plain or input.itemsize > 2:
+            return super().forward(input)
+        return wide_linear(input, self.weight, self.bias, None)
+
+
+def _narrowed(norm: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+    return output.to(norm.weight.dtype)
+
+
+def keep_in_float32(model: Any, readers: tuple[str, ...]) -> None:
+    """The residual stream, which passes float16's range in many models, and the rotary frequencies.
+
+    `readers` are the names of the norms that lead from the stream to a product.
+    """
+    for path, module in model.named_modules():
+        if (name := path.rpartition(".")[2]) in _WRITERS:
+            module.__class__ = WideLinear
+        elif name in readers:
+            module.register_forward_hook(_narrowed)
+        for key, table in list(module.named_buffers(recurse=False)):
+            if key.endswith("inv_freq"):  # `model.to(dtype)` would round a buffer.
+                delattr(module, key)
+                setattr(module, key, table.to(NAME))

@@ -1,0 +1,1 @@
+"""Packs, splits, places and saves weights."""

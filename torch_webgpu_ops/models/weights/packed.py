@@ -1,0 +1,254 @@
+"""A frozen weight in GGUF's blocks, or in several buffers, that passes for a float matrix or a stack of them.
+
+It is a tensor and not a layer, so that any module can hold it, and code that reads `weight.dtype` or ties
+weights works unchanged.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import gguf
+import torch
+
+from ...device.storage import is_on_device
+from ...errors import InvalidArgumentError
+from ...gpu.context import current_gpu
+from ...ir.step import binding_limit
+from ...lowering.aten.linalg.wide_products import wide_linear
+from ...lowering.table import SYNONYMS, aten, is_composite
+from ...ops.expand_blocks import expand_blocks
+from ...ops.gguf_blocks import FORMATS
+from ...ops.grouped_quantized_matmul import grouped_quantized_matmul
+from ...torch_private import OpOverload, make_wrapper, schema_of, tree_leaves, tree_map_only
+
+PACKABLE = ("q8_0", "q4_0")  # The formats that `gguf` can also encode.
+_Options = tuple[str | None, torch.dtype, bool]
+_PACKED_AT_ONCE = 1 << 22  # Weights. Packing needs several float32 copies of them.
+
+
+def pack(rows: torch.Tensor, format: str) -> torch.Tensor:
+    """On the CPU."""
+    if rows.dim() > 2:
+        return torch.stack([pack(matrix, format) for matrix in rows])
+    kind, block = gguf.GGMLQuantizationType[format.upper()], FORMATS[format]
+    blocks = torch.empty(
+        len(rows), rows.shape[1] // block.weights * block.nbytes, dtype=torch.uint8, device="cpu"
+    )
+    count = max(_PACKED_AT_ONCE // rows.shape[1], 1)
+    for part, target in zip(rows.detach().split(count), blocks.split(count), strict=True):
+        target.copy_(torch.from_numpy(gguf.quantize(part.cpu().float().contiguous().numpy(), kind)))
+    return blocks
+
+
+def rows_that_fit(rows: int, nbytes: int) -> int:
+    """How many rows of such a matrix go into one part. A part can still be converted to a wider dtype."""
+    largest = current_gpu().profile.limits["maxBufferSize"] // 16 * 16
+    return rows if nbytes <= largest else max(largest // 4 // (nbytes // rows), 1)
+
+
+class Packed(torch.Tensor):
+    """Products and lookups read its parts as they are. Any other op gets a float copy for its own use."""
+
+    parts: list[torch.Tensor]  # Runs of rows. Only a matrix past the GPU's largest buffer has several.
+    format: str | None  # None if the parts are floats.
+    is_transposed: bool  # Whether the rows of the parts are its columns.
+
+    def __new__(
+        cls, parts: list[torch.Tensor], format: str | None, dtype: torch.dtype, is_transposed: bool = False
+    ) -> "Packed":
+        stack, order = parts[0].shape[:-2], -1 if is_transposed else 1
+        rows = sum(part.shape[-2] for part in parts)
+        width = FORMATS[format].width(parts[0]) if format else parts[0].shape[-1]
+        shape, strides = (
+            (*stack, *(rows, width)[::order]),
+            (*(rows * width for _ in stack), *(width, 1)[::order]),
+        )
+        weight: Packed = make_wrapper(cls, shape, strides, dtype=dtype, device=parts[0].device)
+        weight.parts, weight.format, weight.is_transposed = parts, format, is_transposed
+        vars(weight).update(zip(weight.__tensor_flatten__()[0], parts, strict=True))
+        return weight
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Packed({self.format}, size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+    def __tensor_flatten__(self) -> tuple[list[str], _Options]:
+        return [f"part{index}" for index in range(len(self.parts))], (
+            self.format,
+            self.dtype,
+            self.is_transposed,
+        )
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, torch.Tensor], options: _Options, *layout: object) -> "Packed":
+        return Packed(list(inner.values()), *options)
+
+    @property
+    def rows(self) -> list[int]:
+        """How far each part reaches along the first axis."""
+        return [part.shape[0] for part in self.parts]
+
+    def with_parts(self, parts: Iterable[torch.Tensor], dtype: torch.dtype | None = None) -> "Packed":
+        return Packed(list(parts), self.format, dtype or self.dtype, self.is_transposed)
+
+    def decoded(self, rows: torch.Tensor) -> torch.Tensor:
+        """The floats that these rows of a part stand for."""
+        if self.format is None:
+            return rows
+        floats: torch.Tensor = expand_blocks(rows.flatten(0, -2), self.format, self.dtype)
+        return floats.unflatten(0, rows.shape[:-1])
+
+    def expanded(self) -> torch.Tensor:
+        whole = _joined([self.decoded(part) for part in self.parts], 0)
+        return whole.mT if self.is_transposed else whole
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        op, kwargs = SYNONYMS.get(op.name(), op), kwargs or {}
+        if op in _OPS and (result := _OPS[op](*args, **kwargs)) is not None:
+            return result
+        if is_composite(op):
+            return op.decompose(*args, **kwargs)
+        if schema_of(op).is_mutable and isinstance(tree_leaves(kwargs.get("out", args[0]))[0], Packed):
+            raise InvalidArgumentError(f"{op}: a weight that is packed or split cannot be changed in place")
+        args, kwargs = tree_map_only(Packed, Packed.expanded, (args, kwargs))
+        return op(*args, **kwargs)
+
+
+def _joined(parts: list[torch.Tensor], axis: int) -> torch.Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
+
+
+def _product(
+    a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None, *, is_linear: bool = False
+) -> torch.Tensor | None:
+    is_plain = a.dtype == b.dtype and (bias is None or bias.shape == (b.shape[0 if is_linear else -1],))
+    if isinstance(a, Packed) or not isinstance(b, Packed) or not is_plain or b.dim() > 2:
+        return None
+    parts, transposes = b.parts, b.is_transposed != is_linear
+
+    def times(left: torch.Tensor, part: torch.Tensor, addend: torch.Tensor | None) -> torch.Tensor:
+        if b.format is None:
+            return torch.nn.functional.linear(left, part if transposes else part.t(), addend)
+        return torch.ops.webgpu.quantized_matmul.default(left, part, b.format, addend, transposes)
+
+    if b.format and not transposes and is_on_device(b):  # The op cannot cut the axis that it sums over.
+        limit = binding_limit(current_gpu().profile)
+        if parts[0].numel() > limit:
+            parts = [run for part in parts for run in part.split(max(limit // part.shape[1] // 64 * 64, 1))]
+    if len(parts) == 1:
+        return times(a, parts[0], bias)
+    rows = [part.shape[0] for part in parts]
+    if transposes:
+        biases = [None] * len(parts) if bias is None else bias.split(rows)
+        return torch.cat([times(a, *pair) for pair in zip(parts, biases, strict=True)], -1)
+    terms = (times(left, part, None).float() for left, part in zip(a.split(rows, -1), parts, strict=True))
+    return sum(terms, a.new_zeros(()) if bias is None else bias).to(a.dtype)
+
+
+def _wide_product(
+    a: torch.Tensor, weight: Packed, bias: torch.Tensor | None, _: None = None
+) -> torch.Tensor | None:
+    if weight.is_transposed:
+        return None
+    biases = [bias] * len(weight.parts) if bias is None or len(weight.parts) == 1 else bias.split(weight.rows)
+    return _joined(
+        [wide_linear(a, *pair, weight.format) for pair in zip(weight.parts, biases, strict=True)], -1
+    )
+
+
+def _grouped_product(
+    a: torch.Tensor, b: torch.Tensor, offs: object = None, bias: object = None, out_dtype: object = None
+) -> torch.Tensor | None:
+    is_plain = offs is not None and bias is None and out_dtype in (None, a.dtype)
+    if (
+        isinstance(a, Packed)
+        or not isinstance(b, Packed)
+        or (b.dim(), b.dtype) != (3, a.dtype)
+        or not is_plain
+    ):
+        return None
+    return grouped_quantized_matmul(a, b.parts[0], offs, b.format, b.is_transposed)
+
+
+def _experts(stack: torch.Tensor, indices: list[torch.Tensor]) -> Packed | None:
+    if isinstance(stack, Packed) and stack.dim() == 3 and len(indices) == 1 and indices[0].dim() <= 1:
+        return stack.with_parts([stack.parts[0][indices[0]]])
+    return None
+
+
+def _lookup(weight: Packed, indices: torch.Tensor, *training_options: object) -> torch.Tensor | None:
+    """Indices out of range reach the first part or the last, which report them."""
+    if weight.is_transposed:
+        return None
+    flat, rows, first, last = indices.reshape(-1), None, 0, len(weight.parts) - 1
+    for number, (part, count) in enumerate(zip(weight.parts, weight.rows, strict=True)):
+        near = (
+            (flat - first).clamp(0 if number else None, None if number == last else count - 1)
+            if last
+            else flat
+        )
+        found = weight.decoded(aten.embedding(part, near))
+        rows = found if rows is None else torch.where((flat >= first).unsqueeze(-1), found, rows)
+        first += count
+    return rows if rows is None else rows.view(*indices.shape, weight.shape[1])
+
+
+def _transposed(weight: Packed, first: int = 0, second: int = 1) -> Packed | None:
+    first, second = first % weight.dim(), second % weight.dim()
+    if min(first, second) < weight.dim() - 2:
+        return None
+    return Packed(weight.parts, weight.format, weight.dtype, weight.is_transposed != (first != second))
+
+
+def _converted(
+    weight: Packed, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: object
+) -> torch.Tensor | None:
+    if weight.format and dtype is not None and not dtype.is_floating_point:
+        return None
+    parts = (part.to(device or weight.device, None if weight.format else dtype) for part in weight.parts)
+    converted = weight.with_parts(parts, dtype)
+    return converted.expanded() if converted.is_cpu and weight.format is None else converted
+
+
+def _overwritten(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> Packed | None:
+    if not isinstance(target, Packed):
+        return None
+    if isinstance(source, Packed) and (source.format, source.stride()) == (target.format, target.stride()):
+        is_alike = source.rows == target.rows
+        runs = source.parts if is_alike else torch.cat([p.cpu() for p in source.parts]).split(target.rows)
+    elif target.format in (None, *PACKABLE):
+        whole = source if source.shape == target.shape else source.expand(target.shape)
+        floats = (whole.mT if target.is_transposed else whole).split(target.rows)
+        runs = [pack(run, target.format) if target.format else run for run in floats]
+    else:
+        raise InvalidArgumentError(f"floats cannot be packed as {target.format}; expected its blocks")
+    for part, run in zip(target.parts, runs, strict=True):
+        part.copy_(run)
+    return target
+
+
+# Each gives None for a call that it does not take.
+_OPS: dict[OpOverload, Callable[..., torch.Tensor | None]] = {
+    aten.linear.default: functools.partial(_product, is_linear=True),
+    wide_linear: _wide_product,
+    aten.mm.default: _product,
+    aten.matmul.default: _product,
+    aten.addmm.default: lambda bias, a, b, beta=1, alpha=1: (
+        _product(a, b, bias) if beta == alpha == 1 else None
+    ),
+    aten.embedding.default: _lookup,
+    aten.t.default: _transposed,
+    aten.transpose.int: _transposed,
+    aten.permute.default: lambda weight, order: _transposed(weight, order[0], 0) if len(order) == 2 else None,
+    aten._grouped_mm.default: _grouped_product,
+    aten.index.Tensor: _experts,
+    aten.select.int: lambda stack, dim, at: (
+        stack.with_parts([stack.parts[0][at]]) if (stack.dim(), dim) == (3, 0) else None
+    ),
+    aten.detach.default: lambda weight: weight.with_parts(weight.parts),
+    aten.alias.default: lambda weight: weight.with_parts(weight.parts),
+    aten.clone.default: lambda weight, **_: weight.with_parts(map(torch.clone, weight.parts)),
+    aten._to_copy.default: _converted,
+    aten.copy_.default: _overwritten,
+}

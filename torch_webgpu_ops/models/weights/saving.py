@@ -1,0 +1,36 @@
+"""A `state_dict` holds plain tensors: a packed weight's blocks, and a split weight whole, on the CPU."""
+
+import torch
+
+from ...errors import InvalidArgumentError
+from .packed import Packed
+
+
+def _packed_in(module: torch.nn.Module) -> dict[str, Packed]:
+    return {name: p for name, p in module.named_parameters(recurse=False) if isinstance(p, Packed)}
+
+
+def _save(module: torch.nn.Module, state: dict[str, torch.Tensor], prefix: str, metadata: object) -> None:
+    for name, weight in _packed_in(module).items():
+        if prefix + name in state:
+            parts = weight.parts
+            state[prefix + name] = parts[0] if len(parts) == 1 else torch.cat([part.cpu() for part in parts])
+
+
+def _load(module: torch.nn.Module, state: dict[str, torch.Tensor], prefix: str, *_: object) -> None:
+    for name, weight in _packed_in(module).items():
+        blocks, shape = state.get(prefix + name), [sum(weight.rows), *weight.parts[0].shape[1:]]
+        if blocks is None or blocks.dtype != torch.uint8 or weight.format is None:
+            continue
+        if list(blocks.shape) != shape:
+            raise InvalidArgumentError(
+                f"{prefix}{name} has blocks of {list(blocks.shape)}; expected {shape}, in {weight.format}"
+            )
+        state[prefix + name] = weight.with_parts(blocks.split(weight.rows))
+
+
+def give_weight(module: torch.nn.Module, name: str, weight: torch.nn.Parameter) -> None:
+    if isinstance(weight, Packed) and not _packed_in(module):
+        module.register_state_dict_post_hook(_save)
+        module.register_load_state_dict_pre_hook(_load)
+    setattr(module, name, weight)

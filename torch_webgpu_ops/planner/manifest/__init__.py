@@ -1,0 +1,1 @@
+"""Reads and checks manifests, and finds the one for each op."""

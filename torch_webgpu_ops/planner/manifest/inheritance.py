@@ -1,0 +1,104 @@
+"""Fills in what a manifest takes from the one that it `extends`, so that tiles are chosen in one place."""
+
+import contextlib
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+
+from ...errors import unknown
+from ..templates.expression import parse
+from .document import JsonNode
+from .model import BUILTIN_FOLDER
+from .names import TENSOR_GROUPS
+
+_MAX_ANCESTORS = 4
+
+
+def extended(root: JsonNode, ancestors: int = 0) -> tuple[JsonNode, Path]:
+    """The whole manifest, and the file that has its variants. Their templates are sought beside that."""
+    root = _with_aliases_resolved(root)
+    if "extends" not in root:
+        return root, root.file
+    link = root["extends"].only("manifest bindings")
+    name = link["manifest"].identifier() + ".json"
+    paths = [folder / name for folder in (root.file.parent, BUILTIN_FOLDER)]
+    path = next((path for path in paths if path.is_file() and path != root.file), None)
+    if path is None or ancestors == _MAX_ANCESTORS:
+        link.fail(f"it has over {_MAX_ANCESTORS} ancestors" if path else f"no {name} beside it or in specs/")
+    base, origin = extended(JsonNode.read(path), ancestors + 1)
+    if "variants" not in root:
+        return _retuned(root, base), origin
+    whole = {key: value for key, value in root.value.items() if key != "extends"}
+    for section in ("tunables", "derive", "bindings"):
+        whole[section] = base.get(section, {}).expect(dict) | root.get(section, {}).expect(dict)
+    tensors = {*root["inputs"].expect(dict), *root["outputs"].expect(dict)}
+    known = dict.fromkeys(TENSOR_GROUPS, tensors) | {"attrs": set(root.get("attributes", {}).expect(dict))}
+    for key in _meaningless(whole["derive"], known) - root.get("derive", {}).value.keys():
+        del whole["derive"][key]
+    absent = base["inputs"].expect(dict).keys() - tensors - root.get("bindings", {}).value.keys()
+    added = link.get("bindings", []).expect(list)
+    whole["variants"] = [_variant(node, base, list(absent), added) for node in root["variants"]]
+    return replace(root, value=whole), root.file
+
+
+def _with_aliases_resolved(root: JsonNode) -> JsonNode:
+    """A variant whose `passes` is the id of a sibling has the passes of that one."""
+    variants = [(node, node.get("passes", None)) for node in root.get("variants", [])]
+    if not any(isinstance(passes.value, str) for _, passes in variants):
+        return root
+    shared = {v["id"].expect(str): p.value for v, p in variants if isinstance(p.value, list) and "id" in v}
+    resolved = [
+        node.value | ({"passes": shared[p.choice("variant", shared)]} if isinstance(p.value, str) else {})
+        for node, p in variants
+    ]
+    return replace(root, value=root.value | {"variants": resolved})
+
+
+def _retuned(root: JsonNode, base: JsonNode) -> JsonNode:
+    """An heir with no variants is its base, with other values for some tunables."""
+    root.only("$schema domain name extends tunables")["extends"].only("manifest")
+    tunables = base.get("tunables", {}).expect(dict)
+    for name, node in root.get("tunables", {}).items():
+        if name not in tunables:
+            node.fail(unknown("tunable", name, tunables))
+    changes = {key: value for key, value in root.value.items() if key != "extends"}
+    return replace(root, value=base.value | changes | {"tunables": tunables | changes.get("tunables", {})})
+
+
+def _meaningless(derive: dict[str, Any], known: dict[str, set[str]]) -> set[str]:
+    """The derived names that come from a tensor or an attribute that the heir lacks."""
+    expressions = {}
+    for name, source in derive.items():
+        with contextlib.suppress(TemplateSyntaxError, RecursionError, ValueError):  # The loader reports it.
+            expressions[name] = parse(str(source))
+    dropped = [
+        name
+        for name, expression in expressions.items()
+        if any(group in known and key not in known[group] for group, key in expression.entries)
+    ]
+    users = defaultdict(list)
+    for name, expression in expressions.items():
+        for used in expression.names:
+            users[used].append(name)
+    for name in dropped:
+        dropped += users.pop(name, ())
+    return set(dropped)
+
+
+def _variant(node: JsonNode, base: JsonNode, absent: list[str], added: list[Any]) -> Any:
+    """One that is `like` a variant of the base has its keys, unless it gives its own."""
+    if "like" not in node:
+        return node.value
+    models = {variant["id"].expect(str): variant for variant in base["variants"]}
+    model = models[node["like"].choice("variant", models)]
+    passes = [
+        item.expect(dict)
+        | {"bindings": [b for b in item["bindings"].expect(list) if b not in absent] + added}
+        for item in model["passes"]
+    ]
+    return (
+        model.value | {"passes": passes} | {key: value for key, value in node.value.items() if key != "like"}
+    )

@@ -1,0 +1,137 @@
+"""Manifest expressions, and the nested scopes whose names they read."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from jinja2 import Template, TemplateError, Undefined, nodes
+from jinja2.parser import Parser
+from jinja2.visitor import NodeTransformer
+
+from ...errors import ManifestError
+from .limits import MAX_EXPRESSION_LENGTH
+from .sandbox import Sandbox, check_syntax
+
+_SANDBOX = Sandbox()
+EVALUATION_FAULTS = (
+    TemplateError,
+    ArithmeticError,
+    LookupError,
+    TypeError,
+    ValueError,
+    RecursionError,
+    AttributeError,
+    SyntaxError,
+)
+
+
+class ExpressionError(ManifestError):
+    """An expression has no value for these tensors."""
+
+
+class _ReadNamesLazily(NodeTransformer):
+    """Jinja looks up all names first. A derived name in an untaken branch must not be evaluated."""
+
+    def visit_Name(self, node: nodes.Name) -> nodes.Expr:
+        return nodes.Getitem(nodes.Name("scope", "load"), nodes.Const(node.name), "load")
+
+
+class Expression:
+    """One Jinja expression: parsed at once, compiled when first needed."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        if len(source) > MAX_EXPRESSION_LENGTH:
+            raise ValueError(f"it is longer than the limit of {MAX_EXPRESSION_LENGTH:,} characters")
+        parser = Parser(_SANDBOX, source, state="variable")
+        result = parser.parse_expression()
+        if not parser.stream.eos:
+            parser.fail(f"unexpected {parser.stream.current.value!r} after the expression")
+        tree = nodes.Template([nodes.ExprStmt(result)])
+        check_syntax(tree)
+        self.names = frozenset(name.name for name in tree.find_all(nodes.Name))
+        self.entries = frozenset(
+            (entry.node.name, entry.attr)
+            for entry in tree.find_all(nodes.Getattr)
+            if isinstance(entry.node, nodes.Name)
+        )
+        self._result = _ReadNamesLazily().visit(result)
+
+    @functools.cached_property
+    def _template(self) -> Template:
+        tree = nodes.Template([nodes.Assign(nodes.Name("result", "store"), self._result)])
+        return _SANDBOX.from_string(tree)
+
+    def __call__(self, scope: "Scope") -> Any:
+        try:
+            context = self._template.new_context({"scope": scope}, shared=True)
+            for _ in self._template.root_render_func(context):
+                pass
+            result = context.vars["result"]
+            if isinstance(result, Undefined):
+                result._fail_with_undefined_error()
+            return result
+        except EVALUATION_FAULTS as fault:
+            raise ExpressionError(f"`{self.source}`: {fault}") from None
+
+    def describe(self, scope: "Scope", depth: int = 3) -> str:
+        """The source, with the values that it reads."""
+        groups = {group for group, _ in self.entries}
+        reads = [*(self.names - groups), *(f"{group}.{key}" for group, key in self.entries)]
+        values = []
+        for read in sorted(reads):
+            try:
+                value = parse(read)(scope)
+            except ExpressionError:
+                continue
+            if callable(value) or isinstance(value, dict):
+                continue
+            definition = scope.definition(read)
+            if isinstance(value, bool) and definition and depth:
+                values.append(f"{read} = {definition.describe(scope, depth - 1)}")
+            else:
+                values.append(f"{read} = {value!r}")
+        return f"`{self.source}`" + (f" ({', '.join(values)})" if values else "")
+
+
+parse = functools.lru_cache(maxsize=4096)(Expression)
+
+
+class Scope:
+    """One level of names. Derived names are evaluated on first use, once."""
+
+    def __init__(
+        self, derive: Mapping[str, Expression], outer: "Scope | None", values: dict[str, Any] | None = None
+    ) -> None:
+        self._derive = derive
+        self._outer = outer
+        self._values = values or {}
+        self._pending: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self._values:
+            return self._values[name]
+        if name == "constants":
+            return self
+        # A name met inside its own definition means the outer one that it shadows.
+        if name not in self._derive or name in self._pending:
+            if self._outer is None:
+                raise KeyError(name)
+            return self._outer[name]
+        self._pending.add(name)
+        try:
+            value = self._values[name] = self._derive[name](self)
+        finally:
+            self._pending.discard(name)
+        return value
+
+    def __contains__(self, name: str) -> bool:
+        return (
+            name in self._values or name in self._derive or (self._outer is not None and name in self._outer)
+        )
+
+    def __repr__(self) -> str:
+        return "scope"
+
+    def definition(self, name: str) -> Expression | None:
+        return self._derive.get(name)

@@ -1,0 +1,1 @@
+"""Symbolic numbers, which let one program serve many calls."""
