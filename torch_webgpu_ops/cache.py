@@ -16,8 +16,8 @@ class Cache(dict[Hashable, V | None], Generic[V]):
     __slots__ = ("_capacity", "_used", "old")
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self.clear()
+        self._capacity, self._used = capacity, 0
+        self.old: dict[Hashable, V | None] = {}
 
     def __missing__(self, key: Hashable) -> V | None:
         value = self.old.get(key)
@@ -35,5 +35,4 @@ class Cache(dict[Hashable, V | None], Generic[V]):
 
     def clear(self) -> None:
         super().clear()
-        self.old: dict[Hashable, V | None] = {}
-        self._used = 0
+        self.old, self._used = {}, 0

@@ -9,7 +9,7 @@ import functools
 import operator
 import pkgutil
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
@@ -89,8 +89,11 @@ def require(feature: str) -> None:
         __getattr__(name)
 
 
-OpOverload: TypeAlias = Any  # Such as `aten.add.Tensor`.
-OpOverloadPacket: TypeAlias = Any  # Such as `aten.add`.
+if TYPE_CHECKING:
+    OpOverload: TypeAlias = torch._ops.OpOverload[..., Any]
+    OpOverloadPacket: TypeAlias = torch._ops.OpOverloadPacket[..., Any]
+else:
+    OpOverload, OpOverloadPacket = type(torch.ops.aten.add.Tensor), type(torch.ops.aten.add)
 
 schema_of: Callable[[Any], Any] = operator.attrgetter("_schema")
 python_kernels: Callable[[Any], Any] = operator.attrgetter("py_kernels")  # By dispatch key.

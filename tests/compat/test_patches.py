@@ -5,7 +5,7 @@ import os
 import re
 
 import pytest
-from support import WITH_SUPPORT, run_command
+from support import ROOT, WITH_SUPPORT, run_command
 from support.patch_cases import CASES
 
 from torch_webgpu_ops.compat import patches

@@ -38,9 +38,9 @@ class Kernels:
     def __init__(self, native: Native, uniforms: Uniforms, limits: Mapping[str, int]) -> None:
         self._native, self.uniforms = native, uniforms
         self._longest = min(limits["maxBufferSize"], limits["maxStorageBufferBindingSize"]) // 16 * 16
-        self._pipelines = Cache(_MAX_PIPELINES)
-        self._groups = Cache(_MAX_BOUND)  # Each with its pipeline.
-        self.bound = Cache(_MAX_BOUND)  # By what runs, and on which buffers.
+        self._pipelines = Cache[Pipeline](_MAX_PIPELINES)
+        self._groups = Cache[tuple[Handle, Handle]](_MAX_BOUND)  # Each with its pipeline.
+        self.bound = Cache[Any](_MAX_BOUND)  # By what runs, and on which buffers.
         self.holders = WeakSet[Holder]()
         self.compiled = 0
 

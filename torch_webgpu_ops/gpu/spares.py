@@ -15,7 +15,7 @@ _FREQUENT = 100
 class Spares:
     def __init__(self) -> None:
         self.by_layout: dict[Hashable, deque[Any]] = {}
-        self._counts = Cache(4 * _MAX_LAYOUTS)
+        self._counts = Cache[list[int]](4 * _MAX_LAYOUTS)
 
     def note_miss(self, layout: Hashable) -> deque[Any] | None:
         """Where to keep the new result, if its layout is frequent."""

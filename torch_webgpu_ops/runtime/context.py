@@ -12,8 +12,6 @@ from ..planner.manifest.catalog import Catalog
 from ..planner.profile import DeviceProfile
 from .settings import current_settings
 
-_INTERNED = Cache(64)
-
 
 @dataclass(frozen=True, eq=False)
 class Context:
@@ -28,6 +26,9 @@ class Context:
     def target(self) -> Target:
         """A new one, for the making of one program."""
         return Target(self.profile, self.catalog, self.variant)
+
+
+_INTERNED = Cache[Context](64)
 
 
 def current_context() -> Context:

@@ -44,7 +44,7 @@ class Stage(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A program with its numbers."""
+    """A program with its numbers. It is hashed by identity, since hashing its parts would take too long."""
 
     program: "Program"
     is_cached: bool  # Most new numbers never return, so nothing is kept for a call that the cache drops.
@@ -56,7 +56,7 @@ class Call(NamedTuple):
     extents: tuple[int, ...]  # The late numbers that its bind groups depend on.
     results: list[Any]
 
-    __hash__ = object.__hash__  # Hashing all its parts would take as long as binding them.
+    __hash__ = object.__hash__  # type: ignore[misc]
 
     @property
     def weight(self) -> int:

@@ -17,7 +17,7 @@ from .signature import Signature, arguments, separate, with_numbers
 # It takes the values that were described and any context, and gives the graph and its results.
 Lower = Callable[..., tuple[Graph, Sequence[Any]]]
 MAX_PROGRAMS = 32  # Of one structure.
-CACHE = Cache(4096)
+CACHE = Cache[Any](4096)
 
 
 class _Programs:

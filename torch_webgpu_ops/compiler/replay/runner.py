@@ -37,7 +37,7 @@ from .structure import Structure
 
 _FREE_TRACES, _CALLS_A_TRACE = 6, 64  # A function that needs more is faster without.
 _BOOKKEEPING = vars(torch.nn.Module()).keys() - {"training", *MODULE_CONTENTS, *MODULE_FORWARD_HOOKS}
-_READS = Cache(64)  # By function and outline.
+_READS = Cache[Reads](64)  # By function and outline.
 
 
 @dataclass

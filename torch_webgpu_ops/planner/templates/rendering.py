@@ -74,7 +74,7 @@ class Templates:
         self._sandbox = Sandbox(FunctionLoader(lambda name: (self._sources[name], name, None)))
         self._surveys: dict[str, list[_Survey]] = {}
         self._names: dict[str, tuple[str, ...]] = {}
-        self._rendered = Cache(_MAX_RENDERED)
+        self._rendered = Cache[str](_MAX_RENDERED)
 
     def load(self, template: str) -> frozenset[str]:
         """Reads it and all that it pulls in. Returns the names that it needs and does not define."""
