@@ -9,13 +9,11 @@ from ..ir.job import Job, Store
 from ..ir.node import apply
 from ..runtime.custom_ops import OPS, Op, as_returned, as_tuple, for_each_op, public_names
 from .emit import kernel_arguments, operand
-from .table import SHAPE_RULES, lowers
+from .table import SHAPE_RULES, Results, Tensors, lowers
 from .tape import ACTIVE, meta_tensor, view_of
 
 
-def launch_op(
-    name: str, outs: Sequence[torch.Tensor], *args: Any, job: Job | None = None, **kwargs: Any
-) -> None:
+def launch_op(name: str, outs: Tensors, *args: object, job: Job | None = None, **kwargs: object) -> None:
     """Fills new, contiguous tensors with the op's results. `job` does the same, and may be fused."""
     request, jobs = OPS[name].request(*args, **kwargs), (job,) if job and job.numel else ()
     request.add_to(ACTIVE.get().graph, *kernel_arguments(request.tensors, outs, request.attrs), jobs)
@@ -24,19 +22,19 @@ def launch_op(
 def _lower_op(op: Op) -> None:
     overload = getattr(torch.ops.webgpu, op.name).default
 
-    def shapes(*args: Any, **kwargs: Any) -> Any:
+    def shapes(*args: object, **kwargs: object) -> Results:
         return as_returned([meta_tensor(*output) for output in op.request(*args, **kwargs).outputs()])
 
     @lowers(overload)
     def lowering(out: Any, *args: Any, **kwargs: Any) -> None:
         target, job = ACTIVE.get().graph.target, None
         op.require_variant(target)
-        args = op.checked_on_device(*args) if op.checked_on_device else args
+        inputs: Sequence[Any] = op.checked_on_device(*args) if op.checked_on_device else args
         manifest = target.manifest(op.name) if op.name in public_names() else None
         if manifest and manifest.fuses_as and target.variant is None and out.dtype != torch.bool:
-            operands = (operand(tensor, out.shape, out.dtype) for tensor in args)
+            operands = (operand(tensor, out.shape, out.dtype) for tensor in inputs)
             job = Job((Store.of(view_of(out), apply(manifest.fuses_as, *operands)),))
-        launch_op(op.name, as_tuple(out), *args, job=job, **kwargs)
+        launch_op(op.name, as_tuple(out), *inputs, job=job, **kwargs)
 
     SHAPE_RULES[overload] = shapes
 

@@ -1,9 +1,9 @@
 """Writes jobs and kernel calls on the tape."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..errors import NoVariantError
 from ..ir.job import Job, Store
@@ -14,7 +14,10 @@ from ..ir.view import NO_SLOT, View
 from ..planner.layout import DTYPES
 from ..runtime.tensors import dtype_name
 from ..symbolic.numbers import as_number, as_numbers
+from .table import Tensors
 from .tape import ACTIVE, view_of
+
+Operand = Tensor | float
 
 
 def broadcast(view: View, shape: Sequence[int]) -> View:
@@ -24,21 +27,21 @@ def broadcast(view: View, shape: Sequence[int]) -> View:
     return view._replace(shape=shape, strides=(0,) * extra + view.steps)
 
 
-def operand(value: Any, shape: Sequence[int], dtype: torch.dtype) -> Node:
-    """A tensor or a number, as `dtype`. A CPU tensor here has one element."""
+def operand(value: Operand, shape: Sequence[int], dtype: torch.dtype) -> Node:
+    """Reads a tensor or a number as `dtype`. A CPU tensor here has one element."""
     name = dtype_name(dtype)
-    if isinstance(value, torch.Tensor) and value.is_meta:
+    if isinstance(value, Tensor) and value.is_meta:
         return load(broadcast(view_of(value), shape)).cast(name)
     number, kind = ACTIVE.get().number_in(value), kind_of(name)
     return constant(bool(number), kind) if dtype == torch.bool else constant(number, kind).cast(name)
 
 
-def assign(out: torch.Tensor, value: Node) -> None:
+def assign(out: Tensor, value: Node) -> None:
     emit(Job((Store.of(view_of(out), value),)))
 
 
-def checked(values: torch.Tensor, is_valid: torch.Tensor, fault: int) -> torch.Tensor:
-    """A copy, whose kernel reports the fault unless all are valid. The host cannot look at them."""
+def checked(values: Tensor, is_valid: Tensor, fault: int) -> Tensor:
+    """Returns a copy, whose kernel reports the fault unless all are valid. The host cannot look at them."""
     copy = torch.empty_like(values)
     value, test = (operand(tensor, values.shape, tensor.dtype) for tensor in (values, is_valid))
     assign(copy, value.checked(test, fault))
@@ -57,8 +60,8 @@ def emit(job: Job) -> None:
 
 
 def kernel_arguments(
-    inputs: Sequence[torch.Tensor | None], outputs: Sequence[torch.Tensor], attrs: Mapping[str, Any]
-) -> tuple[tuple[View | None, ...], tuple[View, ...], dict[str, Any]]:
+    inputs: Sequence[Tensor | None], outputs: Tensors, attrs: Mapping[str, object]
+) -> tuple[tuple[View | None, ...], tuple[View, ...], dict[str, object]]:
     views = tuple(None if tensor is None else view_of(tensor) for tensor in inputs)
     plain = {k: list(as_numbers(v)) if isinstance(v, list) else as_number(v) for k, v in attrs.items()}
     return views, tuple(map(view_of, outputs)), plain
@@ -66,10 +69,10 @@ def kernel_arguments(
 
 def launch(
     op: str,
-    inputs: Sequence[torch.Tensor | None],
-    outputs: Sequence[torch.Tensor],
-    attrs: Mapping[str, Any],
+    inputs: Sequence[Tensor | None],
+    outputs: Tensors,
+    attrs: Mapping[str, object],
     cuts: Sequence[Cut] = (),
 ) -> None:
-    """A call of a hand-written kernel."""
+    """Writes down a call of a hand-written kernel."""
     ACTIVE.get().graph.add_kernel(Step(op, (), *kernel_arguments(inputs, outputs, attrs)), cuts)

@@ -8,7 +8,7 @@ from ..torch_private import TorchDispatchMode, pop_mode, push_mode
 
 @signals.contextmanager
 def active(mode: TorchDispatchMode) -> Iterator[None]:
-    """Torch's own `with mode` also sets flags of the whole process, and Ctrl-C can leave the mode on."""
+    """Stands in for `with mode`, which sets flags of the whole process and which Ctrl-C can leave on."""
     push_mode(mode)
     try:
         yield

@@ -1,32 +1,35 @@
-"""Asks the CPU, on miniatures of a call's tensors, what torch's shape rules do not know."""
+"""Asks the CPU, on miniatures of a call's tensors, what torch's shape rules do not know.
+
+A table would not do, since the CPU's rules differ from op to op.
+"""
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..errors import NoVariantError
 from ..symbolic.numbers import as_number, hint, traced
 from ..torch_private import OpOverload, schema_of, tree_leaves, tree_map
-from .table import by_name
+from .table import Results, by_name
 from .tape import view_of
 
 
-def _miniature(value: Any) -> Any:
-    """Zeros, at most two along each axis, and the axes in the same order in memory."""
-    if not isinstance(value, torch.Tensor) or not value.is_meta:
-        return value if isinstance(value, torch.Tensor) else hint(as_number(value))
+def _miniature(value: object) -> object:
+    """Shrinks a meta tensor to CPU zeros, at most two along each axis, in the same order in memory."""
+    if not isinstance(value, Tensor) or not value.is_meta:
+        return value if isinstance(value, Tensor) else hint(as_number(value))
     view = view_of(value)
     shape = [2 if size > 1 else 1 for size in view.shape]
     stored = [size if stride else 1 for size, stride in zip(shape, view.strides, strict=True)]
-    return (
-        torch.empty_permuted(stored, view.memory_order, dtype=value.dtype, device="cpu").zero_().expand(shape)
-    )
+    zeros = torch.empty_permuted(stored, view.memory_order, dtype=value.dtype, device="cpu").zero_()
+    return zeros.expand(shape)
 
 
-def holds(dtype: torch.dtype, number: Any) -> bool:
+def holds(dtype: torch.dtype, number: complex) -> bool:
     if dtype == torch.bool or dtype.is_complex or isinstance(number, complex):
         return False
     limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
@@ -34,7 +37,7 @@ def holds(dtype: torch.dtype, number: Any) -> bool:
 
 
 @traced
-def _overflows(op: Any, name: str, number: Any) -> int:
+def _overflows(op: Callable[..., object], name: str, number: complex) -> int:
     try:
         op(**{name: number})
     except Exception as fault:  # Any other fault is the miniature's.
@@ -42,8 +45,10 @@ def _overflows(op: Any, name: str, number: Any) -> int:
     return 0
 
 
-def require_scalars_to_fit(op: OpOverload, out: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    """Some ops refuse a number that their dtype cannot hold, and others wrap it or round it."""
+def require_scalars_to_fit(
+    op: OpOverload, out: Results, args: Sequence[object], kwargs: Mapping[str, object]
+) -> None:
+    """Raises if the op refuses a number that its dtype cannot hold. Other ops wrap it or round it."""
     if not args or not torch.is_tensor(args[0]) or op.namespace != "aten":
         return
     named, dtype = by_name(op, args, kwargs), next(filter(torch.is_tensor, tree_leaves([out, args]))).dtype
@@ -51,25 +56,28 @@ def require_scalars_to_fit(op: OpOverload, out: Any, args: Sequence[Any], kwargs
         return
     if "device" in named:
         named["device"] = None
-    for own in schema_of(op).arguments:
-        number = as_number(named.get(own.name))
-        is_scalar = "number" in str(own.type) and number is not None and not isinstance(number, bool)
+    for parameter in schema_of(op).arguments:
+        number = as_number(named.get(parameter.name))
+        is_scalar = "number" in str(parameter.type) and number is not None and not isinstance(number, bool)
         if is_scalar and not holds(args[0].dtype if dtype == torch.bool else dtype, number):
             small = functools.partial(op, **tree_map(_miniature, named))
-            if _overflows(small, own.name, number):
-                raise NoVariantError(f"{own.name} does not fit the dtype")
+            if _overflows(small, parameter.name, number):
+                raise NoVariantError(f"{parameter.name} does not fit the dtype")
 
 
-def orders_conflict(args: Sequence[Any]) -> bool:
-    """Whether one operand is expanded and another permuted. Torch's shape rules then differ from the CPU."""
+def orders_conflict(args: Sequence[object]) -> bool:
+    """Tells whether one operand is expanded and another permuted, which shape rules lay out wrongly."""
     views = [view_of(value) for value in args if torch.is_tensor(value) and value.is_meta]
     layouts = [[(hint(n), hint(step)) for n, step in zip(v.shape, v.strides, strict=True)] for v in views]
-    steps = [[step for size, step in layout if size > 1] for layout in layouts]
-    return any(0 in own for own in steps) and any(0 not in own and own != sorted(own)[::-1] for own in steps)
+    strides = [[step for size, step in layout if size > 1] for layout in layouts]
+    is_any_permuted = any(0 not in steps and steps != sorted(steps)[::-1] for steps in strides)
+    return is_any_permuted and any(0 in steps for steps in strides)
 
 
-def laid_out_as_on_cpu(op: OpOverload, out: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """For an op whose shape rule orders the axes of its first result otherwise."""
+def laid_out_as_on_cpu(
+    op: OpOverload, out: Any, args: Sequence[object], kwargs: Mapping[str, object]
+) -> Results:
+    """Returns the results, with the axes of the first in the order that the CPU gives them."""
     first = out[0] if isinstance(out, tuple) else out
     if not all(value.is_contiguous() for value in tree_leaves(args) if torch.is_tensor(value)):
         with contextlib.suppress(RuntimeError, IndexError):  # Not every call can be shrunk.

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .. import torch_private
 from ..errors import InvalidArgumentError, NoVariantError, WebGPUError
@@ -29,6 +30,7 @@ from .table import (
     ON_LISTS,
     SHAPE_RULES,
     SYNONYMS,
+    Results,
     aten,
     functional_twin,
     is_composite,
@@ -38,8 +40,8 @@ from .table import (
 from .tape import ACTIVE, Tape, view_of
 
 _META = torch.device("meta")
-_MOST_BINDINGS = 256  # That one tensor may fill, even one that fusion would remove.
-# They touch no element, as views do not.
+_MOST_BINDINGS = 256  # One tensor may fill this many, even one that fusion would remove.
+# These ops touch no element, as views do not.
 _FREE = {
     getattr(aten, name)
     for name in """
@@ -51,9 +53,9 @@ _FREE = {
 
 @uninterrupted
 def record(
-    op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], target: Target
+    op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object], target: Target
 ) -> tuple[Graph, Any]:
-    """The graph, and what the op returns. Raises NoVariantError if it has no lowering.
+    """Returns the graph and the op's results. Raises NoVariantError if it has no lowering.
 
     Device tensors come and go as views, whose slots count from 0.
     """
@@ -70,7 +72,7 @@ def record(
 
 
 def _is_plain_int(kind: Any) -> bool:
-    """Such as an axis or a mode. An integer that may be late is a `SymInt` or a `Scalar`."""
+    """Tells an axis or a mode from an integer that may be symbolic, which is a `SymInt` or a `Scalar`."""
     return kind.kind() == "IntType" or any(map(_is_plain_int, kind.containedTypes()))
 
 
@@ -80,21 +82,19 @@ def _record(op: OpOverload, args: list[Any], kwargs: dict[str, Any], target: Tar
         ends.setdefault(view.slot, []).append(view.extent[1] * torch_dtype(view.dtype).itemsize)
     tape = Tape(Graph(target, len(ends)), [largest(ends[slot]) for slot in range(len(ends))])
 
-    def given(value: Any) -> Any:
+    def on_meta(value: object) -> Any:
         if isinstance(value, View):
             return tape.tensor_at(value)
         if isinstance(value, CpuNumber):
             return tape.cpu_number(value.value, value.dtype)
-        return list(map(given, value)) if isinstance(value, list) else for_torch(value)
+        return list(map(on_meta, value)) if isinstance(value, list) else for_torch(value)
 
     recorder, token = _Recorder(holds_symbolic((args, kwargs))), ACTIVE.set(tape)
     try:
         # A caller may have switched dispatch modes off, and nothing would be written down.
         with torch_private.excluding_key(torch.DispatchKey.Python, False), torch_private.below_autograd():
-            results = recorder.call(op, given(args), {name: given(value) for name, value in kwargs.items()})
-        results = tree_map(
-            lambda value: view_of(value) if torch.is_tensor(value) else as_number(value), results
-        )
+            results = recorder.call(op, on_meta(args), {name: on_meta(v) for name, v in kwargs.items()})
+        results = tree_map(lambda v: view_of(v) if torch.is_tensor(v) else as_number(v), results)
     finally:
         ACTIVE.reset(token)
     return tape.graph, results
@@ -111,23 +111,23 @@ def op_name(op: OpOverload) -> str:
     return str(op.overloadpacket).removeprefix("webgpu.").removeprefix("webgpu_private.")
 
 
-def _on_own_storage(result: torch.Tensor) -> torch.Tensor:
-    """Some meta kernels hand back their argument, or keep its gaps and its offset."""
+def _on_fresh_storage(result: Tensor) -> Tensor:
+    """Replaces the result if its meta kernel handed back an argument, or kept its gaps and its offset."""
     storage = result.untyped_storage()
-    is_own = storage not in ACTIVE.get().slots and storage.nbytes() == result.numel() * result.itemsize
-    return result if is_own else torch.empty_like(result)
+    is_fresh = storage not in ACTIVE.get().slots and storage.nbytes() == result.numel() * result.itemsize
+    return result if is_fresh else torch.empty_like(result)
 
 
-def _require_possible_size(results: Any) -> None:
-    """Work is cut into pieces that fit a binding, which would take minutes for a result that no GPU holds."""
+def _require_possible_size(results: Results) -> None:
+    """Refuses a result that no GPU holds. Cutting its work into bindings would take minutes."""
     most = _MOST_BINDINGS * ACTIVE.get().graph.target.profile.limits["maxStorageBufferBindingSize"]
     for result in filter(torch.is_tensor, tree_leaves(results)):
         if (nbytes := hint(as_number(result.untyped_storage().nbytes()))) > most:
             raise OutOfMemoryError(f"a tensor of {nbytes:,} bytes is past this GPU's limit of {most:,}")
 
 
-def _on_constants(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The CPU computes it, from this call's numbers."""
+def _on_constants(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+    """Computes the op on the CPU from this call's numbers, which that specializes."""
     specialized(ACTIVE.get().symbolic_numbers_in(tree_leaves((args, kwargs))))
     args, kwargs = tree_map(lambda value: specialized(as_number(value)), (args, kwargs))
     return op(*args, **kwargs)
@@ -138,14 +138,12 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self._is_symbolic = is_symbolic
 
-    def _infer(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _infer(self, op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
         try:
             if not self._is_symbolic:
                 return (SHAPE_RULES.get(op) or op)(*args, **kwargs)
             # Only torch's shape rules in Python take symbolic sizes.
-            rule: Any = SHAPE_RULES.get(op) or torch_private.python_kernels(op).get(
-                torch.DispatchKey.Meta, op
-            )
+            rule = SHAPE_RULES.get(op) or torch_private.python_kernels(op).get(torch.DispatchKey.Meta, op)
             with torch_private.python_dispatcher():
                 return rule(*args, **kwargs)
         except WebGPUError:
@@ -154,29 +152,25 @@ class _Recorder(TorchDispatchMode):
             cause = "only the data tells its size" if isinstance(fault, NotImplementedError) else fault
             raise NoVariantError(f"its result cannot be laid out beforehand: {cause}") from None
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> object:
         return self.call(op, args, kwargs or {})
 
-    def call(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """A step's source is the outermost op that is not merely a name for others."""
+    def call(self, op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
+        """Lowers the op. A step's source is the outermost op that is not merely a name for others."""
         steps, op = ACTIVE.get().graph.steps, SYNONYMS.get(op.name(), op)
         first, result = len(steps), self._lower(op, args, kwargs)
         if not is_composite(op):
             steps[first:] = [replace(step, sources=(op_name(op),)) for step in steps[first:]]
         return result
 
-    def _lower(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if kwargs.get("device") is not None and kwargs["device"].type == "webgpu":
-            require_first_device(kwargs["device"])
-            kwargs = {**kwargs, "device": _META}
-        if kwargs.get("device") != _META and not any(
-            getattr(v, "is_meta", False) for v in tree_leaves((args, kwargs))
-        ):
+    def _lower(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
+        device = kwargs.get("device")
+        if device is not None and device.type == "webgpu":
+            require_first_device(device)
+            device, kwargs = _META, {**kwargs, "device": _META}
+        if device != _META and not any(getattr(v, "is_meta", False) for v in tree_leaves((args, kwargs))):
             return _on_constants(op, args, kwargs)
-        if kwargs.get("device", _META) not in (None, _META) or kwargs.get("layout") not in (
-            None,
-            torch.strided,
-        ):
+        if device not in (None, _META) or kwargs.get("layout") not in (None, torch.strided):
             raise NoVariantError("its result is not a dense tensor on the device")
         if op in LOWERINGS:
             out = self._infer(op, args, kwargs)
@@ -187,7 +181,7 @@ class _Recorder(TorchDispatchMode):
             elif torch.Tag.pointwise in op.tags and not is_in_place(op) and orders_conflict(args):
                 out = laid_out_as_on_cpu(op, out, args, kwargs)
             if not is_in_place(op):
-                out = tree_map_only(torch.Tensor, _on_own_storage, out)
+                out = tree_map_only(Tensor, _on_fresh_storage, out)
             with active(self):
                 LOWERINGS[op](out, *args, **kwargs)
             return out
@@ -206,9 +200,8 @@ class _Recorder(TorchDispatchMode):
             return self._in_place(twin, args, kwargs)
         raise NoVariantError(f"there is no kernel for {op}")
 
-    def _in_place(self, twin: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.Tensor:
+    def _in_place(self, twin: OpOverload, args: Sequence[Any], kwargs: Mapping[str, object]) -> Tensor:
         target, result = args[0], self.call(twin, args, kwargs)
         if result.shape != target.shape or not torch.can_cast(result.dtype, target.dtype):
             raise NoVariantError("the result does not fit the tensor that it is to replace")
-        written: torch.Tensor = self.call(aten.copy_.default, (target, result), {})
-        return written
+        return self.call(aten.copy_.default, (target, result), {})

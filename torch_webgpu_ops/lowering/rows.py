@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from ..errors import NoVariantError
 from ..ir.job import Job, Store
@@ -28,7 +29,7 @@ def least_of(kind: str) -> float:
 
 
 def over_row(op: str, value: Node) -> Node:
-    """`op` is "add", "multiply", "maximum" or "minimum"."""
+    """Reduces the value over its row. `op` is "add", "multiply", "maximum" or "minimum"."""
     least, most = _RANGES[value.kind]
     start = {"add": 0, "multiply": 1, "maximum": least, "minimum": most}[op]
     return Node("reduce", value.kind, (value, constant(start, value.kind)), op)
@@ -37,26 +38,26 @@ def over_row(op: str, value: Node) -> Node:
 class Rows:
     """A tensor's shape as rows that run along `dims`. With none given, it is one row."""
 
-    def __init__(self, like: torch.Tensor, dims: int | Sequence[int] | None) -> None:
-        self._own_shape = as_numbers(like.shape) or (1,)
-        rank = len(self._own_shape)
+    def __init__(self, like: Tensor, dims: int | Sequence[int] | None) -> None:
+        self._tensor_shape = as_numbers(like.shape) or (1,)
+        rank = len(self._tensor_shape)
         listed = [dims] if isinstance(dims, int) else dims or range(rank)
         self._along = sorted({dim % rank for dim in listed})
         if len(self._along) < len(listed) or any(not -rank <= dim < rank for dim in listed):
             raise NoVariantError(f"dim is {dims}, for {like.dim()} axes")
         self._order = [axis for axis in range(rank) if axis not in self._along] + self._along
         self._outer = rank - len(self._along)
-        self._shape = tuple(self._own_shape[axis] for axis in self._order)
+        self._shape = tuple(self._tensor_shape[axis] for axis in self._order)
         self.length = math.prod(self._shape[self._outer :])
 
-    def _view(self, tensor: torch.Tensor) -> View:
-        return broadcast(view_of(tensor), self._own_shape).permute(self._order)
+    def _view(self, tensor: Tensor) -> View:
+        return broadcast(view_of(tensor), self._tensor_shape).permute(self._order)
 
-    def load(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> Node:
+    def load(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Node:
         return load(self._view(tensor)).cast(dtype_name(dtype or tensor.dtype))
 
-    def too_long_along(self, tensor: torch.Tensor) -> int | None:
-        """If one row spans more than a binding, the axis on which it spans the most."""
+    def too_long_along(self, tensor: Tensor) -> int | None:
+        """Returns the axis on which a row spans the most, if the row spans more than a binding."""
         view = view_of(tensor)
         spans = [(view.shape[axis] - 1) * view.strides[axis] for axis in self._along if tensor.dim()]
         if sum(spans) * tensor.itemsize < ACTIVE.get().graph.target.binding_limit:
@@ -64,14 +65,14 @@ class Rows:
         return self._along[spans.index(max(spans))]
 
     def position(self) -> Node:
-        """Of an element in its row."""
+        """The position of an element in its row."""
         return position(self._shape, (0,) * self._outer + dense_strides(self._shape[self._outer :]))
 
     def mean(self, value: Node) -> Node:
         return over_row("add", value) / self.length
 
     def centred(self, value: Node) -> tuple[Node, Node, Node]:
-        """The mean, each element's distance from it, and the sum of their squares.
+        """Returns the mean, each element's distance from it, and the sum of their squares.
 
         A sum of large values is rounded by more than their spread, so the second pass also mends the mean.
         """
@@ -80,10 +81,10 @@ class Rows:
         error, squares = self.mean(distance), over_row("add", distance * distance)
         return rough + error, distance - error, (squares - error * error * self.length).at_least(0)
 
-    def each_element(self, out: torch.Tensor, value: Node) -> Store:
+    def each_element(self, out: Tensor, value: Node) -> Store:
         return Store.of(self._view(out), value)
 
-    def each_row(self, out: torch.Tensor, value: Node) -> Store:
+    def each_row(self, out: Tensor, value: Node) -> Store:
         view = view_of(out)
         axes = self._order[: self._outer] if out.dim() == len(self._shape) else range(self._outer)
         strides = (*(view.strides[axis] for axis in axes), *[0] * len(self._along))

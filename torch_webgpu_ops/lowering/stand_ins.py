@@ -4,25 +4,29 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .. import torch_private
-from .table import PRIVATE, SHAPE_RULES, aten
+from ..torch_private import OpOverload
+from .table import PRIVATE, SHAPE_RULES, Results, aten
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-# How the device takes an op apart, in place of torch's definition. That of `linear` will do as it is.
-STAND_INS: dict[Any, Callable[..., Any]] = {aten.linear.default: aten.linear.default.decompose}
+# These take an op apart on the device, in place of torch's definition. That of `linear` will do as it is.
+STAND_INS: dict[OpOverload, Callable[..., Results]] = {aten.linear.default: aten.linear.default.decompose}
 
 
 def is_transformed() -> bool:
-    """Function transforms and forward-mode gradients know torch's ops, and not ours."""
+    """Tells whether function transforms or forward-mode gradients are on. They know only torch's ops."""
     return bool(torch_private.are_transforms_active() or torch_private.is_forward_mode())
 
 
-def define_whole(name: str, signature: str, fake: Callable[..., Any], on_cpu: Callable[..., Any]) -> Any:
-    """A private op with no gradient."""
+def define_whole(
+    name: str, signature: str, fake: Callable[..., Results], on_cpu: Callable[..., Results]
+) -> OpOverload:
+    """Defines a private op with no gradient."""
 
-    def laid_out(*args: Any) -> Any:
-        return torch_private.tree_map(torch.Tensor.copy_, fake(*args), on_cpu(*args))
+    def laid_out(*args: object) -> Results:
+        return torch_private.tree_map(Tensor.copy_, fake(*args), on_cpu(*args))
 
     PRIVATE.define(name + signature)
     PRIVATE.impl(name, laid_out, "CPU")
@@ -35,32 +39,30 @@ def define_whole(name: str, signature: str, fake: Callable[..., Any], on_cpu: Ca
 def define(
     name: str,
     signature: str,
-    fake: Callable[..., torch.Tensor],
-    in_parts: Callable[..., Any],
-    gradient: Callable[..., Sequence[torch.Tensor | None] | None],
-) -> Any:
-    """The forward pass keeps nothing but its arguments.
+    fake: Callable[..., Tensor],
+    in_parts: Callable[..., Tensor],
+    gradient: Callable[..., Sequence[Tensor | None] | None],
+) -> OpOverload:
+    """Defines a private op whose forward pass keeps nothing but its arguments.
 
     `gradient` takes which of them need one, the result's, and the arguments. Where it gives None, or must
     have a gradient itself, torch differentiates `in_parts`.
     """
 
-    def save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    def save(ctx: Any, inputs: tuple[object, ...], output: Tensor) -> None:
         ctx.save_for_backward(*(value if torch.is_tensor(value) else None for value in inputs))
         ctx.options = [None if torch.is_tensor(value) else value for value in inputs]
 
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        args = [
-            option if tensor is None else tensor
-            for tensor, option in zip(ctx.saved_tensors, ctx.options, strict=True)
-        ]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved = zip(ctx.saved_tensors, ctx.options, strict=True)
+        args = [option if tensor is None else tensor for tensor, option in saved]
         is_plain = not torch.is_grad_enabled() and not is_transformed()
         if is_plain and (leading := gradient(ctx.needs_input_grad, grad, *args)) is not None:
             return (*leading, *[None] * (len(args) - len(leading)))
         wanted = {index: args[index] for index, needed in enumerate(ctx.needs_input_grad) if needed}
 
-        def forward(given: dict[int, torch.Tensor]) -> Any:
-            return in_parts(*(given.get(index, value) for index, value in enumerate(args)))
+        def forward(tensors: dict[int, Tensor]) -> Tensor:
+            return in_parts(*(tensors.get(index, value) for index, value in enumerate(args)))
 
         pull_back = torch.func.vjp(forward, wanted)[1]
         return tuple(map(pull_back(grad)[0].get, range(len(args))))

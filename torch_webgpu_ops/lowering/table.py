@@ -2,46 +2,44 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
-from ..torch_private import (
-    OpOverload,
-    OpOverloadPacket,
-    has_kernel,
-    has_kernel_for_key,
-    is_overload,
-    schema_of,
-)
+from ..torch_private import OpOverload, OpOverloadPacket, has_kernel, has_kernel_for_key, schema_of
 
-# It takes the op's results, with their shapes and no content, and then the op's arguments.
+Tensors = Sequence[Tensor]
+Results = Tensor | Sequence[Tensor | None] | None
+# A lowering takes the op's results, with their shapes and no content, and then the op's arguments.
 Lowering = Callable[..., None]
+L = TypeVar("L", bound=Lowering)
+
 LOWERINGS: dict[OpOverload, Lowering] = {}
-# What lays out an op's results in place of the dispatcher, which would pin a `float` argument of ours.
-SHAPE_RULES: dict[OpOverload, Callable[..., Any]] = {}
-# For ops whose shape rule lays a result out unlike the CPU: it takes the op, the results and the arguments.
-LAYOUTS: dict[OpOverload, Callable[..., Any]] = {}
-# For ops on lists of tensors: it takes the arguments, and gives the results that it makes.
-ON_LISTS: dict[OpOverload, Callable[..., Any]] = {}
-SYNONYMS: dict[str, OpOverload] = {}  # For the names of other libraries' ops.
+# These lay out an op's results in place of the dispatcher, which would specialize a `float` argument.
+SHAPE_RULES: dict[OpOverload, Callable[..., Results]] = {}
+# These lay results out as the CPU does where a shape rule does not. They take the op, results and arguments.
+LAYOUTS: dict[OpOverload, Callable[..., Results]] = {}
+# These lower ops on lists of tensors. They take the arguments, and return the results that they make.
+ON_LISTS: dict[OpOverload, Callable[..., Results]] = {}
+SYNONYMS: dict[str, OpOverload] = {}  # The ATen ops that other libraries' ops stand for, by name.
 aten: Any = torch.ops.aten
 PRIVATE = torch.library.Library("webgpu_private", "DEF")  # Ops that stand in for ATen's.
 
 
 def is_composite(op: OpOverload) -> bool:
-    """Whether torch defines it by other ops on every device, gradient included."""
+    """Tells whether torch defines the op by other ops on every device, gradient included."""
     return bool(has_kernel_for_key(op.name(), torch.DispatchKey.CompositeImplicitAutograd))
 
 
 def is_in_place(op: OpOverload) -> bool:
-    """Whether it writes to its first argument, and has no other result."""
+    """Tells whether the op writes to its first argument, and has no other result."""
     return bool(schema_of(op).is_mutable and schema_of(op).arguments[0].is_write)
 
 
-def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def by_name(op: object, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
     """The arguments that a call gives, without the defaults."""
-    return {own.name: value for own, value in zip(schema_of(op).arguments, args, strict=False)} | dict(kwargs)
+    return {arg.name: value for arg, value in zip(schema_of(op).arguments, args, strict=False)} | dict(kwargs)
 
 
 def out_names(op: OpOverload) -> list[str]:
@@ -57,10 +55,11 @@ def overloads(packet: OpOverloadPacket) -> list[OpOverload]:
     return [op for op in _reaching_a_device(packet) if not out_names(op)]
 
 
-def lowers(*ops: OpOverload | OpOverloadPacket) -> Callable[[Lowering], Lowering]:
-    def register(lowering: Lowering) -> Lowering:
+def lowers(*ops: OpOverload | OpOverloadPacket) -> Callable[[L], L]:
+    def register(lowering: L) -> L:
         for op in ops:
-            LOWERINGS.update(dict.fromkeys([op] if is_overload(op) else overloads(op), lowering))
+            each = [op] if isinstance(op, OpOverload) else overloads(op)  # type: ignore[misc, arg-type]
+            LOWERINGS.update(dict.fromkeys(each, lowering))
         return lowering
 
     return register
@@ -72,7 +71,7 @@ def _parameters(op: OpOverload) -> list[tuple[str, str]]:
 
 @functools.cache
 def functional_twin(op: OpOverload) -> OpOverload | None:
-    """For an in-place or `out=` op, the lowered op that returns the same values in new tensors."""
+    """Returns the lowered op that gives an in-place or `out=` op's values in new tensors."""
     name = op.overloadpacket.__name__
     name = name.replace("__i", "__") if name.endswith("__") else name.removesuffix("_")
     if not schema_of(op).is_mutable or op.namespace != "aten" or not hasattr(aten, name):
@@ -86,6 +85,5 @@ def variants(op: OpOverload) -> list[OpOverload]:
     name = op.overloadpacket.__name__
     names = [name, f"__i{name[2:]}" if name.startswith("__") else f"{name}_"]
     packets = [getattr(aten, name) for name in names if op.namespace == "aten" and hasattr(aten, name)]
-    return [
-        other for packet in packets for other in _reaching_a_device(packet) if functional_twin(other) is op
-    ]
+    candidates = (other for packet in packets for other in _reaching_a_device(packet))
+    return [other for other in candidates if functional_twin(other) is op]

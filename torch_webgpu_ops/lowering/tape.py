@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..ir.graph import Graph
 from ..ir.view import View
@@ -18,40 +18,40 @@ class Tape:
         self.graph, self.sizes = graph, list(input_sizes)
         self._inputs = [meta_tensor([size], torch.uint8).untyped_storage() for size in input_sizes]
         self.slots = {storage: slot for slot, storage in enumerate(self._inputs)}
-        self._numbers: dict[torch.Tensor, Any] = {}
+        self._numbers: dict[Tensor, float] = {}
 
     def nbytes(self, slot: int) -> int:
         return self.sizes[slot] if slot < self.graph.inputs else self.graph.sizes[slot]
 
-    def tensor_at(self, view: View) -> torch.Tensor:
+    def tensor_at(self, view: View) -> Tensor:
         shape, strides = (list(map(for_torch, numbers)) for numbers in (view.shape, view.strides))
         empty = meta_tensor([0], torch_dtype(view.dtype))
         return empty.set_(self._inputs[view.slot], for_torch(view.offset), shape, strides)
 
-    def cpu_number(self, value: Any, dtype: torch.dtype) -> torch.Tensor:
-        """A CPU tensor of one value, which may be late. The dtype must hold it exactly."""
+    def cpu_number(self, value: float, dtype: torch.dtype) -> Tensor:
+        """Returns a CPU tensor of one value, which may be symbolic. The dtype must hold it exactly."""
         tensor = torch.tensor(hint(value), dtype=dtype, device="cpu")
         self._numbers[tensor] = value
         return tensor
 
-    def number_in(self, value: Any) -> Any:
-        """Of a CPU tensor of one value, or of a number as torch passes it."""
-        if not isinstance(value, torch.Tensor):
+    def number_in(self, value: Tensor | float) -> float:
+        """Returns the number in a CPU tensor of one value, or in a number as torch passes it."""
+        if not isinstance(value, Tensor):
             return as_number(value)
         return self._numbers[value] if value in self._numbers else value.item()
 
-    def symbolic_numbers_in(self, values: Sequence[Any]) -> list[Any]:
-        return [self._numbers.get(v) if isinstance(v, torch.Tensor) else as_number(v) for v in values]
+    def symbolic_numbers_in(self, values: Sequence[object]) -> list[object]:
+        return [self._numbers.get(v) if isinstance(v, Tensor) else as_number(v) for v in values]
 
 
 ACTIVE: ContextVar[Tape] = ContextVar("tape")
 
 
-def meta_tensor(shape: Sequence[Any], dtype: torch.dtype) -> torch.Tensor:
+def meta_tensor(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(list(map(for_torch, shape)), dtype=dtype, device="meta")
 
 
-def view_of(tensor: torch.Tensor) -> View:
+def view_of(tensor: Tensor) -> View:
     tape, storage = ACTIVE.get(), tensor.untyped_storage()
     if storage not in tape.slots:
         tape.slots[storage] = tape.graph.add_storage(as_number(storage.nbytes()))

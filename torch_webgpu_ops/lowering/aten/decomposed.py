@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...errors import BAD_CHANCE, InvalidArgumentError, NoVariantError
 from ...torch_private import (
+    OpOverload,
     below_autograd,
     decomposition_table,
     has_kernel,
@@ -17,12 +19,13 @@ from ...torch_private import (
     tree_leaves,
 )
 from ..emit import checked
-from ..table import LOWERINGS, SHAPE_RULES, aten, is_composite, lowers, overloads
+from ..table import LOWERINGS, SHAPE_RULES, Results, aten, is_composite, lowers, overloads
 from .nn import resampling  # noqa: F401  # What it lowers must not be taken apart.
 from .nn.resize_factors import RESIZES
 
-_EACH, _MEAN = 0, 1  # Among the reductions of a loss.
-_LEAST_LOG = -100  # Of binary cross entropy.
+Decomposition = Callable[..., Results]
+_EACH, _MEAN = 0, 1  # The codes of a loss's reductions.
+_LEAST_LOG = -100  # Binary cross entropy clamps its logarithms here.
 _NAMES = """
     celu elu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid_forward mish softplus
     softshrink threshold _prelu_kernel
@@ -45,9 +48,9 @@ _NAMES = """
 """
 
 
-def _through(decomposition: Callable[..., Any], out: Any, *args: Any, **kwargs: Any) -> None:
+def _through(decomposition: Decomposition, out: Results, *args: object, **kwargs: object) -> None:
     for target, result in zip(tree_leaves(out), tree_leaves(decomposition(*args, **kwargs)), strict=True):
-        if isinstance(target, torch.Tensor):
+        if isinstance(target, Tensor):
             target.copy_(result)
 
 
@@ -57,13 +60,13 @@ for _name in _NAMES.split():
             lowers(_op)(functools.partial(_through, decomposition_table[_op]))
 
 
-def _as_chances(x: torch.Tensor) -> torch.Tensor:
+def _as_chances(x: Tensor) -> Tensor:
     return checked(x, (x >= 0) & (x <= 1), BAD_CHANCE)
 
 
 @lowers(aten.binary_cross_entropy)
 def _binary_cross_entropy(
-    out: torch.Tensor, x: torch.Tensor, target: torch.Tensor, weight: Any = None, reduction: int = _MEAN
+    out: Tensor, x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = _MEAN
 ) -> None:
     """Torch's decomposition checks its inputs in some releases only, and then by ops of their own."""
     x, target = _as_chances(x).float(), _as_chances(target).float()
@@ -73,9 +76,7 @@ def _binary_cross_entropy(
 
 
 @lowers(aten.nll_loss_backward, aten.nll_loss2d_backward)
-def _nll_gradient(
-    out: torch.Tensor, grad: torch.Tensor, x: torch.Tensor, target: torch.Tensor, *options: Any
-) -> None:
+def _nll_gradient(out: Tensor, grad: Tensor, x: Tensor, target: Tensor, *options: object) -> None:
     """Torch's decomposition multiplies by a one-hot row, so an infinite factor would spread NaN along it."""
     op = aten.nll_loss_backward if x.dim() <= 2 else aten.nll_loss2d_backward
     axis = min(x.dim() - 1, 1)
@@ -85,12 +86,14 @@ def _nll_gradient(
 
 
 @lowers(aten.special_xlog1py.self_scalar)
-def _scaled_log1p(out: torch.Tensor, factor: float, y: torch.Tensor) -> None:
+def _scaled_log1p(out: Tensor, factor: float, y: Tensor) -> None:
     """Torch's decomposition refuses a factor past the dtype's range."""
     out.copy_(aten.special_xlog1py(torch.ones_like(out) * factor, y))
 
 
-def _gradient_at_nan(op: Any, probe: tuple[Any, ...], value: float, out: torch.Tensor, *args: Any) -> None:
+def _gradient_at_nan(
+    op: OpOverload, probe: tuple[float | None, ...], value: float, out: Tensor, *args: Any
+) -> None:
     """At a NaN, newer releases give `value`, and older ones the slope. `probe` has None for the input."""
     gradient, x = decomposition_table[op](*args), args[1 + probe.index(None)]
     one, nan = torch.ones(1, device="cpu"), torch.full((1,), math.nan, device="cpu")
@@ -105,7 +108,7 @@ for _op, _probe, _value in (
     lowers(_op)(functools.partial(_gradient_at_nan, _op, _probe, _value))
 
 
-def _empty_dropout_gradient(grad: torch.Tensor, mask: torch.Tensor, scale: float) -> torch.Tensor:
+def _empty_dropout_gradient(grad: Tensor, mask: Tensor, scale: float) -> Tensor:
     """Some shape rules keep an integer's dtype, which the CPU does not."""
     return grad * mask * 1.0
 
@@ -114,18 +117,18 @@ SHAPE_RULES[aten.native_dropout_backward.default] = _empty_dropout_gradient
 
 
 @lowers(aten.native_dropout_backward)
-def _dropout_gradient(out: torch.Tensor, grad: torch.Tensor, mask: torch.Tensor, scale: float) -> None:
+def _dropout_gradient(out: Tensor, grad: Tensor, mask: Tensor, scale: float) -> None:
     out.copy_(grad * mask * scale)
 
 
 @lowers(aten.softshrink_backward, aten.hardshrink_backward)
-def _shrink_gradient(out: torch.Tensor, grad: torch.Tensor, x: torch.Tensor, limit: float) -> None:
+def _shrink_gradient(out: Tensor, grad: Tensor, x: Tensor, limit: float) -> None:
     out.copy_(grad.where(x.abs() > limit, 0))
 
 
 @lowers(aten.smooth_l1_loss_backward)
 def _smooth_l1_gradient(
-    out: torch.Tensor, grad: torch.Tensor, x: torch.Tensor, target: torch.Tensor, reduction: int, beta: float
+    out: Tensor, grad: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float
 ) -> None:
     """Torch's decomposition would hide a NaN."""
     gap = x.float() - target
@@ -133,7 +136,7 @@ def _smooth_l1_gradient(
     out.copy_(slope * grad / (x.numel() if reduction == _MEAN else 1))
 
 
-def _multilabel_margin(x: torch.Tensor, target: torch.Tensor, reduction: int) -> tuple[torch.Tensor, ...]:
+def _multilabel_margin(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, ...]:
     """Before 2.14, torch's decomposition counts the padding after a row's labels as class 0."""
     if x.shape != target.shape or x.dim() > 2 or 0 in x.shape[-1:]:
         raise InvalidArgumentError(
@@ -150,13 +153,13 @@ def _multilabel_margin(x: torch.Tensor, target: torch.Tensor, reduction: int) ->
     return losses, (times > 0).to(x.dtype).reshape(x.shape)
 
 
-def _multi_margin(x: torch.Tensor, target: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _multi_margin(x: Tensor, target: Tensor, *args: object, **kwargs: object) -> Tensor:
     """Torch's decomposition gives a lone label's loss an axis."""
     losses = decomposition_table[aten.multi_margin_loss.default](x, target, *args, **kwargs)
     return losses if target.dim() else losses.reshape(())
 
 
-CORRECTED: dict[Any, Callable[..., Any]] = {
+CORRECTED: dict[OpOverload, Decomposition] = {
     aten.multilabel_margin_loss_forward.default: _multilabel_margin,
     aten.multi_margin_loss.default: _multi_margin,
 }
@@ -164,37 +167,33 @@ SHAPE_RULES.update(CORRECTED)
 CORRECTED |= RESIZES
 
 
-def _taken_apart_when_compiled() -> Iterator[Any]:
-    """Torch does that before a back end sees the graph, by kernels in its Python dispatcher."""
-    # These two, by those of their callers.
+def _taken_apart_when_compiled() -> Iterator[OpOverload]:
+    """Yields the ops that torch's Python dispatcher decomposes before a back end sees the graph."""
+    # These two are decomposed by the kernels of their callers.
     yield from (aten.upsample_linear1d.default, aten.upsample_trilinear3d.default)
     for op in decomposition_table:
-        if (
-            is_overload(op)
-            and torch.DispatchKey.Autograd in python_kernels(op)
-            and has_kernel(op.name())
-            and not is_composite(op)
-        ):
+        has_python_kernel = is_overload(op) and torch.DispatchKey.Autograd in python_kernels(op)
+        if has_python_kernel and has_kernel(op.name()) and not is_composite(op):
             yield op
 
 
 def _on_floats(
-    decomposition: Callable[..., Any], out: Any, x: torch.Tensor, *args: Any, **kwargs: Any
+    decomposition: Decomposition, out: Results, x: Tensor, *args: object, **kwargs: object
 ) -> None:
     if not x.is_floating_point():  # The CPU blends integers in a fixed point of its own.
         raise NoVariantError("the kernels take floating-point tensors")
     _through(decomposition, out, x, *args, **kwargs)
 
 
-def _differentiable(op: Any, decomposition: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The op's own gradient has no kernel, but those of its parts have."""
+def _differentiable(op: OpOverload, decomposition: Decomposition, *args: object, **kwargs: object) -> Results:
+    """Runs the op in parts if it needs a gradient: its own has no kernel, but those of its parts have."""
     if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in args):
         return decomposition(*args, **kwargs)
     with below_autograd():
         return op(*args, **kwargs)
 
 
-GRADIENTS: dict[Any, Callable[..., Any]] = {}
+GRADIENTS: dict[OpOverload, Decomposition] = {}
 for _op in _taken_apart_when_compiled():
     if _op not in LOWERINGS and "batch_norm" not in _op.name():  # Those only become another whole op.
         _parts = CORRECTED.get(_op, decomposition_table[_op])

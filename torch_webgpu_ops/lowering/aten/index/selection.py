@@ -4,23 +4,24 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ....errors import BAD_COUNT, BAD_RANGE, NoVariantError
 from ....symbolic.numbers import as_number, traced
-from ...emit import assign, checked, operand
+from ...emit import Operand, assign, checked, operand
 from ...table import SHAPE_RULES, aten, lowers
 
 
-def _places_among(flags: torch.Tensor) -> torch.Tensor:
-    """For each true entry of a vector, how many come before it."""
+def _places_among(flags: Tensor) -> Tensor:
+    """Counts, for each true entry of a vector, how many come before it."""
     return flags.cumsum(0, dtype=torch.int32) - 1
 
 
 @lowers(aten.searchsorted)
 def _search(
-    out: torch.Tensor, edges: torch.Tensor, values: Any, right: bool = False, side: Any = None, **options: Any
+    out: Tensor, edges: Tensor, values: Operand, right: bool = False, side: str | None = None, **options: Any
 ) -> None:
-    """By halving. Each step is a gather, and fusion joins as many as fit."""
+    """Searches by halving. Each step is a gather, and fusion joins as many as fit."""
     if options.get("sorter") is not None:
         edges = edges.gather(-1, options["sorter"])
     length, dtype = edges.shape[-1], torch.result_type(edges, values)
@@ -37,14 +38,14 @@ def _search(
 
 
 @lowers(aten.bucketize)
-def _bucketize(out: torch.Tensor, values: Any, edges: torch.Tensor, **options: Any) -> None:
+def _bucketize(out: Tensor, values: Operand, edges: Tensor, **options: Any) -> None:
     if edges.dim() != 1:
         raise NoVariantError("the boundaries are not a vector")
     _search(out, edges, values, **options)
 
 
 @lowers(aten.repeat_interleave.Tensor)
-def _repeated_places(out: torch.Tensor, repeats: torch.Tensor, output_size: int) -> None:
+def _repeated_places(out: Tensor, repeats: Tensor, output_size: int) -> None:
     if repeats.dim() != 1 or repeats.dtype not in (torch.int64, torch.int32) or not repeats.numel():
         raise NoVariantError("the repeats are not a vector of integers")
     ends = repeats.cumsum(0)
@@ -53,7 +54,7 @@ def _repeated_places(out: torch.Tensor, repeats: torch.Tensor, output_size: int)
 
 
 @lowers(aten.nonzero_static)
-def _nonzero(out: torch.Tensor, x: torch.Tensor, size: int, fill_value: int = -1) -> None:
+def _nonzero(out: Tensor, x: Tensor, size: int, fill_value: int = -1) -> None:
     if x.numel() >= 2**31:
         raise NoVariantError("kernels count positions in 32 bits")
     flags, found = x.reshape(-1) != 0, out.new_full((size + 1,), -1, dtype=torch.int32)
@@ -68,7 +69,7 @@ def _nonzero(out: torch.Tensor, x: torch.Tensor, size: int, fill_value: int = -1
 
 
 @lowers(aten.masked_scatter, aten.masked_scatter_)
-def _masked_scatter(out: torch.Tensor, base: torch.Tensor, mask: torch.Tensor, source: torch.Tensor) -> None:
+def _masked_scatter(out: Tensor, base: Tensor, mask: Tensor, source: Tensor) -> None:
     if mask.dtype != torch.bool or source.dtype != base.dtype or out.numel() >= 2**31:
         raise NoVariantError("the mask is not bool, or the source has another dtype")
     flags = mask.expand(out.shape)
@@ -81,13 +82,13 @@ def _masked_scatter(out: torch.Tensor, base: torch.Tensor, mask: torch.Tensor, s
 
 
 @lowers(aten.masked_scatter_backward)
-def _masked_scatter_gradient(out: torch.Tensor, grad: torch.Tensor, mask: torch.Tensor, sizes: Any) -> None:
+def _masked_scatter_gradient(out: Tensor, grad: Tensor, mask: Tensor, sizes: object) -> None:
     flags, count = mask.expand(grad.shape).reshape(-1), out.numel()
     places = torch.where(flags, _places_among(flags), count)
     out.copy_(out.new_zeros(count + 1).scatter(0, places, grad.reshape(-1))[:count].view(out.shape))
 
 
-def _empty_bins(x: torch.Tensor, bins: int = 100, low: float = 0, high: float = 0) -> torch.Tensor:
+def _empty_bins(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
     """As on CUDA, it counts integers too."""
     if bins < 1 or not -math.inf < low <= high < math.inf or x.dtype == torch.bool:
         raise NoVariantError("the bins or their range are unusual")
@@ -98,14 +99,12 @@ SHAPE_RULES[aten.histc.default] = _empty_bins
 
 
 @lowers(aten.histc)
-def _histogram(out: torch.Tensor, x: torch.Tensor, bins: int = 100, low: Any = 0, high: Any = 0) -> None:
+def _histogram(out: Tensor, x: Tensor, bins: int = 100, low: Any = 0, high: Any = 0) -> None:
     x = x.reshape(-1).to(torch.float32 if x.is_floating_point() else torch.int64)
     if low == high and x.numel():
-        low, high = x.amin(), x.amax()
-        low, high = (
-            checked(low - (low == high).int(), (high - low).isfinite(), BAD_RANGE),
-            high + (low == high).int(),
-        )
+        least, most = x.amin(), x.amax()
+        low = checked(least - (least == most).int(), (most - least).isfinite(), BAD_RANGE)
+        high = most + (least == most).int()
     scaled = (x - low) * bins
     places = (scaled / (high - low)).long() if x.is_floating_point() else scaled // (high - low)
     counts = out.new_zeros(bins, dtype=torch.int64)

@@ -1,9 +1,13 @@
-"""The products of a mixture of experts, over float or packed weights. The GPU alone knows the groups."""
+"""The products of a mixture of experts, over float or packed weights.
+
+The groups' sizes stay on the GPU, since a read-back in each layer would stop the decoding loop.
+The manifests extend the product's, so tiles are written and tuned once.
+"""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from ....errors import NoVariantError
 from ...emit import launch
@@ -11,23 +15,21 @@ from ...table import SHAPE_RULES, SYNONYMS, aten, lowers
 from ...tape import ACTIVE
 
 
-def _in_bindings(matrices: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
-    """As many at a time as one binding holds, and the number of the first."""
+def _in_bindings(matrices: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """Yields as many matrices at a time as one binding holds, after the number of the first."""
     span = max(matrices.stride(0), matrices[0].numel()) * matrices.itemsize
     count = max(min(ACTIVE.get().graph.target.binding_limit // span - 1, 2**30 // span), 1)
     return ((first, matrices[first : first + count]) for first in range(0, matrices.shape[0], count))
 
 
-def launch_groups(
-    op: str, out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, ends: Any, **attrs: Any
-) -> None:
+def launch_groups(op: str, out: Tensor, a: Tensor, b: Tensor, ends: Tensor, **attrs: object) -> None:
     for first, matrices in _in_bindings(b) if out.numel() else ():
         launch(op, [a, matrices, ends], [out], attrs | {"first": first})
 
 
 def _empty_product(
-    a: torch.Tensor, b: torch.Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
-) -> Any:
+    a: Tensor, b: Tensor, offs: Tensor | None = None, bias: object = None, out_dtype: object = None
+) -> Tensor:
     """Torch's own rule has the demands of CUDA's kernel."""
     if a.dim() != 2 or b.dim() < 2 or offs is None or bias is not None or out_dtype not in (None, a.dtype):
         raise NoVariantError("the kernels take groups of rows, or of the summed axis")
@@ -38,9 +40,7 @@ def _empty_product(
 
 
 @lowers(aten._grouped_mm.default)
-def _grouped_product(
-    out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, offs: Any, *_: Any, **__: Any
-) -> None:
+def _grouped_product(out: Tensor, a: Tensor, b: Tensor, offs: Tensor, *_: object, **__: object) -> None:
     if b.dim() == 3:
         launch_groups("grouped_matmul", out, a, b, offs)
     elif out.numel():

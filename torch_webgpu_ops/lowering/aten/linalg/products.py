@@ -1,8 +1,10 @@
 """ATen ops that go to fused_matmul and grid_sample."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ....errors import NoVariantError
 from ...custom import launch_op
@@ -13,18 +15,13 @@ _MODES, _PADDINGS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "ref
 
 
 @lowers(aten.mm.default, aten.bmm.default, aten.mv, aten.dot, aten.vdot)
-def _product(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
+def _product(out: Tensor, a: Tensor, b: Tensor) -> None:
     launch_op("fused_matmul", [out], a, b)
 
 
 @lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv)
 def _add_product(
-    out: torch.Tensor,
-    addend: torch.Tensor,
-    a: torch.Tensor,
-    b: torch.Tensor,
-    beta: float = 1,
-    alpha: float = 1,
+    out: Tensor, addend: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1
 ) -> None:
     if addend.dtype != out.dtype or not out.is_floating_point():
         raise NoVariantError("the kernels take floating-point tensors of one dtype")
@@ -36,23 +33,19 @@ def _add_product(
 
 
 @lowers(aten.addbmm)
-def _add_products(
-    out: torch.Tensor, addend: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **factors: Any
-) -> None:
+def _add_products(out: Tensor, addend: Tensor, a: Tensor, b: Tensor, **factors: float) -> None:
     _add_product(out, addend, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
 
 
 @lowers(aten.grid_sampler_2d, aten.grid_sampler_3d)
-def _grid_sample(
-    out: torch.Tensor, x: torch.Tensor, grid: torch.Tensor, mode: int, padding: int, align: bool
-) -> None:
+def _grid_sample(out: Tensor, x: Tensor, grid: Tensor, mode: int, padding: int, align: bool) -> None:
     if x.dim() == 5 and _MODES[mode] == "bicubic":
         raise NoVariantError("torch has no bicubic sampling of volumes")
     launch_op("grid_sample", [out], x, grid, _MODES[mode], _PADDINGS[padding], align)
 
 
 @lowers(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)
-def _grid_sample_gradients(outs: Any, *args: Any) -> None:
+def _grid_sample_gradients(outs: Sequence[Tensor | None], *args: Any) -> None:
     *tensors, mode, padding, align, _ = args
     for out, of in zip(outs, ("x", "grid"), strict=True):
         if out is not None:

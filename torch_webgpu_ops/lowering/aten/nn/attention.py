@@ -4,13 +4,14 @@ import functools
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ....planner.manifest.catalog import Catalog
 from ....runtime.custom_ops import pulled_back
 from ....runtime.settings import current_settings
 from ...emit import launch
 from ...stand_ins import FLOATS, STAND_INS, define, define_whole, is_transformed
-from ...table import aten, lowers
+from ...table import Tensors, aten, lowers
 from .attention_math import attention_in_parts
 
 
@@ -20,7 +21,7 @@ def _fits_the_kernels(catalog: Catalog, depth: int) -> bool:
     return catalog.decide("attention", "fitsRegisters", depth=depth)
 
 
-def _empty_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any) -> torch.Tensor:
+def _empty_attention(query: Tensor, key: Tensor, value: Tensor, *options: object) -> Tensor:
     """Heads lie within positions if they do in the query, so that merging them again is a view."""
     batch, heads, length, _ = query.shape
     if query.stride(3) == 1 and query.stride(1) < query.stride(2):
@@ -28,11 +29,11 @@ def _empty_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
     return query.new_empty(batch, heads, length, value.shape[3])
 
 
-def _empty_gradients(grad: torch.Tensor, *args: Any) -> tuple[torch.Tensor, ...]:
-    return tuple(_empty_attention(own, own, own) for own in args[:3])
+def _empty_gradients(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensors:
+    return tuple(_empty_attention(tensor, tensor, tensor) for tensor in (query, key, value))
 
 
-def _gradients_on_cpu(grad: torch.Tensor, *args: Any) -> tuple[torch.Tensor, ...]:
+def _gradients_on_cpu(grad: Tensor, *args: Any) -> Tensors:
     return pulled_back(lambda *tensors: attention_in_parts(*tensors, *args[3:]), args[:3], grad)
 
 
@@ -56,7 +57,7 @@ _ATTENTION = define(
 
 
 @lowers(_ATTENTION)
-def _lower_attention(out: torch.Tensor, *args: Any) -> None:
+def _lower_attention(out: Tensor, *args: Any) -> None:
     *tensors, seed, causal, scale, chance = args
     if seed is None:
         return launch("attention", tensors, [out], {"causal": causal, "scale": scale})
@@ -64,7 +65,8 @@ def _lower_attention(out: torch.Tensor, *args: Any) -> None:
 
 
 @lowers(_GRADIENTS)
-def _lower_gradients(outs: Any, grad: torch.Tensor, *args: Any) -> None:
+def _lower_gradients(outs: Tensors, grad: Tensor, *args: Any) -> None:
+    """Finds the statistics again, so that the forward pass saves nothing and any of its variants will do."""
     *tensors, causal, scale, chance = args
     attrs, (batch, heads, queries, _) = {"causal": causal, "scale": scale, "chance": chance}, grad.shape
     statistics = grad.new_empty((batch, heads, queries, 4), dtype=torch.float32)
@@ -77,54 +79,42 @@ def _lower_gradients(outs: Any, grad: torch.Tensor, *args: Any) -> None:
             out.copy_(each.unflatten(1, (out.shape[1], -1)).sum(2))
 
 
-def _is_usual(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, grouped: bool) -> bool:
+def _is_usual(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool) -> bool:
     """Torch's own definition takes the other calls, and raises for those that are wrong."""
     if not 2 <= query.dim() == key.dim() == value.dim() <= 4 or query.dtype not in FLOATS:
         return False
     q, k, v = ((1, 1, *tensor.shape)[-4:] for tensor in (query, key, value))
     if mask is not None:
-        fitting = all(
-            size == 1 or size == full
-            for size, full in zip(reversed(mask.shape), (k[2], *q[2::-1]), strict=False)
-        )
-        if (
-            not fitting
-            or mask.dim() > query.dim()
-            or mask.dtype not in (torch.bool, torch.float32, query.dtype)
-        ):
+        sizes = zip(reversed(mask.shape), (k[2], *q[2::-1]), strict=False)
+        fits = all(size == 1 or size == full for size, full in sizes) and mask.dim() <= query.dim()
+        if not fits or mask.dtype not in (torch.bool, torch.float32, query.dtype):
             return False
     return (
         query.dtype == key.dtype == value.dtype
         and query.numel() * key.numel() * value.numel() > 0
         and (q[3], k[2]) == (k[3], v[2])
         and _fits_the_kernels(current_settings().catalog, max(int(q[3]), int(v[3])))
-        and all(
-            other[0] == q[0] and (q[1] % other[1] == 0 if grouped else other[1] in (1, q[1]))
-            for other in (k, v)
-        )
+        and all(kv[0] == q[0] and (q[1] % kv[1] == 0 if grouped else kv[1] in (1, q[1])) for kv in (k, v))
     )
 
 
 def _attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attn_mask: torch.Tensor | None = None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Any:
+) -> Tensor:
+    operands = query, key, value, attn_mask
     is_plain = 0 <= dropout_p < 1 and not (is_causal and attn_mask is not None) and not is_transformed()
     if not (is_plain and _is_usual(query, key, value, attn_mask, enable_gqa)):
-        arguments = query, key, value, attn_mask, dropout_p, is_causal
-        return aten.scaled_dot_product_attention.default.decompose(
-            *arguments, scale=scale, enable_gqa=enable_gqa
-        )
-    tensors = [
-        t if t is None or t.dim() == 4 else t[(None,) * (4 - t.dim())] for t in (query, key, value, attn_mask)
-    ]
+        decompose = aten.scaled_dot_product_attention.default.decompose
+        return decompose(*operands, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    tensors = [t if t is None or t.dim() == 4 else t[(None,) * (4 - t.dim())] for t in operands]
     seed = torch.randint(2**31, (2,), dtype=torch.int32, device=query.device) if dropout_p else None
     scale = int(query.shape[-1]) ** -0.5 if scale is None else scale
     result = _ATTENTION(*tensors, seed, is_causal, scale, dropout_p)

@@ -1,4 +1,7 @@
-"""Convolution, its transpose and their gradients, as products of an image's windows and a matrix."""
+"""Convolution, its transpose and their gradients, as products of an image's windows and a matrix.
+
+The manifest extends the product's, so tiles are written and tuned once, and no window is written out.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -6,19 +9,20 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from ....errors import NoVariantError
 from ....symbolic.numbers import as_number, as_numbers
 from ...custom import launch_op
 from ...emit import assign, launch, operand
 from ...rows import Rows, over_row
-from ...table import SHAPE_RULES, aten, lowers
+from ...table import SHAPE_RULES, Results, Tensors, aten, lowers
 from ...tape import ACTIVE, view_of
 
 
 class Geometry(NamedTuple):
     stride: list[int]
-    padding: list[int]  # Before each axis. The size of the result tells what comes after.
+    padding: list[int]  # It comes before each axis. The size of the result tells what comes after.
     dilation: list[int]
     groups: int
 
@@ -29,73 +33,59 @@ class Geometry(NamedTuple):
             raise NoVariantError("a padding is negative, or a step is not positive")
         return cls(stride, padding, dilation, groups)
 
-    def decide(self, decision: str, x: torch.Tensor, weight: torch.Tensor, y: torch.Tensor) -> bool:
+    def decide(self, decision: str, x: Tensor, weight: Tensor, y: Tensor) -> bool:
         """The answer of specs/convolution.json, for these tensors of a forward convolution."""
         extents, kernel, sizes = (list(view_of(tensor).shape[2:]) for tensor in (x, weight, y))
         filters, channels = view_of(weight).shape[:2]
-        facts = {
-            name: as_number(v) if name == "groups" else list(as_numbers(v))
-            for name, v in self._asdict().items()
-        }
-        facts |= {
-            "extents": extents,
-            "kernel": kernel,
-            "sizes": sizes,
-            "filters": filters,
-            "channels": channels,
-        }
-        facts["isWithinImage"] = all(
-            n * taps <= end for n, taps, end in zip(sizes, kernel, extents, strict=True)
-        )
+        lists = {name: list(as_numbers(getattr(self, name))) for name in ("stride", "padding", "dilation")}
+        facts: dict[str, object] = {"extents": extents, "kernel": kernel, "sizes": sizes, **lists}
+        facts |= {"groups": as_number(self.groups), "filters": filters, "channels": channels}
+        facts["isWithinImage"] = all(n * k <= end for n, k, end in zip(sizes, kernel, extents, strict=True))
         facts["hasChannelsLast"] = view_of(x).steps[1] == 1
         return ACTIVE.get().graph.target.decide("convolution", decision, **facts)
 
 
-def _patches(x: torch.Tensor, weight: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    """As [images, positions, a filter's elements]."""
+def _patches(x: Tensor, weight: Tensor, y: Tensor) -> Tensor:
+    """Returns the windows of `x` as [images, positions, a filter's elements]."""
     for axis in range(2, y.dim()):
         x = x.narrow(axis, 0, y.shape[axis] * weight.shape[axis]).unfold(axis, *[weight.shape[axis]] * 2)
     return x.movedim(1, y.dim() - 1).flatten(y.dim() - 1).flatten(1, -2)
 
 
-def _lines(image: torch.Tensor) -> torch.Tensor:
-    """As [images, positions, channels]."""
+def _lines(image: Tensor) -> Tensor:
+    """Returns the image as [images, positions, channels]."""
     return image.flatten(2).transpose(1, 2)
 
 
-def _launch(
-    y: torch.Tensor, x: torch.Tensor, matrix: torch.Tensor, geometry: Geometry, packs: bool, **attrs: object
-) -> None:
+def _launch(y: Tensor, x: Tensor, matrix: Tensor, geometry: Geometry, packs: bool, **attrs: object) -> None:
     image = x.movedim(1, -1).contiguous() if packs else x.movedim(1, -1)
     operands = [image, matrix] if view_of(y).steps[2] == 1 else [matrix, image]
     launch("convolution", operands, [y], geometry._asdict() | attrs)
 
 
-def _is_too_large(*tensors: torch.Tensor) -> bool:
+def _is_too_large(*tensors: Tensor) -> bool:
     return any(t.numel() * t.itemsize > ACTIVE.get().graph.target.binding_limit for t in tensors)
 
 
-def _halves(
-    x: torch.Tensor, y: torch.Tensor, reach: int, geometry: Geometry
-) -> list[tuple[torch.Tensor, torch.Tensor, Geometry]]:
-    """Of the images, or else of the rows of `y`, each with the rows of `x` that it needs."""
+def _halves(x: Tensor, y: Tensor, reach: int, geometry: Geometry) -> list[tuple[Tensor, Tensor, Geometry]]:
+    """Halves the images, or else the rows of `y`, each half with the rows of `x` that it needs."""
     if x.shape[0] > 1:
         return [(*pair, geometry) for pair in zip(x.chunk(2), y.chunk(2), strict=True)]
     halves, first = [], -geometry.padding[0]
     for rows in y.chunk(2, 2) if y.shape[2] > 1 else ():
         start = min(max(first, 0), x.shape[2] - 1)
         end = max(first + (rows.shape[2] - 1) * geometry.stride[0] + reach, start + 1)
-        own = Geometry(geometry.stride, [start - first, *geometry.padding[1:]], *geometry[2:])
-        halves.append((x[:, :, start:end], rows, own))
+        shifted = Geometry(geometry.stride, [start - first, *geometry.padding[1:]], *geometry[2:])
+        halves.append((x[:, :, start:end], rows, shifted))
         first += rows.shape[2] * geometry.stride[0]
     return halves
 
 
-def convolution(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, geometry: Geometry) -> None:
+def convolution(out: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> None:
     reach = (weight.shape[2] - 1) * geometry.dilation[0] + 1
     if _is_too_large(x, out) and (halves := _halves(x, out, reach, geometry)):
-        for own_x, own_out, own in halves:
-            convolution(own_out, own_x, weight, own)
+        for half_x, half_out, half_geometry in halves:
+            convolution(half_out, half_x, weight, half_geometry)
         return
     if geometry.decide("runsAsProduct", x, weight, out):
         if _lines(out).is_contiguous():
@@ -110,7 +100,7 @@ def convolution(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, geomet
     _launch(_lines(out), x, matrix, geometry, geometry.decide("packsChannels", x, weight, out), **shapes)
 
 
-def _phase_filters(weight: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+def _phase_filters(weight: Tensor, geometry: Geometry) -> Tensor:
     """Along a stride of s, the results that lie s apart take every s-th tap, backwards.
 
     Each of these phases becomes channels of its own: [groups * phases * out, in, *taps].
@@ -128,24 +118,19 @@ def _phase_filters(weight: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     return filters.contiguous().flatten(0, axes + 1).movedim(-1, 1)
 
 
-def transposed_convolution(
-    out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, geometry: Geometry
-) -> None:
-    """The transpose of `convolution`. No window is spent on the gaps that a stride leaves."""
+def transposed_convolution(out: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> None:
+    """Computes the transpose of `convolution`. No window is spent on the gaps that a stride leaves."""
     filters, axes, strides = _phase_filters(weight, geometry), x.dim() - 2, geometry.stride
-    steps = [
-        dilation if stride == 1 else 1 for stride, dilation in zip(strides, geometry.dilation, strict=True)
-    ]
+    steps = [step if stride == 1 else 1 for stride, step in zip(strides, geometry.dilation, strict=True)]
     firsts, skipped = zip(*map(divmod, geometry.padding, strides), strict=True)
-    padding = [
-        (n - 1) * step - first for n, step, first in zip(filters.shape[2:], steps, firsts, strict=True)
-    ]
-    own = Geometry([1] * axes, padding, steps, geometry.groups)
+    kernel = filters.shape[2:]
+    padding = [(taps - 1) * step - first for taps, step, first in zip(kernel, steps, firsts, strict=True)]
+    unstrided = Geometry([1] * axes, padding, steps, geometry.groups)
     if max(strides) == 1:
-        return convolution(out, x, filters, own)
+        return convolution(out, x, filters, unstrided)
     sizes = [(n + skip + s - 1) // s for n, skip, s in zip(out.shape[2:], skipped, strides, strict=True)]
     phases = out.new_empty((out.shape[0], *sizes, filters.shape[0]))
-    convolution(phases.movedim(-1, 1), x, filters, own)
+    convolution(phases.movedim(-1, 1), x, filters, unstrided)
     order = [axis for place in range(1, axes + 1) for axis in (place, place + axes + 1)]
     woven = phases.unflatten(-1, (geometry.groups, *strides, -1)).permute(0, *order, axes + 1, -1)
     whole = woven.reshape(out.shape[0], *(n * s for n, s in zip(sizes, strides, strict=True)), out.shape[1])
@@ -155,13 +140,11 @@ def transposed_convolution(
 
 
 @lowers(aten.convolution, aten._convolution.default)
-def _lower(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: Any, *options: Any) -> None:
+def _lower(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> None:
     *steps, transposed, extras, groups = options[:6]
     geometry = Geometry.of(x.dim() - 2, groups, *steps)
-    for extra, *own_steps in (
-        zip(itertools.cycle(extras), geometry.stride, geometry.dilation) if transposed else ()
-    ):
-        if not 0 <= extra < max(own_steps):
+    for extra, stride, dilation in zip(itertools.cycle(extras), geometry.stride, geometry.dilation):
+        if transposed and not 0 <= extra < max(stride, dilation):
             raise NoVariantError("output padding must be smaller than either stride or dilation")
     if not x.shape[1] * weight.numel() or (out.numel() and not x.numel()):
         raise NoVariantError("the convolution has no channels")
@@ -180,8 +163,8 @@ def _lower(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: Any, 
         assign(out, operand(sums, out.shape, sums.dtype) + by_channel)
 
 
-def _weight_gradient(out: torch.Tensor, x: torch.Tensor, grad: torch.Tensor, geometry: Geometry) -> None:
-    """The gradient of `convolution`'s weight."""
+def _weight_gradient(out: Tensor, x: Tensor, grad: Tensor, geometry: Geometry) -> None:
+    """Computes the gradient of `convolution`'s weight."""
     reach = (out.shape[2] - 1) * geometry.dilation[0] + 1
     if _is_too_large(x, grad) and (halves := _halves(x, grad, reach, geometry)):
         parts = [torch.empty_like(out, dtype=torch.float32) for _ in halves]
@@ -200,9 +183,7 @@ def _weight_gradient(out: torch.Tensor, x: torch.Tensor, grad: torch.Tensor, geo
     out.copy_(sums.movedim(-1, 1))
 
 
-def _depthwise_weight_gradient(
-    out: torch.Tensor, x: torch.Tensor, grad: torch.Tensor, geometry: Geometry
-) -> None:
+def _depthwise_weight_gradient(out: Tensor, x: Tensor, grad: Tensor, geometry: Geometry) -> None:
     kernel, sizes, axes = out.shape[2:], grad.shape[2:], x.dim() - 2
     edges: list[int] = []
     for extent, size, taps, stride, before, dilation in zip(
@@ -217,20 +198,17 @@ def _depthwise_weight_gradient(
     rows.emit(rows.each_row(out.squeeze(1), over_row("add", products)))
 
 
-def _empty_gradients(grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *options: Any) -> Any:
+def _empty_gradients(grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Results:
     """Torch's rule asks C++ for a back end, which has crashed on tensors with no memory."""
-    shapes = x.shape, weight.shape, grad.shape[1:2]
-    return tuple(
-        grad.new_empty(shape) if is_wanted else None
-        for shape, is_wanted in zip(shapes, options[-1], strict=True)
-    )
+    shapes = zip((x.shape, weight.shape, grad.shape[1:2]), options[-1], strict=True)
+    return tuple(grad.new_empty(shape) if is_wanted else None for shape, is_wanted in shapes)
 
 
 SHAPE_RULES[aten.convolution_backward.default] = _empty_gradients
 
 
 @lowers(aten.convolution_backward)
-def _gradients(out: Any, grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *options: Any) -> None:
+def _gradients(out: Tensors, grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> None:
     _, *steps, transposed, _, groups, wanted = options
     geometry = Geometry.of(x.dim() - 2, groups, *steps)
     if not grad.numel() * x.numel() * weight.numel():

@@ -2,28 +2,28 @@
 
 import functools
 import math
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from ....errors import NoVariantError
 from ....ir.job import Job, Store
 from ....ir.node import Node, apply, constant
 from ....symbolic.numbers import as_number, as_numbers, traced
-from ...emit import broadcast, emit, operand
+from ...emit import Operand, broadcast, emit, operand
 from ...stand_ins import FLOATS
-from ...table import ON_LISTS, aten
+from ...table import ON_LISTS, Tensors, aten
 from ...tape import view_of
 from ..pointwise.foreach import entries
 
-Tensors = list[torch.Tensor]
+Scaling = dict[str, Tensor | None]  # A `GradScaler`'s "found_inf" and "grad_scale".
 _log = traced(lambda x: math.log(x) if x > 0 else -math.inf)
 
 
 class _Update:
-    """New values for a parameter and its state. None is stored if the scaler found an infinity."""
+    """New values for a parameter and its state. Nothing is stored if the scaler found an infinity."""
 
-    def __init__(self, param: torch.Tensor, grad: torch.Tensor, scaling: dict[str, Any], maximize: bool):
+    def __init__(self, param: Tensor, grad: Tensor, scaling: Scaling, maximize: bool):
         self._param, self._stores = param, list[Store]()
         found, scale = scaling.get("found_inf"), scaling.get("grad_scale")
         self._is_skipped = None if found is None else self.number(found).equals(1)
@@ -32,18 +32,18 @@ class _Update:
             self.grad = self.store(grad, self.grad / self.number(scale))
         self.grad = -self.grad if maximize else self.grad
 
-    def number(self, value: Any) -> Node:
+    def number(self, value: Operand) -> Node:
         if torch.is_tensor(value) and value.numel() != 1:
             raise NoVariantError("a step, a rate or a scale is more than one number")
-        is_single = torch.is_tensor(value) and value.dim()
-        return operand(value.view(()) if is_single else value, self._param.shape, torch.float32)
+        value = value.view(()) if torch.is_tensor(value) and value.dim() else value
+        return operand(value, self._param.shape, torch.float32)
 
-    def load(self, tensor: torch.Tensor) -> Node:
+    def load(self, tensor: Tensor) -> Node:
         if tensor.shape != self._param.shape or not tensor.is_meta or tensor.dtype not in FLOATS:
             raise NoVariantError("the kernels take floating-point tensors of a parameter's shape")
         return operand(tensor, tensor.shape, torch.float32)
 
-    def store(self, tensor: torch.Tensor, value: Node, if_skipped: float | None = None) -> Node:
+    def store(self, tensor: Tensor, value: Node, if_skipped: float | None = None) -> Node:
         old = self.load(tensor) if if_skipped is None else if_skipped
         stored = value if self._is_skipped is None else self._is_skipped.choose(old, value)
         self._stores.append(Store.of(view_of(tensor), stored))
@@ -57,14 +57,14 @@ class _Update:
 def _adam(
     is_decoupled: bool,
     *lists: Tensors,
-    lr: Any,
+    lr: Operand,
     beta1: float,
     beta2: float,
     weight_decay: float,
     eps: float,
     amsgrad: bool,
     maximize: bool,
-    **scaling: Any,
+    **scaling: Tensor | None,
 ) -> None:
     for param, grad, mean, square, peak, step in entries(*lists[:4], lists[4] if amsgrad else None, lists[5]):
         update = _Update(param, grad, scaling, maximize)
@@ -78,9 +78,8 @@ def _adam(
         if amsgrad:
             second = update.store(peak, second.at_least(update.load(peak)))
         # 1 - beta ** step would cancel in float32.
-        first_share, second_share = (
-            -apply("expm1", number(step) * _log(as_number(beta))) for beta in (beta1, beta2)
-        )
+        first_share = -apply("expm1", number(step) * _log(as_number(beta1)))
+        second_share = -apply("expm1", number(step) * _log(as_number(beta2)))
         spread = apply("sqrt", second / second_share) + number(eps)
         update.finish(value - first * number(lr) / (spread * first_share))
 
@@ -92,12 +91,12 @@ def _sgd(
     *,
     weight_decay: float,
     momentum: float,
-    lr: Any,
+    lr: Operand,
     dampening: float,
     nesterov: bool,
     maximize: bool,
     is_first_step: bool,
-    **scaling: Any,
+    **scaling: Tensor | None,
 ) -> None:
     for param, grad, velocity in entries(params, grads, velocities or None):
         update = _Update(param, grad, scaling, maximize)
@@ -113,8 +112,8 @@ def _sgd(
         update.finish(value - slope * number(lr))
 
 
-def _check_and_unscale(grads: Tensors, found: torch.Tensor, factor: torch.Tensor) -> None:
-    if not found.is_meta or any(own.numel() != 1 or own.dtype != torch.float32 for own in (found, factor)):
+def _check_and_unscale(grads: Tensors, found: Tensor, factor: Tensor) -> None:
+    if not found.is_meta or any(t.numel() != 1 or t.dtype != torch.float32 for t in (found, factor)):
         raise NoVariantError("the flag or the factor is not one float32")
     for grad in grads:
         if grad.dtype not in FLOATS or not grad.is_meta:

@@ -5,16 +5,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ....errors import NoVariantError
 from ....ir.node import Node, coordinate
 from ...emit import assign
-from ...table import aten, lowers
+from ...table import Tensors, aten, lowers
 from ..pointwise import formulas
 from .windows import Windows
 
 Source = Callable[[Node, int], Node]  # Which element of an axis of this size stands at a place around it.
-Filter = Callable[[torch.Tensor], torch.Tensor]
+Filter = Callable[[Tensor], Tensor]
 
 
 def _reflected(at: Node, size: int) -> Node:
@@ -25,16 +26,14 @@ def _nearest(at: Node, size: int) -> Node:
     return at.at_least(0).at_most(size - 1)
 
 
-def _pad(source: Source, out: torch.Tensor, x: torch.Tensor, padding: Sequence[int]) -> None:
+def _pad(source: Source, out: Tensor, x: Tensor, padding: Sequence[int]) -> None:
     befores = padding[-2::-2]
     windows = Windows(out.shape, [1] * len(befores))
     places = map(source, map(Node.__sub__, windows.coordinates, befores), x.shape[-len(befores) :])
     windows.emit((out, windows.load(x, list(places))))
 
 
-def _pad_gradient(
-    source: Source, out: torch.Tensor, grad: torch.Tensor, x: torch.Tensor, padding: Any
-) -> None:
+def _pad_gradient(source: Source, out: Tensor, grad: Tensor, x: Tensor, padding: Sequence[int]) -> None:
     grad = grad.float()
     for back, before in enumerate(padding[::2], 1):
         sources = grad.new_empty(grad.shape[-back], dtype=torch.int32)
@@ -43,7 +42,7 @@ def _pad_gradient(
     out.copy_(grad)
 
 
-def _added_up(parts: torch.Tensor, dim: int, places: torch.Tensor, size: int) -> torch.Tensor:
+def _added_up(parts: Tensor, dim: int, places: Tensor, size: int) -> Tensor:
     shape = list(parts.shape)
     shape[dim] = size
     return parts.new_zeros(shape).index_add_(dim, places, parts)
@@ -55,12 +54,12 @@ for _name, _source in (("reflection", _reflected), ("replication", _nearest)):
         lowers(getattr(aten, f"{_name}_pad{_axes}d_backward"))(functools.partial(_pad_gradient, _source))
 
 
-def _cubic(x: torch.Tensor) -> torch.Tensor:
-    """Keys' kernel, with a = -1/2."""
+def _cubic(x: Tensor) -> Tensor:
+    """Evaluates Keys' kernel, with a = -1/2."""
     return torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
 
 
-# The radius of each, and its weight at a distance inside that.
+# The radius of each filter, and its weight at a distance inside that.
 _FILTERS: dict[str, tuple[int, Filter]] = {
     "bilinear": (1, lambda x: 1 - x),
     "bicubic": (2, _cubic),
@@ -68,12 +67,13 @@ _FILTERS: dict[str, tuple[int, Filter]] = {
 }
 
 
-def _taps(mode: str, size: int, count: int, aligns: bool, factor: float | None) -> tuple[Any, Any]:
-    """For each of `count` results along an axis, the elements that it blends and their weights."""
+def _taps(mode: str, size: int, count: int, aligns: bool, factor: float | None) -> Tensors:
+    """Returns, for each of `count` results along an axis, the elements that it blends and their weights."""
     radius, weigh = _FILTERS[mode]
-    scale = (
-        ((size - 1) / (count - 1) if count > 1 else 0) if aligns else 1 / factor if factor else size / count
-    )
+    if aligns:
+        scale = (size - 1) / (count - 1) if count > 1 else 0
+    else:
+        scale = 1 / factor if factor else size / count
     stretch = max(scale, 1)
     centres = (torch.arange(count, dtype=torch.float32, device="meta")[:, None] + 0.5) * scale
     taps = torch.arange(min(int(2 * radius * stretch) + 2, size), dtype=torch.int32, device="meta")
@@ -84,7 +84,9 @@ def _taps(mode: str, size: int, count: int, aligns: bool, factor: float | None) 
     return places.clamp(max=size - 1), weights / torch.where(total == 0, 1, total)
 
 
-def _resize(mode: str, out: torch.Tensor, x: torch.Tensor, sizes: Any, aligns: bool, *factors: Any) -> None:
+def _resize(
+    mode: str, out: Tensor, x: Tensor, sizes: Sequence[int], aligns: bool, *factors: float | None
+) -> None:
     if not x.is_floating_point():  # The CPU blends integers in a fixed point of its own.
         raise NoVariantError("the kernels take floating-point tensors")
     x = x.float()
@@ -96,7 +98,7 @@ def _resize(mode: str, out: torch.Tensor, x: torch.Tensor, sizes: Any, aligns: b
     out.copy_(x)
 
 
-def _resize_gradient(mode: str, out: torch.Tensor, grad: torch.Tensor, *options: Any) -> None:
+def _resize_gradient(mode: str, out: Tensor, grad: Tensor, *options: Any) -> None:
     _, _, aligns, *factors = options
     grad = grad.float()
     for axis in (1, 0):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-import torch
+from torch import Tensor
 
 from ....ir.job import Job, Store
 from ....ir.node import Node, apply, constant, coordinate, load
@@ -17,11 +17,11 @@ from ...rows import over_row
 from ...tape import view_of
 
 T = TypeVar("T")
-_MAX_UNROLLED = 16  # Taps. A larger window is a row that a team of threads reduces.
+_MAX_UNROLLED = 16  # A window of more taps is a row that a team of threads reduces.
 
 
 class Place(NamedTuple):
-    """Along one axis of the tensor that is looked at."""
+    """A tap's place along one axis of the tensor that is looked at."""
 
     at: Node
     is_inside: Node
@@ -46,7 +46,7 @@ def flat_index(coordinates: Sequence[Node], sizes: Sequence[int]) -> Node:
 
 
 class Windows:
-    """For results of this shape, with `counts` taps along each of its last axes."""
+    """The windows of a result of this shape, with `counts` taps along each of its last axes."""
 
     def __init__(self, shape: Sequence[int], counts: Sequence[int]) -> None:
         self._rank, self._counts = len(shape), as_numbers(counts)
@@ -56,45 +56,39 @@ class Windows:
         self.coordinates = [coordinate(self._shape, axis) for axis in range(self._leading, self._rank)]
 
     def taps(self, along: Callable[[int, Node], T]) -> list[tuple[T, ...]]:
-        """For each tap, what `along` makes of each axis and the tap's number on it."""
-        numbers = [
-            [constant(tap, "i32") for tap in range(count)]
-            if self._is_unrolled
-            else [coordinate(self._shape, self._rank + axis)]
-            for axis, count in enumerate(self._counts)
-        ]
-        return list(
-            itertools.product(*([along(axis, tap) for tap in own] for axis, own in enumerate(numbers)))
-        )
+        """Returns, for each tap, what `along` makes of each axis and the tap's number on it."""
+        if self._is_unrolled:
+            numbers = [[constant(tap, "i32") for tap in range(count)] for count in self._counts]
+        else:
+            numbers = [[coordinate(self._shape, axis)] for axis in range(self._rank, len(self._shape))]
+        by_axis = ([along(axis, tap) for tap in taps] for axis, taps in enumerate(numbers))
+        return list(itertools.product(*by_axis))
 
     def combine(self, op: str, terms: Sequence[Node]) -> Node:
-        """Of one term for each of `taps`."""
-        return (
-            functools.reduce(functools.partial(apply, op), terms)
-            if self._is_unrolled
-            else over_row(op, *terms)
-        )
+        """Reduces the terms, of which there is one for each of `taps`."""
+        if self._is_unrolled:
+            return functools.reduce(functools.partial(apply, op), terms)
+        return over_row(op, *terms)
 
-    def _following(self, tensor: torch.Tensor, axes: int) -> View:
+    def _following(self, tensor: Tensor, axes: int) -> View:
         view = view_of(tensor)
-        return view._replace(
-            shape=self._shape, strides=view.strides[:axes] + (0,) * (len(self._shape) - axes)
-        )
+        strides = view.strides[:axes] + (0,) * (len(self._shape) - axes)
+        return view._replace(shape=self._shape, strides=strides)
 
-    def load(self, tensor: torch.Tensor, coordinates: Sequence[Node]) -> Node:
-        """The coordinates must lie inside it."""
+    def load(self, tensor: Tensor, coordinates: Sequence[Node]) -> Node:
+        """Reads the tensor at these coordinates, which must lie inside it."""
         sizes, strides = (numbers[self._leading :] for numbers in view_of(tensor)[2:4])
         moved = functools.reduce(Node.__add__, map(Node.__mul__, coordinates, strides))
         reach = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
         return load(self._following(tensor, self._leading)._replace(reach=reach), moved.as_kind("u32"))
 
-    def at(self, tensor: torch.Tensor, places: Sequence[Place]) -> Node:
+    def at(self, tensor: Tensor, places: Sequence[Place]) -> Node:
         return self.load(tensor, [place.nearest for place in places])
 
-    def own(self, tensor: torch.Tensor) -> Node:
-        """Of a tensor that has the results' shape."""
+    def at_result(self, tensor: Tensor) -> Node:
+        """Reads a tensor of the results' shape, at each result's position."""
         return load(self._following(tensor, self._rank))
 
-    def emit(self, *results: tuple[torch.Tensor, Node]) -> None:
+    def emit(self, *results: tuple[Tensor, Node]) -> None:
         stores = tuple(Store.of(self._following(out, self._rank), value) for out, value in results)
         emit(Job(stores, len(self._shape) - self._rank))

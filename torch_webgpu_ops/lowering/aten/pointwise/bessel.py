@@ -1,39 +1,35 @@
 """Bessel functions of orders 0 and 1. What is left of each, without its growth and its pole, is smooth."""
 
 import math
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from ....errors import NoVariantError
 from ....ir.node import Node, apply
 from ...table import aten, lowers
-from .elementwise import lower_formulas
-from .fitting import fitted
+from .elementwise import Formula, Formulas, lower_formulas
+from .fitting import Exact, fitted
 from .formulas import absolute
 
 _FAR = 4  # From here the series are in 1 / x.
-_FAR_K = 1  # Its two terms cancel sooner.
+_FAR_K = 1  # The two terms of K cancel sooner.
 
 
-def _formulas(order: int) -> dict[Any, Any]:
-    exact_i, exact_k, exact_j, exact_y = (
-        getattr(torch.special, f"{name}{order}")
-        for name in ("modified_bessel_i", "modified_bessel_k", "bessel_j", "bessel_y")
-    )
-    scaled_i, scaled_k = (
-        getattr(torch.special, f"i{order}e"),
-        getattr(torch.special, f"scaled_modified_bessel_k{order}"),
-    )
+def _formulas(order: int) -> Formulas:
+    exact_i, exact_k = (getattr(torch.special, f"modified_bessel_{kind}{order}") for kind in "ik")
+    exact_j, exact_y = (getattr(torch.special, f"bessel_{kind}{order}") for kind in "jy")
+    scaled_i = getattr(torch.special, f"i{order}e")
+    scaled_k = getattr(torch.special, f"scaled_modified_bessel_k{order}")
     k_sign = 1 if order else -1
 
-    def near(function: Any, end: float = _FAR) -> Any:
-        """It is even or odd as the order is."""
+    def near(function: Exact, end: float = _FAR) -> Formula:
+        """Fits a function up to `end`. It must be even or odd as the order is."""
         of_square = fitted(lambda square: function(square.sqrt()) / square.sqrt() ** order, 0, end * end)
         return lambda x: of_square(x * x) * x if order else of_square(x * x)
 
-    def far(function: Any, start: float = _FAR) -> Any:
-        """It falls as the square root does."""
+    def far(function: Exact, start: float = _FAR) -> Formula:
+        """Fits a function from `start` on. It must fall as 1 / sqrt(x) does."""
         of_inverse = fitted(lambda t: function(t**-2) / t, 0, start**-0.5)
         return lambda x: of_inverse(apply("rsqrt", x)) * apply("rsqrt", x)
 
@@ -56,9 +52,8 @@ def _formulas(order: int) -> dict[Any, Any]:
 
     def k(x: Node, is_scaled: bool) -> Node:
         small = near_k(x) + apply("log", x) * near_i(x) * k_sign + (1 / x if order else 0)
-        small, large = (
-            (small * apply("exp", x), far_k(x)) if is_scaled else (small, far_k(x) * apply("exp", -x))
-        )
+        small = small * apply("exp", x) if is_scaled else small
+        large = far_k(x) if is_scaled else far_k(x) * apply("exp", -x)
         return x.equals(0).choose(math.inf, (x < _FAR_K).choose(small, large))
 
     def j(x: Node) -> Node:
@@ -89,7 +84,7 @@ lower_formulas(_formulas(0) | _formulas(1))
 
 @lowers(aten.kaiser_window)
 def _kaiser_window(
-    out: torch.Tensor, length: int, is_periodic: bool = True, beta: float = 12.0, **_: Any
+    out: Tensor, length: int, is_periodic: bool = True, beta: float = 12.0, **_: object
 ) -> None:
     if not out.is_floating_point():
         raise NoVariantError("a window takes a floating-point dtype")

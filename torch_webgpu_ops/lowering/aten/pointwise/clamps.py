@@ -1,12 +1,13 @@
 """Clamps of integers to bounds that their dtype cannot hold. Some releases of torch wrap those around."""
 
 import functools
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from ....errors import NoVariantError
 from ....symbolic.numbers import as_number, traced
+from ....torch_private import OpOverload
 from ...emit import assign, operand
 from ...probes import holds
 from ...table import LOWERINGS, Lowering, aten
@@ -15,14 +16,14 @@ from . import elementwise  # noqa: F401  # They lower the usual cases.
 
 
 @traced
-def _clamped_on_cpu(op: Any, dtype: torch.dtype, value: int, *bounds: Any) -> Any:
+def _clamped_on_cpu(op: OpOverload, dtype: torch.dtype, value: int, *bounds: float | None) -> int:
     try:
         return op(torch.tensor(value, dtype=dtype, device="cpu"), *bounds).item()
     except RuntimeError as refusal:
         raise NoVariantError(str(refusal)) from None
 
 
-def _clamp(op: Any, usual: Lowering, out: torch.Tensor, x: torch.Tensor, *bounds: Any) -> None:
+def _clamp(op: OpOverload, usual: Lowering, out: Tensor, x: Tensor, *bounds: float | None) -> None:
     """What the CPU makes of the dtype's two ends are the bounds that it uses."""
     numbers = list(map(as_number, bounds))
     is_integer = not out.is_floating_point() and out.dtype != torch.bool

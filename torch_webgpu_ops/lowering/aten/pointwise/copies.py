@@ -1,16 +1,17 @@
 """Ops that move or make elements and compute nothing: copy, cast, fill, concatenate."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from ....errors import NoVariantError
 from ....ir.node import constant, coordinate, kind_of, load
 from ....planner.layout import DTYPES
 from ....runtime.tensors import dtype_name
 from ....symbolic.numbers import as_number, traced
-from ...emit import assign, operand
+from ....torch_private import OpOverload, OpOverloadPacket
+from ...emit import Operand, assign, operand
 from ...table import aten, lowers
 from ...tape import ACTIVE, view_of
 
@@ -18,12 +19,12 @@ _BY_ITEMSIZE = {1: torch.uint8, 2: torch.int16, 8: torch.int64}
 
 
 @lowers(aten.copy_.default, aten.copy.default)
-def _copy_into(out: torch.Tensor, _: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> None:
+def _copy_into(out: Tensor, _: Tensor, source: Tensor, non_blocking: bool = False) -> None:
     _copy(out, source)
 
 
 @lowers(aten.clone, aten._to_copy, aten.lift_fresh_copy)
-def _copy(out: torch.Tensor, source: torch.Tensor, **options: Any) -> None:
+def _copy(out: Tensor, source: Tensor, **options: object) -> None:
     if out.dtype == source.dtype and dtype_name(out.dtype) not in DTYPES and out.itemsize in _BY_ITEMSIZE:
         out, source = (tensor.view(_BY_ITEMSIZE[out.itemsize]) for tensor in (out, source))  # Only bits move.
     if not (source.is_meta and view_of(out).same_elements(view_of(source))):
@@ -31,44 +32,47 @@ def _copy(out: torch.Tensor, source: torch.Tensor, **options: Any) -> None:
 
 
 @traced
-def _held(dtype: torch.dtype, value: Any, count: int) -> Any:
+def _rounded_on_cpu(dtype: torch.dtype, value: float, count: int) -> float:
     return torch.full((count,), value, dtype=dtype, device="cpu").tolist()[0]
 
 
-def held_by(dtype: torch.dtype, value: Any, is_alone: bool = False) -> Any:
-    """Raises as torch does if the number overflows the dtype. One alone may become a half's infinity."""
-    if isinstance(value, torch.Tensor):
+def as_scalar_of(dtype: torch.dtype, value: Operand, is_alone: bool = False) -> Tensor:
+    """Makes a number a CPU tensor, and raises as torch does if it overflows the dtype.
+
+    A number that fills one element alone may become a half's infinity. A tensor stays as it is.
+    """
+    if isinstance(value, Tensor):
         return value
-    return ACTIVE.get().cpu_number(_held(dtype, as_number(value), 1 if is_alone else 2), dtype)
+    return ACTIVE.get().cpu_number(_rounded_on_cpu(dtype, as_number(value), 1 if is_alone else 2), dtype)
 
 
 @lowers(aten.fill_, aten.fill, aten.full.default, aten.full_like)
-def _fill(out: torch.Tensor, _: Any, value: Any, **options: Any) -> None:
-    _copy(out, held_by(out.dtype, value, is_alone=out.numel() == 1))
+def _fill(out: Tensor, _: object, value: Operand, **options: object) -> None:
+    _copy(out, as_scalar_of(out.dtype, value, is_alone=out.numel() == 1))
 
 
 @lowers(aten.new_full)
-def _new_full(out: torch.Tensor, like: torch.Tensor, size: Any, value: Any, **options: Any) -> None:
+def _new_full(out: Tensor, like: Tensor, size: object, value: float, **options: object) -> None:
     _fill(out, like, value)
 
 
 @lowers(aten.scalar_tensor)
-def _scalar(out: torch.Tensor, value: Any, **options: Any) -> None:
+def _scalar(out: Tensor, value: float, **options: object) -> None:
     _fill(out, None, value)
 
 
 @lowers(aten.zero_, aten.zeros.default, aten.zeros_like, aten.new_zeros)
-def _zeros(out: torch.Tensor, *args: Any, **options: Any) -> None:
+def _zeros(out: Tensor, *args: object, **options: object) -> None:
     _fill(out, None, 0)
 
 
 @lowers(aten.ones.default, aten.ones_like, aten.new_ones)
-def _ones(out: torch.Tensor, *args: Any, **options: Any) -> None:
+def _ones(out: Tensor, *args: object, **options: object) -> None:
     _fill(out, None, 1)
 
 
 @lowers(aten.arange)
-def _arange(out: torch.Tensor, *bounds: float, **options: Any) -> None:
+def _arange(out: Tensor, *bounds: float, **options: object) -> None:
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
     if out.dtype == torch.bool or not (out.is_floating_point() or (start % 1, step % 1) == (0, 0)):
         raise NoVariantError("a range of integers has fractional bounds")
@@ -77,18 +81,18 @@ def _arange(out: torch.Tensor, *bounds: float, **options: Any) -> None:
 
 
 @lowers(aten.linspace.default)
-def _linspace(out: torch.Tensor, start: float, end: float, steps: int, **options: Any) -> None:
+def _linspace(out: Tensor, start: float, end: float, steps: int, **options: object) -> None:
     if not out.is_floating_point():
         raise NoVariantError("a range of integers has fractional bounds")
     for bound in (start, end) if steps > 1 else ():
-        held_by(out.dtype, bound)
+        as_scalar_of(out.dtype, bound)
     end = end if steps > 1 else start
     index, step = coordinate((steps,), 0).as_kind("f32"), (end - start) / max(steps - 1, 1)
     assign(out, (index < steps / 2).choose(start + index * step, end - (steps - 1 - index) * step))
 
 
 @lowers(aten.cat.default)
-def _cat(out: torch.Tensor, tensors: Sequence[torch.Tensor], dim: int = 0) -> None:
+def _cat(out: Tensor, tensors: Sequence[Tensor], dim: int = 0) -> None:
     parts, dim = [tensor for tensor in tensors if tensor.numel()], dim % out.dim()
     if len(parts) == 2 and parts[0].shape == parts[1].shape and dtype_name(out.dtype) in DTYPES:
         # As one expression it fuses with its neighbours, which a rotary embedding needs.
@@ -96,14 +100,13 @@ def _cat(out: torch.Tensor, tensors: Sequence[torch.Tensor], dim: int = 0) -> No
         first, second = (operand(part.unsqueeze(dim), halves.shape, out.dtype) for part in parts)
         assign(halves, (coordinate(tuple(halves.shape), dim) < 1).choose(first, second))
         return
-    for part, place in zip(
-        parts, out.split([p.shape[dim] for p in parts], dim) if parts else (), strict=True
-    ):
+    places = out.split([part.shape[dim] for part in parts], dim) if parts else ()
+    for part, place in zip(parts, places, strict=True):
         _copy(place, part)
 
 
 @lowers(aten.flip)
-def _flip(out: torch.Tensor, source: torch.Tensor, dims: Sequence[int]) -> None:
+def _flip(out: Tensor, source: Tensor, dims: Sequence[int]) -> None:
     view = view_of(source)
     axes = {dim % source.dim() for dim in dims if source.dim()}
     strides = tuple(-stride if axis in axes else stride for axis, stride in enumerate(view.strides))
@@ -112,15 +115,15 @@ def _flip(out: torch.Tensor, source: torch.Tensor, dims: Sequence[int]) -> None:
 
 
 @lowers(aten.repeat)
-def _repeat(out: torch.Tensor, source: torch.Tensor, repeats: Sequence[int]) -> None:
+def _repeat(out: Tensor, source: Tensor, repeats: Sequence[int]) -> None:
     shape = [1] * (len(repeats) - source.dim()) + list(source.shape)
     if out.numel():
         tiles = out.view([size for pair in zip(repeats, shape, strict=True) for size in pair])
-        _copy(tiles, source.view([size for own in shape for size in (1, own)]))
+        _copy(tiles, source.view([size for extent in shape for size in (1, extent)]))
 
 
 @lowers(aten.constant_pad_nd)
-def _pad(out: torch.Tensor, source: torch.Tensor, pad: Sequence[int], value: float = 0) -> None:
+def _pad(out: Tensor, source: Tensor, pad: Sequence[int], value: float = 0) -> None:
     _fill(out, None, value)
     for back, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True), 1):
         kept = source.shape[-back] + min(before, 0) + min(after, 0)
@@ -130,9 +133,9 @@ def _pad(out: torch.Tensor, source: torch.Tensor, pad: Sequence[int], value: flo
     _copy(out, source)
 
 
-def _lower_view_scatter(op: Any, part_of: Any) -> None:
+def _lower_view_scatter(op: OpOverloadPacket, part_of: OpOverload) -> None:
     @lowers(op)
-    def lowering(out: torch.Tensor, base: torch.Tensor, part: torch.Tensor, *where: Any) -> None:
+    def lowering(out: Tensor, base: Tensor, part: Tensor, *where: int | None) -> None:
         place = part_of(out, *where)
         if place.shape != part.shape:
             raise NoVariantError("the part has another shape than its place")

@@ -2,22 +2,24 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from ....errors import NoVariantError
 from ....ir.job import Job, Store
 from ....ir.node import Node, apply, coordinate
+from ....torch_private import OpOverload, OpOverloadPacket
 from ...custom import launch_op
-from ...emit import assign, operand
+from ...emit import Operand, assign, operand
 from ...sym_nodes import example
-from ...table import aten, lowers
+from ...table import Tensors, aten, lowers
 from ...tape import view_of
 from . import formulas
-from .copies import held_by
+from .copies import as_scalar_of
 
 Formula = Callable[..., Node]
+Formulas = dict[OpOverload | OpOverloadPacket, Formula]
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -35,11 +37,8 @@ def _clamp(x: Node, least: Node | None = None, most: Node | None = None) -> Node
 
 
 # Operands are converted to the result's dtype. The first table's ops take no bools.
-_ON_NUMBERS: dict[Any, Formula] = {
-    **{
-        getattr(aten, op): _named(op)
-        for op in ["exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf"]
-    },
+_ON_NUMBERS: Formulas = {
+    **{getattr(aten, op): _named(op) for op in "exp expm1 log log1p sqrt rsqrt sin cos tanh erf".split()},
     **{getattr(aten, op).default: _rounding(op) for op in ("floor", "ceil", "trunc", "round")},
     aten.floor_divide: lambda a, b: formulas.divide(a, b, "floor"),
     aten.remainder: formulas.remainder,
@@ -64,7 +63,7 @@ _ON_NUMBERS: dict[Any, Formula] = {
     aten.addcmul: lambda x, a, b, value=1: x + a * value * b,
     aten.addcdiv: lambda x, a, b, value=1: x + a * value / b,
 }
-_ON_ANY: dict[Any, Formula] = {
+_ON_ANY: Formulas = {
     aten.mul: lambda a, b: a * b,
     aten.sign: formulas.sign,
     aten.maximum: Node.at_least,
@@ -82,7 +81,7 @@ _ON_ANY: dict[Any, Formula] = {
     aten.logical_not: lambda x: ~x,
 }
 # Operands are converted to their common dtype.
-_COMPARISONS: dict[Any, Formula] = {
+_COMPARISONS: Formulas = {
     aten.eq: Node.equals,
     aten.ne: lambda a, b: ~a.equals(b),
     aten.lt: lambda a, b: a < b,
@@ -94,24 +93,26 @@ _COMPARISONS: dict[Any, Formula] = {
 }
 
 
-def _arithmetic_operand(value: Any, out: torch.Tensor) -> Node:
+def _arithmetic_operand(value: Operand, out: Tensor) -> Node:
     """A single value is not rounded to half precision first: 1e5 times a small float16 is finite."""
-    is_single = not isinstance(value, torch.Tensor) or value.dim() == 0
+    is_single = not isinstance(value, Tensor) or value.dim() == 0
     return operand(value, out.shape, torch.float32 if is_single and out.dtype in _HALVES else out.dtype)
 
 
-def _arithmetic(formula: Formula, takes_bools: bool, out: torch.Tensor, *args: Any, **options: Any) -> None:
+def _arithmetic(
+    formula: Formula, takes_bools: bool, out: Tensor, *args: Operand | None, **options: object
+) -> None:
     if out.dtype == torch.bool and not takes_bools:
         raise NoVariantError("it takes no bools")
     assign(out, formula(*(None if x is None else _arithmetic_operand(x, out) for x in args), **options))
 
 
-def _comparison(formula: Formula, out: torch.Tensor, *args: Any) -> None:
+def _comparison(formula: Formula, out: Tensor, *args: Operand) -> None:
     dtype = torch.result_type(example(args[0]), example(args[-1]))
     assign(out, formula(*(operand(value, out.shape, dtype) for value in args)))
 
 
-def lower_formulas(table: dict[Any, Formula], takes_bools: bool = False) -> None:
+def lower_formulas(table: Formulas, takes_bools: bool = False) -> None:
     for op, formula in table.items():
         lowers(op)(functools.partial(_arithmetic, formula, takes_bools))
 
@@ -122,18 +123,18 @@ for _op, _formula in _COMPARISONS.items():
     lowers(_op)(functools.partial(_comparison, _formula))
 
 
-def _subtract(out: torch.Tensor, a: Any, b: Any, alpha: float = 1) -> None:
+def _subtract(out: Tensor, a: Operand, b: Operand, alpha: float = 1) -> None:
     if any(isinstance(value, bool) or getattr(value, "dtype", None) == torch.bool for value in (a, b)):
         raise NoVariantError("it takes no bools")
     _arithmetic(lambda a, b: a - (b if alpha == 1 else b * alpha), False, out, a, b)
 
 
 @lowers(aten.div)
-def _divide(out: torch.Tensor, a: Any, b: Any, rounding_mode: str | None = None) -> None:
+def _divide(out: Tensor, a: Operand, b: Operand, rounding_mode: str | None = None) -> None:
     left, right = _arithmetic_operand(a, out), _arithmetic_operand(b, out)
     if rounding_mode == "trunc" and out.is_floating_point():
         # Torch rounds the quotient to half precision first, unless the divisor is one value.
-        varies = isinstance(b, torch.Tensor) and b.is_meta and any(view_of(b).steps)
+        varies = isinstance(b, Tensor) and b.is_meta and any(view_of(b).steps)
         quotient = left / right
         return assign(out, apply("trunc", quotient.cast(view_of(out).dtype) if varies else quotient))
     _arithmetic(formulas.divide, False, out, a, b, rounding_mode=rounding_mode)
@@ -143,29 +144,24 @@ lowers(aten.sub)(_subtract)
 lowers(aten.rsub)(lambda out, a, b, alpha=1: _subtract(out, b, a, alpha))
 
 
-def _is_plain(value: Any, out: torch.Tensor) -> bool:
-    if not isinstance(value, torch.Tensor) or not value.is_meta or value.dtype != out.dtype:
+def _is_plain(value: Operand, out: Tensor) -> bool:
+    if not isinstance(value, Tensor) or not value.is_meta or value.dtype != out.dtype:
         return False
     return value.is_contiguous() and not view_of(value).offset
 
 
 @lowers(aten.add)
-def _add(out: torch.Tensor, a: Any, b: Any, alpha: float = 1) -> None:
+def _add(out: Tensor, a: Operand, b: Operand, alpha: float = 1) -> None:
     left, right = _arithmetic_operand(a, out), _arithmetic_operand(b, out)
     total = left + (right if alpha == 1 else right * alpha)
-    if (
-        alpha == 1
-        and out.dtype != torch.bool
-        and _is_plain(a, out)
-        and _is_plain(b, out)
-        and out.is_contiguous()
-    ):
+    are_plain = alpha == 1 and out.dtype != torch.bool and _is_plain(a, out) and _is_plain(b, out)
+    if are_plain and out.is_contiguous():
         launch_op("add", [out], a, b, job=Job((Store.of(view_of(out), total),)))
     else:
         assign(out, total)
 
 
-def _shift(direction: str, out: torch.Tensor, x: Any, amount: Any) -> None:
+def _shift(direction: str, out: Tensor, x: Operand, amount: Operand) -> None:
     if out.is_floating_point() or out.dtype == torch.bool:
         raise NoVariantError("it takes only integers")
     nodes = operand(x, out.shape, out.dtype), operand(amount, out.shape, out.dtype)
@@ -176,7 +172,7 @@ def _shift(direction: str, out: torch.Tensor, x: Any, amount: Any) -> None:
     launch_op("bitshift", [out], *tensors, direction, job=Job((Store.of(view_of(out), value),)))
 
 
-def _as_tensor(value: Any, dtype: torch.dtype) -> torch.Tensor:
+def _as_tensor(value: Operand, dtype: torch.dtype) -> Tensor:
     tensor = torch.empty(getattr(value, "shape", ()), dtype=dtype, device="meta")
     assign(tensor, operand(value, tensor.shape, dtype))
     return tensor
@@ -187,29 +183,29 @@ lowers(aten.__rshift__, aten.bitwise_right_shift)(functools.partial(_shift, "RIG
 
 
 @lowers(aten.bitwise_not)
-def _bitwise_not(out: torch.Tensor, x: torch.Tensor) -> None:
+def _bitwise_not(out: Tensor, x: Tensor) -> None:
     assign(out, operand(x, out.shape, out.dtype) ^ (1 if out.dtype == torch.bool else -1))
 
 
 @lowers(aten.pow.Tensor_Scalar)
-def _power(out: torch.Tensor, x: torch.Tensor, exponent: float) -> None:
+def _power(out: Tensor, x: Tensor, exponent: float) -> None:
     assign(out, formulas.power(operand(x, out.shape, out.dtype), exponent))
 
 
 @lowers(aten.where.self)
-def _where(out: torch.Tensor, condition: torch.Tensor, *choices: Any) -> None:
+def _where(out: Tensor, condition: Tensor, *choices: Operand) -> None:
     chosen = (operand(choice, out.shape, out.dtype) for choice in choices)
     assign(out, operand(condition, out.shape, torch.bool).choose(*chosen))
 
 
 @lowers(aten.masked_fill)
-def _masked_fill(out: torch.Tensor, x: torch.Tensor, mask: torch.Tensor, value: Any) -> None:
+def _masked_fill(out: Tensor, x: Tensor, mask: Tensor, value: Operand) -> None:
     if mask.dtype != torch.bool:
         raise NoVariantError("the mask is not bool")
-    _where(out, mask, held_by(out.dtype, value), x)
+    _where(out, mask, as_scalar_of(out.dtype, value), x)
 
 
-def _triangle(is_lower: bool, out: torch.Tensor, x: torch.Tensor, diagonal: int = 0) -> None:
+def _triangle(is_lower: bool, out: Tensor, x: Tensor, diagonal: int = 0) -> None:
     shape = tuple(out.shape)
     above = coordinate(shape, -1) - coordinate(shape, -2)
     edge = min(max(diagonal, -shape[-2]), shape[-1])
@@ -221,21 +217,21 @@ lowers(aten.triu)(functools.partial(_triangle, False))
 
 
 @lowers(aten.frexp.Tensor)
-def _frexp(out: Any, x: torch.Tensor) -> None:
+def _frexp(out: Tensors, x: Tensor) -> None:
     value = operand(x, x.shape, x.dtype)
-    given = value.bits_as("i32")
+    word = value.bits_as("i32")
     # A subnormal's bits, taken as an integer, are its value times 2**149.
-    is_subnormal = (given & 0x7F800000).equals(0)
-    bits = is_subnormal.choose((given & 0x7FFFFF).as_kind("f32").bits_as("i32"), given)
+    is_subnormal = (word & 0x7F800000).equals(0)
+    bits = is_subnormal.choose((word & 0x7FFFFF).as_kind("f32").bits_as("i32"), word)
     exponent = (bits & 0x7F800000) // 2**23
     is_number = (exponent > 0) & (exponent < 255)
-    mantissa = (bits & 0x7FFFFF) | (given & -(2**31)) | 0x3F000000
+    mantissa = (bits & 0x7FFFFF) | (word & -(2**31)) | 0x3F000000
     assign(out[0], is_number.choose(mantissa.bits_as("f32"), value))
     assign(out[1], is_number.choose(exponent - is_subnormal.choose(Node.of(275), 126), 0))
 
 
 @lowers(aten.ldexp.Tensor)
-def _ldexp(out: torch.Tensor, x: torch.Tensor, exponent: torch.Tensor) -> None:
+def _ldexp(out: Tensor, x: Tensor, exponent: Tensor) -> None:
     value, twos = operand(x, out.shape, out.dtype), operand(exponent, out.shape, torch.float32)
     if exponent.is_floating_point() or not x.is_floating_point():
         scale = apply("power", Node.of(2.0), twos)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ....errors import NoVariantError
 from ...table import ON_LISTS, aten, overloads
@@ -17,23 +18,23 @@ _NAMES = """
 _SINGLE_NAMES = {"maximum": "clamp_min", "minimum": "clamp_max"}  # These take numbers too.
 
 
-def entries(*args: Any) -> list[tuple[Any, ...]]:
-    """Each list gives one entry, and the other arguments are the same for all."""
+def entries(*args: object) -> list[tuple[Any, ...]]:
+    """Returns the arguments of each call: one entry of each list, and the other arguments as they are."""
     lengths = {len(arg) for arg in args if isinstance(arg, list)}
     if len(lengths) != 1 or 0 in lengths:
         raise NoVariantError("the lists are empty, or differ in length")
     return [tuple(arg[at] if isinstance(arg, list) else arg for arg in args) for at in range(*lengths)]
 
 
-def _each(single: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Any]:
+def _each(single: Callable[..., Tensor], *args: object, **kwargs: object) -> list[Tensor]:
     return [single(*entry, **kwargs) for entry in entries(*args)]
 
 
-def _single(name: str, suffix: str) -> Callable[..., Any]:
+def _single(name: str, suffix: str) -> Callable[..., Tensor]:
     if name == "norm":
         return lambda x, order=2, dtype=None: torch.linalg.vector_norm(x, order, dtype=dtype)
-    owner = torch.Tensor if suffix else torch
-    function: Callable[..., Any] = getattr(owner, _SINGLE_NAMES.get(name, name) + suffix)
+    owner = Tensor if suffix else torch
+    function = getattr(owner, _SINGLE_NAMES.get(name, name) + suffix)
     if name.startswith("addc"):
         return lambda x, first, second, value=1: function(x, first, second, value=value)
     return function

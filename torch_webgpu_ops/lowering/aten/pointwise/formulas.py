@@ -39,7 +39,7 @@ def gelu(x: Node, approximate: str = "none") -> Node:
 
 
 def logarithm(x: Node, base: int) -> Node:
-    """Exact for a power of the base, or for the float nearest to one."""
+    """The result is exact for a power of the base, or for the float nearest to one."""
     rough = apply("log", x) / math.log(base)
     whole = apply("round", rough)
     miss = absolute(apply("power", base, whole) - x)
@@ -62,7 +62,7 @@ def power(x: Node, exponent: float) -> Node:
 
 
 def _divide_integers(a: Node, b: Node, floors: bool) -> tuple[Node, Node]:
-    """The quotient and the remainder."""
+    """Returns the quotient and the remainder."""
     a, b = a.as_kind("i64"), b.as_kind("i64")
     quotient = apply("quotient", a, b.checked(b.cast("bool"), ZERO_DIVISOR))
     rest = a - quotient * b
@@ -73,10 +73,10 @@ def _divide_integers(a: Node, b: Node, floors: bool) -> tuple[Node, Node]:
 
 
 def _float_remainder(a: Node, b: Node) -> Node:
-    """WGSL's own is not exact, so it is taken of the mantissas, as integers."""
+    """WGSL's remainder is not exact, so it is taken of the mantissas, as integers."""
     bits = [absolute(x).bits_as("u32") for x in (a, b)]
-    exponents = [own // 2**23 for own in bits]
-    mantissas = [(own & (2**23 - 1)) | 2**23 for own in bits]
+    exponents = [word // 2**23 for word in bits]
+    mantissas = [(word & (2**23 - 1)) | 2**23 for word in bits]
     shift = exponents[0] - exponents[1].at_most(exponents[0])
     rest = apply("shifted_remainder", mantissas[0], shift, mantissas[1]).as_kind("f32") * 2.0**-23
     # A compiler must not multiply the two factors first, which could underflow.
@@ -113,7 +113,7 @@ def remainder(a: Node, b: Node, floors: bool = True) -> Node:
 
 
 def shift(x: Node, amount: Node, bits: int, is_left: bool) -> Node:
-    """As the bitshift op: an amount outside the type's width moves every bit out."""
+    """Shifts as the bitshift op does: an amount outside the type's width moves every bit out."""
     x, amount = x.as_kind("i64"), amount.as_kind("i64")
     is_inside = (amount >= 0) & (amount < bits)
     if is_left:

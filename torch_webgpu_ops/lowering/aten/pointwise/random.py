@@ -3,9 +3,9 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from ....errors import BAD_CHANCE, BAD_PROBABILITY, NoVariantError
 from ....ir.job import Job, Store
@@ -13,26 +13,27 @@ from ....ir.node import Node, apply, position
 from ....planner.layout import dense_strides
 from ....runtime.tensors import dtype_name
 from ....symbolic.numbers import as_number, as_numbers, traced
-from ...emit import assign, emit, operand
-from ...table import PRIVATE, SHAPE_RULES, aten, lowers
+from ....torch_private import OpOverload
+from ...emit import Operand, assign, emit, operand
+from ...table import PRIVATE, SHAPE_RULES, Tensors, aten, lowers
 from ...tape import view_of
 
 _FLOAT32_DIGITS = 24
-GENERATOR = torch.Generator()  # The device's default one.
+GENERATOR = torch.Generator()  # The device's default generator.
 
 
-def _bits(out: torch.Tensor, key: int) -> Node:
+def _bits(out: Tensor, key: int) -> Node:
     shape = as_numbers(out.shape)
     counter = position(shape, dense_strides(shape)).as_kind("i64")
     return apply("scramble", counter, operand(key, shape, torch.int64))
 
 
 def _fraction(bits: Node, first: int, digits: int = _FLOAT32_DIGITS) -> Node:
-    """Some of the bits, as a number from 0 up to 1."""
+    """Returns some of the bits as a number from 0 up to 1."""
     return (apply("shift_right", bits, first) & (2**digits - 1)).as_kind("f32") * 2.0**-digits
 
 
-def _uniform(out: torch.Tensor, bits: Node, low: float = 0.0, high: float = 1.0) -> Node:
+def _uniform(out: Tensor, bits: Node, low: float = 0.0, high: float = 1.0) -> Node:
     if not out.is_floating_point() or not 0 <= high - low <= torch.finfo(out.dtype).max:
         raise NoVariantError("the range or the dtype is unusual")
     digits = 1 - round(math.log2(torch.finfo(out.dtype).eps))  # With more, rounding could reach 1.
@@ -40,14 +41,14 @@ def _uniform(out: torch.Tensor, bits: Node, low: float = 0.0, high: float = 1.0)
     return (value < high).choose(value, low)
 
 
-def _normal(out: torch.Tensor, bits: Node, mean: float = 0.0, std: float = 1.0) -> Node:
+def _normal(out: Tensor, bits: Node, mean: float = 0.0, std: float = 1.0) -> Node:
     if not out.is_floating_point() or not std >= 0:
         raise NoVariantError("the deviation or the dtype is unusual")
     radius = apply("sqrt", -2 * apply("log", 1 - _fraction(bits, 0)))  # Box and Muller's transform.
     return mean + radius * apply("cos", _fraction(bits, 32) * math.tau) * std
 
 
-def _whole(out: torch.Tensor, bits: Node, low: int, high: int | None = None) -> Node:
+def _whole(out: Tensor, bits: Node, low: int, high: int | None = None) -> Node:
     limits = (-(2**8), 2**8) if out.is_floating_point() else (0, 1) if out.dtype == torch.bool else None
     least, most = limits or (torch.iinfo(out.dtype).min, torch.iinfo(out.dtype).max)
     if high is None or not least <= low < high <= most + 1 or high - low > 2**32:
@@ -57,72 +58,71 @@ def _whole(out: torch.Tensor, bits: Node, low: int, high: int | None = None) -> 
 
 
 def _open_fraction(bits: Node) -> Node:
-    """Strictly between 0 and 1, and as fine near 0 as a float is."""
+    """Returns a number strictly between 0 and 1, and as fine near 0 as a float is."""
     return (_fraction(bits, 0) + (_fraction(bits, 32) + 0.5**25) * 0.5**24).at_most(1 - 0.5**24)
 
 
-def _require(is_usual: Any) -> None:
+def _require(is_usual: bool) -> None:
     if not is_usual:
         raise NoVariantError("the distribution or the dtype is unusual")
 
 
-def _bernoulli(out: torch.Tensor, bits: Node, chance: Any = 0.5) -> Node:
+def _bernoulli(out: Tensor, bits: Node, chance: Operand = 0.5) -> Node:
     if not torch.is_tensor(chance):
         _require(0 <= chance <= 1)
         return _open_fraction(bits) < operand(chance, out.shape, torch.float32)
-    own = operand(chance, out.shape, torch.float32)
-    return _open_fraction(bits) < own.checked((own >= 0) & (own <= 1), BAD_CHANCE)
+    limit = operand(chance, out.shape, torch.float32)
+    return _open_fraction(bits) < limit.checked((limit >= 0) & (limit <= 1), BAD_CHANCE)
 
 
-def _exponential(out: torch.Tensor, bits: Node, rate: float = 1.0) -> Node:
-    """Samplers divide by it, so it is never zero."""
+def _exponential(out: Tensor, bits: Node, rate: float = 1.0) -> Node:
+    """The result is never zero, since samplers divide by it."""
     _require(out.is_floating_point() and rate > 0)
-    return (-apply("log1p", -_open_fraction(bits)) / rate).at_least(
-        2.0**-24 if out.dtype == torch.float16 else 0
-    )
+    wait = -apply("log1p", -_open_fraction(bits)) / rate
+    return wait.at_least(2.0**-24 if out.dtype == torch.float16 else 0)
 
 
-def _cauchy(out: torch.Tensor, bits: Node, median: float = 0.0, sigma: float = 1.0) -> Node:
+def _cauchy(out: Tensor, bits: Node, median: float = 0.0, sigma: float = 1.0) -> Node:
     _require(out.is_floating_point() and sigma > 0)
     angle = (_open_fraction(bits) - 0.5) * 3.1415925  # The float under pi.
     return apply("sin", angle) / apply("cos", angle) * sigma + median
 
 
-def _geometric(out: torch.Tensor, bits: Node, chance: float) -> Node:
+def _geometric(out: Tensor, bits: Node, chance: float) -> Node:
     _require(0 < chance < 1 and out.dtype != torch.bool)
     return apply("ceil", apply("log", _open_fraction(bits)) / traced(math.log1p)(-as_number(chance)))
 
 
-def _log_normal(out: torch.Tensor, bits: Node, mean: float = 1.0, std: float = 2.0) -> Node:
+def _log_normal(out: Tensor, bits: Node, mean: float = 1.0, std: float = 2.0) -> Node:
     _require(std > 0)
     return apply("exp", _normal(out, bits, mean, std))
 
 
-def draw_key(generator: torch.Generator | None = None) -> Any:
-    return torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator or GENERATOR).item()
+def draw_key(generator: torch.Generator | None = None) -> int:
+    key = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator or GENERATOR)
+    return key.item()  # type: ignore[return-value]
 
 
-def _draw_on_cpu(name: str, out: torch.Tensor, key: int, *options: Any) -> Any:
+def _draw_on_cpu(name: str, out: Tensor, key: int, *options: object) -> Tensor:
     return getattr(out, name)(*options, generator=torch.Generator().manual_seed(key))
 
 
-def _define(method: str, draw: Callable[..., Node], first: str = "Scalar") -> Any:
+def _define(method: str, draw: Callable[..., Node], first: str = "Scalar") -> OpOverload:
     name = method if first == "Scalar" else f"{method}each_"
-    PRIVATE.define(
-        f"{name}(Tensor(a!) out, Scalar key, {first}? first=None, Scalar? second=None) -> Tensor(a!)"
-    )
+    parameters = f"Tensor(a!) out, Scalar key, {first}? first=None, Scalar? second=None"
+    PRIVATE.define(f"{name}({parameters}) -> Tensor(a!)")
     PRIVATE.impl(name, lambda out, *_: out, "Meta")
     PRIVATE.impl(name, functools.partial(_draw_on_cpu, method), "CPU")
     op = getattr(torch.ops.webgpu_private, name).default
 
     @lowers(op)
-    def lowering(out: torch.Tensor, _: torch.Tensor, key: int, *options: Any) -> None:
+    def lowering(out: Tensor, _: Tensor, key: int, *options: Operand | None) -> None:
         assign(out, draw(out, _bits(out, key), *options))
 
     return op
 
 
-def _empty_choices(weights: torch.Tensor, key: int, count: int, replacement: bool = False) -> torch.Tensor:
+def _empty_choices(weights: Tensor, key: int, count: int, replacement: bool = False) -> Tensor:
     if weights.dim() not in (1, 2) or not weights.is_floating_point() or count < 1 or not weights.numel():
         raise NoVariantError("the weights or the number of samples are unusual")
     if weights.numel() * count >= 2**31 if replacement else count > weights.shape[-1]:
@@ -137,9 +137,7 @@ SHAPE_RULES[_MULTINOMIAL] = _empty_choices
 
 
 @lowers(_MULTINOMIAL)
-def _multinomial(
-    out: torch.Tensor, weights: torch.Tensor, key: int, count: int, replacement: bool = False
-) -> None:
+def _multinomial(out: Tensor, weights: Tensor, key: int, count: int, replacement: bool = False) -> None:
     """Each category waits an exponential time, at the rate of its weight. The first to arrive are chosen."""
     races = count if replacement else 1
     weights = weights.unsqueeze(-2).expand(*weights.shape[:-1], races, -1)
@@ -155,8 +153,8 @@ def _multinomial(
     assign(out, operand(chosen, out.shape, torch.int64).checked(fastest > -math.inf, BAD_PROBABILITY))
 
 
-def _dropout_on_cpu(x: torch.Tensor, key: int, chance: float, is_training: bool | None) -> Any:
-    """ATen's own takes no generator."""
+def _dropout_on_cpu(x: Tensor, key: int, chance: float, is_training: bool | None) -> Tensors:
+    """Stands in for ATen's dropout, which takes no generator."""
     kept = 1.0 if is_training is False else 1 - chance
     is_kept = _draw_on_cpu("bernoulli_", torch.empty_like(x, dtype=torch.bool), key, kept)
     return x * is_kept * (1 / kept if kept else 0), is_kept
@@ -169,17 +167,16 @@ SHAPE_RULES[_DROPOUT] = lambda x, *_: (torch.empty_like(x), torch.empty_like(x, 
 
 
 @lowers(_DROPOUT)
-def _dropout(out: Any, x: torch.Tensor, key: int, chance: float, is_training: bool | None) -> None:
+def _dropout(out: Tensors, x: Tensor, key: int, chance: float, is_training: bool | None) -> None:
     _require(x.is_floating_point())
     kept = 1.0 if is_training is False else 1 - chance
     is_kept = _bernoulli(x, _bits(x, key), kept)
-    value = operand(x, x.shape, x.dtype) * is_kept.choose(
-        operand(1 / kept if kept else 0, (), torch.float32), 0
-    )
+    factor = operand(1 / kept if kept else 0, (), torch.float32)
+    value = operand(x, x.shape, x.dtype) * is_kept.choose(factor, 0)
     emit(Job((Store.of(view_of(out[0]), value), Store.of(view_of(out[1]), is_kept))))
 
 
-# For each of ATen's ops, ours that takes a key.
+# Each of ATen's random ops has a twin of ours, which takes a key.
 KEYED = {
     aten.uniform_.default: _define("uniform_", _uniform),
     aten.normal_.default: _define("normal_", _normal),

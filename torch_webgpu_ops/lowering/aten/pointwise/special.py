@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from ....errors import NoVariantError
 from ....ir.node import Node, apply
@@ -15,17 +16,17 @@ from .formulas import absolute, copy_sign, power
 from .trigonometry import sin_pi
 
 _ROOT_HALF = math.sqrt(0.5)
-# erfcx(x) * (x + 2), of 2 / (x + 2).
+# This is erfcx(x) * (x + 2), as a function of 2 / (x + 2).
 _ERFCX = fitted(lambda t: torch.special.erfcx(2 / t - 2) * 2 / t, 0, 1)
 _LGAMMA_OVER_ROOTS = fitted(lambda x: x.lgamma() / ((x - 1) * (x - 2)), 1, 3.01)
-_BERNOULLI = [1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66]  # The even ones.
+_BERNOULLI = [1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66]  # The Bernoulli numbers of even index.
 _SHIFT = 8  # Terms that are added one by one, before an asymptotic series takes over.
 
 
-def _erfinv_over_x(w: torch.Tensor) -> torch.Tensor:
-    """Of w = -log(1 - x * x)."""
+def _erfinv_over_x(w: Tensor) -> Tensor:
+    """Returns erfinv(x) / x, as a function of w = -log(1 - x * x)."""
     x = (-(-w).expm1()).sqrt()
-    return -torch.special.ndtri((-w).exp() / (2 + 2 * x)) * _ROOT_HALF / x  # type: ignore[no-any-return]
+    return -torch.special.ndtri((-w).exp() / (2 + 2 * x)) * _ROOT_HALF / x
 
 
 _ERFINV_NEAR = fitted(_erfinv_over_x, 0, 5)
@@ -50,8 +51,8 @@ def _erfc(x: Node) -> Node:
 
 
 def _erfcx(x: Node) -> Node:
-    own = _erfcx_of_size(x)
-    return x.equals(0).choose(1, (x < 0).choose(2 * apply("exp", x * x) - own, own))
+    of_size = _erfcx_of_size(x)
+    return x.equals(0).choose(1, (x < 0).choose(2 * apply("exp", x * x) - of_size, of_size))
 
 
 def _log_ndtr(x: Node) -> Node:
@@ -70,12 +71,11 @@ def _lgamma(x: Node) -> Node:
     small = _LGAMMA_OVER_ROOTS(near) * (size < 1).choose(size * (size - 1), (size - 1) * (size - 2))
     terms = [number / (2 * k * (2 * k - 1)) for k, number in enumerate(_BERNOULLI, 1)]
     log = apply("log", size)
-    stirling = (
-        (size - 0.5) * (log - 1) + (math.log(math.tau) - 1) / 2 + polynomial(1 / (x * x), terms[::-1]) / size
-    )
-    own = (size < 3).choose(small - (size < 1).choose(log, 0), stirling)
-    mirrored = math.log(math.pi) - log - apply("log", absolute(sin_pi(x))) - own
-    value = (x.equals(1) | x.equals(2)).choose(0, (x < 0).choose(mirrored, own))
+    series = polynomial(1 / (x * x), terms[::-1]) / size
+    stirling = (size - 0.5) * (log - 1) + (math.log(math.tau) - 1) / 2 + series
+    of_size = (size < 3).choose(small - (size < 1).choose(log, 0), stirling)
+    mirrored = math.log(math.pi) - log - apply("log", absolute(sin_pi(x))) - of_size
+    value = (x.equals(1) | x.equals(2)).choose(0, (x < 0).choose(mirrored, of_size))
     return _is_pole(x).choose(math.inf, value)
 
 
@@ -92,7 +92,7 @@ def _digamma(x: Node) -> Node:
 
 
 def _zeta_of_positive(s: Node, q: Node, raised: Callable[[Node], Node]) -> Node:
-    """By Euler and Maclaurin. `raised` gives a number to the power of -s."""
+    """Sums by Euler and Maclaurin's formula. `raised` gives a number to the power of -s."""
     far = q + _SHIFT
     tail, factor = far / (s - 1) + 0.5, s / far
     for k, number in enumerate(_BERNOULLI, 1):
@@ -108,7 +108,7 @@ def _zeta_of_positive(s: Node, q: Node, raised: Callable[[Node], Node]) -> Node:
 def _zeta(s: Node, q: Node, raised: Callable[[Node], Node]) -> Node:
     """The terms left of zero are those of a mirrored sum, less its far end."""
     part = (q < 0).choose(q - apply("floor", q), q)
-    value, near, far = (_zeta_of_positive(s, own, raised) for own in (part, apply("ceil", q) - q, 1 - q))
+    value, near, far = (_zeta_of_positive(s, start, raised) for start in (part, apply("ceil", q) - q, 1 - q))
     sign = apply("trunc", s * 0.5).equals(s * 0.5).choose(Node.of(1.0), -1)
     mirrored = s.equals(apply("floor", s)).choose(value + sign * (near - far), math.nan)
     value = _is_pole(q).choose(math.inf, (q < 0).choose(mirrored, value))
@@ -116,7 +116,7 @@ def _zeta(s: Node, q: Node, raised: Callable[[Node], Node]) -> Node:
 
 
 @lowers(aten.polygamma)
-def _polygamma(out: torch.Tensor, order: int, x: torch.Tensor) -> None:
+def _polygamma(out: Tensor, order: int, x: Tensor) -> None:
     if not 0 <= order <= 30:
         raise NoVariantError("the order's factorial does not fit the dtype")
     value = operand(x, out.shape, out.dtype)

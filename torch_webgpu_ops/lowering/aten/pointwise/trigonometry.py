@@ -23,7 +23,7 @@ def _atan2(y: Node, x: Node) -> Node:
 
 
 def _signs_zero_angles() -> bool:
-    """Whether this release of torch takes -0.0 for negative."""
+    """Tells whether this release of torch takes -0.0 for negative."""
     return bool(torch.full((1,), -0.0, device="cpu").angle())
 
 
@@ -32,7 +32,7 @@ def _other_leg(x: Node) -> Node:
 
 
 def _halved_exp(x: Node) -> Node:
-    """It overflows only where the result does."""
+    """Returns exp(x) / 2, which overflows only where that result does."""
     root = apply("exp", x * 0.5)
     return (root * 0.5).at_least(0) * root
 
@@ -76,7 +76,7 @@ def _hypot(a: Node, b: Node) -> Node:
 
 
 def sin_pi(x: Node) -> Node:
-    """Of pi times x, which is exactly zero at whole numbers."""
+    """Returns sin(pi * x), which is exactly zero at whole numbers."""
     whole = apply("round", x)
     value = apply("sin", (x - whole) * math.pi)
     return apply("trunc", whole * 0.5).equals(whole * 0.5).choose(value, -value)

@@ -1,21 +1,24 @@
 """Ops that are built on a vector's norm. Fusion keeps the differences out of memory."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from ....errors import NoVariantError
-from ...table import SHAPE_RULES, aten, lowers
+from ...table import SHAPE_RULES, Tensors, aten, lowers
 
 
 @lowers(aten.norm)
-def _norm(out: torch.Tensor, x: torch.Tensor, order: Any = 2, dim: Any = (), *_: Any, **options: Any) -> None:
+def _norm(
+    out: Tensor, x: Tensor, order: float | None = 2, dim: Sequence[int] = (), *_: object, **options: object
+) -> None:
     norm = torch.linalg.vector_norm(x, 2 if order is None else order, dim or None, dtype=out.dtype)
     out.copy_(norm.view(out.shape))
 
 
 @lowers(aten._cdist_forward)
-def _distances(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, order: float, mode: Any) -> None:
+def _distances(out: Tensor, a: Tensor, b: Tensor, order: float, mode: object) -> None:
     if not a.shape[-1]:
         out.zero_()
     elif out.numel():
@@ -23,7 +26,7 @@ def _distances(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, order: float
 
 
 @lowers(aten._pdist_forward)
-def _own_distances(out: torch.Tensor, x: torch.Tensor, order: float = 2) -> None:
+def _pairwise_distances(out: Tensor, x: Tensor, order: float = 2) -> None:
     square = out.new_empty(x.shape[0], x.shape[0])
     _distances(square, x, x, order, None)
     places = torch.ones_like(square, dtype=torch.bool).triu(1).flatten().nonzero_static(size=out.numel())
@@ -31,7 +34,7 @@ def _own_distances(out: torch.Tensor, x: torch.Tensor, order: float = 2) -> None
 
 
 @lowers(aten.embedding_renorm_)
-def _cap_rows(out: torch.Tensor, _: Any, index: torch.Tensor, most: float, order: float) -> None:
+def _cap_rows(out: Tensor, _: Tensor, index: Tensor, most: float, order: float) -> None:
     if out.dim() != 2:
         raise NoVariantError("the table is not a matrix")
     rows = out[index.reshape(-1)]
@@ -39,11 +42,11 @@ def _cap_rows(out: torch.Tensor, _: Any, index: torch.Tensor, most: float, order
     out[index.reshape(-1)] = torch.where(norms > most, rows * (most / (norms + 1e-7)), rows)
 
 
-def _other_axes(x: torch.Tensor, dim: int) -> list[int]:
+def _other_axes(x: Tensor, dim: int) -> list[int]:
     return [axis for axis in range(x.dim()) if axis != dim % x.dim()]
 
 
-def _empty_weight(v: torch.Tensor, g: torch.Tensor, dim: int = 0) -> Any:
+def _empty_weight(v: Tensor, g: Tensor, dim: int = 0) -> Tensors:
     if v.dim() < 2 or not v.is_floating_point() or g.numel() != v.shape[dim] or g.dtype != v.dtype:
         raise NoVariantError("the lengths do not match the directions")
     return v.new_empty(v.shape), g.new_empty(g.shape, dtype=torch.promote_types(g.dtype, torch.float32))
@@ -57,16 +60,14 @@ SHAPE_RULES[aten._weight_norm_interface_backward.default] = lambda _, v, g, *res
 
 
 @lowers(aten._weight_norm_interface)
-def _weight_norm(out: Any, v: torch.Tensor, g: torch.Tensor, dim: int = 0) -> None:
+def _weight_norm(out: Tensors, v: Tensor, g: Tensor, dim: int = 0) -> None:
     norms = v.float().square().sum(_other_axes(v, dim), keepdim=True).sqrt()
     out[0].copy_(v * (g.reshape(norms.shape) / norms))
     out[1].copy_(norms.view(g.shape))
 
 
 @lowers(aten._weight_norm_interface_backward)
-def _weight_norm_gradients(
-    out: Any, grad: torch.Tensor, v: torch.Tensor, g: Any, norms: Any, dim: int
-) -> None:
+def _weight_norm_gradients(out: Tensors, grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> None:
     along = (grad.float() * v).sum(_other_axes(v, dim), keepdim=True)
     g, norms = g.reshape(along.shape), norms.reshape(along.shape)
     out[0].copy_(g / norms * (grad - v * (along / (norms * norms))))

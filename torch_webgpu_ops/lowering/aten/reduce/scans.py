@@ -2,19 +2,17 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from ...emit import launch
-from ...table import SHAPE_RULES, aten, lowers
-
-Tensors = Sequence[torch.Tensor]
+from ...table import SHAPE_RULES, Tensors, aten, lowers
 
 
 @lowers(aten.cumsum)
-def _cumsum(out: torch.Tensor, x: torch.Tensor, dim: int, **_: Any) -> None:
+def _cumsum(out: Tensor, x: Tensor, dim: int, **_: object) -> None:
     shape = out.shape or (1,)
     dim %= len(shape)
     lines = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
@@ -28,30 +26,29 @@ def _scan(outs: Tensors, tensors: Tensors, dim: int, join: Callable[[Tensors, Te
     tensors, gap = [torch.atleast_1d(tensor) for tensor in tensors], 1
     length = tensors[0].shape[dim]
     while gap < length:
-        joined = join(*([own.narrow(dim, start, length - gap) for own in tensors] for start in (0, gap)))
-        tensors = [
-            torch.cat([own.narrow(dim, 0, gap), new], dim) for own, new in zip(tensors, joined, strict=True)
-        ]
+        joined = join(*([t.narrow(dim, start, length - gap) for t in tensors] for start in (0, gap)))
+        pairs = zip(tensors, joined, strict=True)
+        tensors = [torch.cat([old.narrow(dim, 0, gap), new], dim) for old, new in pairs]
         gap *= 2
     for out, result in zip(outs, tensors, strict=True):
         out.copy_(result.view(out.shape))
 
 
-def _widened(x: torch.Tensor) -> torch.Tensor:
+def _widened(x: Tensor) -> Tensor:
     return x.float() if x.is_floating_point() and x.itemsize < 4 else x
 
 
 @lowers(aten.cumprod)
-def _cumprod(out: torch.Tensor, x: torch.Tensor, dim: int, **_: Any) -> None:
+def _cumprod(out: Tensor, x: Tensor, dim: int, **_: object) -> None:
     _scan([out], [_widened(x.to(out.dtype))], dim, lambda earlier, later: [earlier[0] * later[0]])
 
 
 @lowers(aten.logcumsumexp, aten._logcumsumexp)
-def _logcumsumexp(out: torch.Tensor, x: torch.Tensor, dim: int) -> None:
+def _logcumsumexp(out: Tensor, x: Tensor, dim: int) -> None:
     _scan([out], [_widened(x)], dim, lambda earlier, later: [earlier[0].logaddexp(later[0])])
 
 
-def _running_extreme(holds_out: Any, out: Tensors, x: torch.Tensor, dim: int) -> None:
+def _running_extreme(holds_out: Callable[..., Tensor], out: Tensors, x: Tensor, dim: int) -> None:
     """Of equal values, and of NaNs, the last counts."""
 
     def join(earlier: Tensors, later: Tensors) -> Tensors:

@@ -2,68 +2,58 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ....errors import NoVariantError
 from ...emit import launch
-from ...table import aten, lowers
+from ...table import Tensors, aten, lowers
+
+# It takes the number of a line's NaNs, which sort last, and its length. It gives a place in the order.
+Rank = Callable[[Tensor, int], Tensor]
 
 
-def _first_in_order(out: Sequence[torch.Tensor], x: torch.Tensor, dim: int, descending: bool) -> None:
+def _first_in_order(out: Tensors, x: Tensor, dim: int, descending: bool) -> None:
     values, indices, x = (torch.atleast_1d(tensor).transpose(dim, -1) for tensor in (*out, x))
     if not values.numel():
         return
     rows, count = math.prod(x.shape[:-1]), values.shape[-1]
     order = indices if indices.is_contiguous() else indices.new_empty(indices.shape)
-    launch(
-        "sort",
-        [x.reshape(rows, x.shape[-1])],
-        [order.view(rows, count)],
-        {"count": count, "descending": descending},
-    )
+    attrs = {"count": count, "descending": descending}
+    launch("sort", [x.reshape(rows, x.shape[-1])], [order.view(rows, count)], attrs)
     indices.copy_(order)
     values.copy_(x.gather(-1, order))
 
 
 @lowers(aten.sort.default, aten.sort.stable)
-def _sort(
-    out: Sequence[torch.Tensor], x: torch.Tensor, dim: int = -1, descending: bool = False, stable: bool = True
-) -> None:
+def _sort(out: Tensors, x: Tensor, dim: int = -1, descending: bool = False, stable: bool = True) -> None:
     _first_in_order(out, x, dim, descending)
 
 
 @lowers(aten.topk)
-def _topk(
-    out: Sequence[torch.Tensor],
-    x: torch.Tensor,
-    k: int,
-    dim: int = -1,
-    largest: bool = True,
-    sorted: bool = True,
-) -> None:
+def _topk(out: Tensors, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> None:
     _first_in_order(out, x, dim, largest)
 
 
-def _at_rank(out: Any, x: torch.Tensor, dim: int, rank: Any) -> None:
-    """`rank` takes the line's NaNs, which sort last, and gives the place in the order."""
+def _at_rank(out: Tensors, x: Tensor, dim: int, rank: Rank) -> None:
     x = torch.atleast_1d(x)
     if not x.shape[dim] or x.dtype == torch.bool:
         raise NoVariantError("the row is empty, or of bools")
     values, indices = x.sort(dim=dim, stable=True)
     places = rank(x.isnan().sum(dim, keepdim=True), x.shape[dim])
-    for own, in_order in zip(out, (values, indices), strict=False):
-        own.copy_(in_order.gather(dim, places).view(own.shape))
+    for result, in_order in zip(out, (values, indices), strict=False):
+        result.copy_(in_order.gather(dim, places).view(result.shape))
 
 
 @lowers(aten.kthvalue)
-def _kth(out: Any, x: torch.Tensor, k: int, dim: int = -1, keepdim: bool = False) -> None:
+def _kth(out: Tensors, x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> None:
     _at_rank(out, x, dim, lambda nans, length: torch.full_like(nans, k - 1))
 
 
-def _median(rank: Any, out: Any, x: torch.Tensor, dim: int | None = None, keepdim: bool = False) -> None:
+def _median(rank: Rank, out: Any, x: Tensor, dim: int | None = None, keepdim: bool = False) -> None:
     if dim is None:
         return _at_rank([out], x.reshape(-1), 0, rank)
     _at_rank(out, x, dim, rank)
