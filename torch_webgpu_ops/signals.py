@@ -13,48 +13,49 @@ import threading
 import traceback
 from _thread import get_ident, interrupt_main, start_new_thread
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+T = TypeVar("T")
 
 _core: Any = importlib.import_module("_signal")
 _install, _installed = _core.signal, _core.getsignal
-_waiting: dict[int, "_Wrapped"] = {}  # By the signal's number.
+_waiting: dict[int, "_Wrapped"] = {}  # The handlers that are held back, by the signal's number.
 _is_holding = False
 postponing: set[int] = set()  # Threads that must not run a handler, though they are in no Python.
 
 
 class _Wrapped:
-    def __init__(self, handler: Callable[[int, Any], Any]) -> None:
+    def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
         self.handler = handler
 
-    def __call__(self, number: Any, frame: Any) -> None:
+    def __call__(self, number: Any, frame: FrameType | None) -> None:
+        edges = _WholeBlock.__enter__, _WholeBlock.__exit__
         if _is_holding:
             _waiting[number] = self
-        elif get_ident() in postponing or _is_in(
-            (_WholeBlock.__enter__, _WholeBlock.__exit__), traceback.walk_stack(frame)
-        ):
+        elif get_ident() in postponing or _is_in(edges, traceback.walk_stack(frame)):
             start_new_thread(interrupt_main, (number,))  # Sent from this thread, it would be handled at once.
         else:
             self.handler(number, frame)
 
 
-def _is_in(functions: tuple[Any, ...], frames: Iterator[Any]) -> bool:
+def _is_in(functions: tuple[Callable[..., object], ...], frames: Iterator[tuple[FrameType, int]]) -> bool:
     codes = {function.__code__ for function in functions}
     return any(frame.f_code in codes for frame, _ in frames)
 
 
-def _unwrapped(handler: Any) -> Any:
+def _unwrapped(handler: object) -> object:
     return handler.handler if isinstance(handler, _Wrapped) else handler
 
 
-def _install_wrapped(number: int, handler: Any) -> Any:
+def _install_wrapped(number: int, handler: object) -> object:
     return _unwrapped(_install(number, _Wrapped(handler) if callable(handler) else handler))
 
 
 def wrap_handlers() -> None:
-    """Only the main thread can, so whatever relies on it calls it again."""
+    """Wraps present and future handlers. Only the main thread can, so all that relies on it calls again."""
     if _core.signal is _install and threading.current_thread() is threading.main_thread():
         _core.signal, _core.getsignal = _install_wrapped, lambda number: _unwrapped(_installed(number))
         for number in _core.valid_signals():
@@ -103,7 +104,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def reraise_if_from_handler(fault: BaseException) -> None:
-    """For an `except Exception`, which would take an alarm's exception for a fault of its own code."""
+    """Raises a signal handler's exception again, which an `except Exception` would take for a fault."""
     if _is_in((_Wrapped.__call__,), traceback.walk_tb(fault.__traceback__)):
         raise fault
 
@@ -122,9 +123,9 @@ class _WholeBlock(Generic[Result]):
     def __exit__(self, *fault: Any) -> bool | None:
         return self._manager.__exit__(*fault)
 
-    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def __call__(self, function: Callable[Arguments, T]) -> Callable[Arguments, T]:
         @functools.wraps(function)
-        def inside(*args: Any, **kwargs: Any) -> Any:
+        def inside(*args: Arguments.args, **kwargs: Arguments.kwargs) -> T:
             with _WholeBlock(self._make):
                 return function(*args, **kwargs)
 
@@ -134,7 +135,7 @@ class _WholeBlock(Generic[Result]):
 def contextmanager(
     generator: Callable[Arguments, Iterator[Result]],
 ) -> Callable[Arguments, _WholeBlock[Result]]:
-    """As contextlib's, whose clean-up is skipped if Ctrl-C lands at the edge of the block."""
+    """Works like contextlib's, but cleans up even if Ctrl-C lands at the edge of the block."""
     manager = contextlib.contextmanager(generator)
 
     @functools.wraps(generator)

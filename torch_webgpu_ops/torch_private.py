@@ -9,11 +9,13 @@ import functools
 import operator
 import pkgutil
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import torch
 
 from .errors import WebGPUError
+
+T = TypeVar("T")
 
 DEVICE, COMPILER, MODELS = 'the "webgpu" device', 'torch.compile(backend="webgpu")', "wg.optimize"
 _SUPPORTED = "2.11 to 2.16"
@@ -48,9 +50,7 @@ _NAMES = {
         "tree_leaves": "torch.utils._pytree:tree_leaves",
         "tree_map": "torch.utils._pytree:tree_map",
     },
-    COMPILER: {
-        "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
-    },
+    COMPILER: {"aot_autograd": "torch._dynamo.backends.common:aot_autograd"},
     MODELS: {
         "make_wrapper": "torch:Tensor._make_wrapper_subclass",
         "tree_flatten": "torch.utils._pytree:tree_flatten",
@@ -84,67 +84,67 @@ _resolved = functools.cache(__getattr__)
 
 
 def require(feature: str) -> None:
-    """Fails before anything has been changed, rather than halfway."""
+    """Raises if torch lacks a name that the feature needs, so that nothing is changed halfway."""
     for name in _NAMES[feature]:
         __getattr__(name)
 
 
 if TYPE_CHECKING:
+    from typing_extensions import TypeIs
+
     OpOverload: TypeAlias = torch._ops.OpOverload[..., Any]
     OpOverloadPacket: TypeAlias = torch._ops.OpOverloadPacket[..., Any]
 else:
     OpOverload, OpOverloadPacket = type(torch.ops.aten.add.Tensor), type(torch.ops.aten.add)
 
-schema_of: Callable[[Any], Any] = operator.attrgetter("_schema")
-python_kernels: Callable[[Any], Any] = operator.attrgetter("py_kernels")  # By dispatch key.
-storage_address: Callable[[Any], int] = operator.attrgetter("_cdata")
-scale_of: Callable[[Any], Any] = operator.attrgetter("_scale")  # Of a GradScaler.
-gradients_into: Callable[[Any], Any] = operator.attrgetter("_input_metadata")  # Of a node of autograd's.
+schema_of: Callable[[OpOverload], torch.FunctionSchema] = operator.attrgetter("_schema")
+python_kernels: Callable[[OpOverload], dict[object, Callable[..., Any]]] = operator.attrgetter("py_kernels")
+storage_address: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_cdata")
+scale_of: Callable[[torch.amp.GradScaler], torch.Tensor | None] = operator.attrgetter("_scale")
+gradients_into: Callable[[torch.autograd.graph.Node], list[Any]] = operator.attrgetter("_input_metadata")
 
 
-def is_overload(op: object) -> bool:
+def is_overload(op: object) -> "TypeIs[OpOverload]":
     return isinstance(op, type(torch.ops.aten.add.Tensor))
 
 
-def tree_map_only(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+def tree_map_only(kind: type[T], function: Callable[[T], object], tree: object) -> Any:
     return _resolved("tree_map")(lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf, tree)
 
 
-def add_python_kernel(op: Any, key: torch.DispatchKey, kernel: Callable[..., Any]) -> None:
-    """For torch's Python dispatcher, through which the compiler traces."""
+def add_python_kernel(op: OpOverload, key: torch.DispatchKey, kernel: Callable[..., object]) -> None:
+    """Registers the kernel with torch's Python dispatcher, through which the compiler traces."""
     op.py_impl(key)(kernel)
 
 
-def untyped(storage: Any) -> Any:
-    return getattr(storage, "_untyped_storage", storage)
+def untyped(storage: torch.UntypedStorage | torch.TypedStorage) -> torch.UntypedStorage:
+    return storage._untyped_storage if isinstance(storage, torch.TypedStorage) else storage
 
 
-def taking_a_list(function: Any) -> Any:
+def taking_a_list(function: Any) -> Callable[..., Any]:
     """Tells AOTAutograd to pass a graph's arguments in one list, which the function may empty."""
     function._boxed_call = True
     return function
 
 
-def cpu_kernel(op: Any) -> Callable[..., Any]:
-    """It may be given tensors of any device, if it touches no element."""
+def cpu_kernel(op: OpOverload) -> Callable[..., object]:
+    """The op's kernel for the CPU, which takes tensors of any device if it touches no element."""
     return functools.partial(op._handle.redispatch_boxed, torch.DispatchKeySet(torch.DispatchKey.CPU))
 
 
-def general_kernel(op: Any) -> Callable[..., Any]:
-    """Torch's definition for devices that bring none."""
+def general_kernel(op: OpOverload) -> Callable[..., object]:
+    """Torch's definition of the op for devices that bring none."""
     return functools.partial(op._op_dk, torch.DispatchKey.CompositeExplicitAutograd)
 
 
 class SymbolicNode:
-    """What torch asks of the node inside a `SymInt` under a private name."""
+    """The method with a private name that torch asks of the node inside a `SymInt`."""
 
     def _graph_repr(self) -> str:
         return str(self)
 
 
-_profiler = vars(torch.autograd.profiler)
-is_profiling = functools.partial(_profiler.get, "_is_profiler_enabled")
-
+is_profiling = functools.partial(vars(torch.autograd.profiler).get, "_is_profiler_enabled")
 
 # What `torch.nn.Module` keeps for itself in every instance.
 MODULE_CONTENTS = ("_parameters", "_buffers", "_modules")
@@ -154,11 +154,11 @@ MODULE_FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 def is_watched() -> bool:
     """Whether a mode or a tracer of this thread expects to see each op. A default device is neither."""
     modes = torch.overrides._get_current_function_mode_stack()
-    has_own_mode = any(type(mode).__module__ != "torch.utils._device" for mode in modes)
-    return has_own_mode or bool(torch._C._len_torch_dispatch_stack()) or torch.jit.is_tracing()
+    has_function_mode = any(type(mode).__module__ != "torch.utils._device" for mode in modes)
+    return has_function_mode or bool(torch._C._len_torch_dispatch_stack()) or torch.jit.is_tracing()
 
 
-def global_forward_hooks() -> list[Any]:
+def global_forward_hooks() -> list[Callable[..., object]]:
     module = torch.nn.modules.module
     return [*module._global_forward_pre_hooks.values(), *module._global_forward_hooks.values()]
 
@@ -174,8 +174,8 @@ def is_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
-def hide_from_dynamo(function: Callable[..., Any]) -> None:
-    """Unlike `torch.compiler.disable`, this imports nothing and adds nothing to a call.
+def hide_from_dynamo(function: Callable[..., object]) -> None:
+    """Keeps Dynamo out of it. Unlike `torch.compiler.disable`, this imports nothing and slows no call.
 
     Without it a function is only traced in vain, so a torch that lacks the means is no error.
     """

@@ -14,7 +14,7 @@ _lock, _registered = threading.Lock(), threading.Event()
 
 
 def patches() -> list[Patch]:
-    """The table's rows. Each file adds its own as it is imported."""
+    """Returns the table's rows. Each file adds its own as it is imported."""
     with torch_private.needed_by(torch_private.DEVICE):
         for file in _FILES:
             importlib.import_module(f".{file}", __name__)
@@ -23,7 +23,7 @@ def patches() -> list[Patch]:
 
 @signals.uninterrupted
 def register_device() -> None:
-    """From here on "webgpu" is a torch device. Safe to call twice."""
+    """Makes "webgpu" a torch device. It is safe to call twice."""
     with _lock, torch_private.needed_by(torch_private.DEVICE):
         if _registered.is_set():
             return

@@ -8,7 +8,7 @@ import torch
 from ..device import module as webgpu
 from ..device.storage import NAME
 from ..errors import InvalidArgumentError
-from .table import around, replaces
+from .table import Theirs, around, replaces
 
 
 def _in_connectors(path: str) -> list[str]:
@@ -21,7 +21,7 @@ def _is_ours(connector: Any) -> bool:
 
 
 @replaces(*_in_connectors("Accelerator"), reason="Its registry of accelerators must hear of this one.")
-def lightning_accelerator(base: Any) -> Any:
+def lightning_accelerator(base: type) -> type:
     class WebGPUAccelerator(base):  # type: ignore[misc]
         device_type = NAME
         is_available, auto_device_count = staticmethod(webgpu.is_available), staticmethod(webgpu.device_count)
@@ -30,7 +30,7 @@ def lightning_accelerator(base: Any) -> Any:
         setup_device = teardown = lambda *_: None
 
         @staticmethod
-        def parse_devices(devices: Any) -> int:
+        def parse_devices(devices: object) -> int:
             if devices not in (1, -1, "1", "-1", "auto", [0]):
                 raise InvalidArgumentError(f"devices is {devices!r}; a process has one {NAME} device")
             return 1
@@ -44,7 +44,7 @@ def lightning_accelerator(base: Any) -> Any:
     *_in_connectors("_AcceleratorConnector._choose_strategy"),
     reason="It would pair a new accelerator with the CPU.",
 )
-def lightning_strategy(theirs: Any, connector: Any) -> Any:
+def lightning_strategy(theirs: Theirs[object], connector: object) -> object:
     if not _is_ours(connector):
         return theirs(connector)
     return importlib.import_module(type(connector).__module__).SingleDeviceStrategy(torch.device(NAME, 0))
@@ -54,7 +54,7 @@ def lightning_strategy(theirs: Any, connector: Any) -> Any:
     *_in_connectors("_AcceleratorConnector._check_and_init_precision"),
     reason="It would pair a new accelerator with CUDA's autocast.",
 )
-def lightning_precision(theirs: Any, connector: Any) -> Any:
+def lightning_precision(theirs: Theirs[object], connector: object) -> object:
     if _is_ours(connector):
         plugin, precision = (vars(connector)[name] for name in ("_precision_plugin_flag", "_precision_flag"))
         if plugin is None and precision.endswith("-mixed"):

@@ -13,7 +13,9 @@ from typing import Any, TypeVar
 
 import wrapt
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
+T = TypeVar("T")
+Theirs = Callable[..., T]  # The function that a patch stands in for.
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Patch:
     name: str
     targets: tuple[str, ...]  # Each is "module:path". A library's is patched once that module is imported.
     reason: str
-    replace: Callable[[Any], Any]  # It takes what the target holds, and gives what it is to hold.
+    replace: Callable[[Any], object]  # It takes what the target holds, and gives what it is to hold.
     is_optional: bool = False  # Whether a release of torch may lack the target, as any library may.
     is_imported_by_name: bool = False  # Whether other modules of the library hold the target too.
 
@@ -76,12 +78,12 @@ def around(*targets: str, reason: str, **options: bool) -> Callable[[F], F]:
     return add
 
 
-def wrapped(ours: Callable[..., Any], theirs: Any) -> Any:
+def wrapped(ours: Callable[..., object], theirs: Any) -> Any:
     if isinstance(theirs, property):
         return property(wrapped(ours, theirs.fget))
 
     @functools.wraps(theirs, updated=())
-    def patched(*args: Any, **kwargs: Any) -> Any:
+    def patched(*args: object, **kwargs: object) -> object:
         return ours(theirs, *args, **kwargs)
 
     return patched

@@ -7,22 +7,18 @@ of the one that ours displaces. Compiled autograd walks the same graph and asks 
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
+from torch.autograd.graph import GradientEdge
 
 from .. import signals, torch_private
-from ..device.displaced import DISPLACED
+from ..device.displaced import DISPLACED, is_in_use
 from ..device.guard import raise_taken
 from ..gpu.context import raise_pending_faults
-from .table import around, replaces
+from .table import T, Theirs, around, replaces
 
+_Roots = Sequence[torch.Tensor | GradientEdge]
 _lock = threading.RLock()  # Compiled autograd is on for the whole process, so passes take turns.
-
-
-def _is_in_use(kind: str) -> bool:
-    accelerator = getattr(torch, kind)
-    return bool(getattr(accelerator, "is_initialized", accelerator.is_available)())
 
 
 @signals.contextmanager
@@ -31,7 +27,7 @@ def _on_this_thread() -> Iterator[None]:
         yield
 
 
-def _reaches(roots: Sequence[Any], kind: str) -> bool:
+def _reaches(roots: _Roots, kind: str) -> bool:
     """Whether any gradient on the way from these tensors or edges lies on a device of this kind."""
     nodes = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
     seen = {None, *nodes}
@@ -44,7 +40,7 @@ def _reaches(roots: Sequence[Any], kind: str) -> bool:
     return any(isinstance(root, torch.Tensor) and root.device.type == kind for root in roots)
 
 
-def _run_without_streams(backward: Callable[[], Any], kind: str) -> Any:
+def _run_without_streams(backward: Callable[[], T], kind: str) -> T:
     getattr(torch, kind).synchronize()  # The engine would have waited for the streams of the forward pass.
     try:
         with torch_private.compiled_autograd(lambda graph: graph):
@@ -61,13 +57,13 @@ def _run_without_streams(backward: Callable[[], Any], kind: str) -> Any:
     "torch.autograd:_engine_run_backward",
     reason="It has no thread for this device, loses a hook's exception, and cannot find CUDA's streams.",
 )
-def backward_engine(engine: Any, roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+def backward_engine(engine: Theirs[T], roots: _Roots, *args: object, **kwargs: object) -> T:
     if not torch_private.is_watched():  # The compiler runs backward passes too, on tensors with no values.
         raise_pending_faults()  # Or the gradients of a bad batch would be added to those of good ones.
     backward = functools.partial(engine, roots, *args, **kwargs)
     try:
         with _on_this_thread():
-            if not (kind := next(filter(_is_in_use, DISPLACED), None)):
+            if not (kind := next(filter(is_in_use, DISPLACED), None)):
                 return backward()
             with _lock:
                 return _run_without_streams(backward, kind) if _reaches(roots, kind) else backward()
@@ -77,7 +73,8 @@ def backward_engine(engine: Any, roots: Sequence[Any], *args: Any, **kwargs: Any
     raise failure
 
 
-def _before_step(*_: Any) -> None:
+def _before_step(*_: object) -> None:
+    """Seldom waits: the backward pass has checked the indices, and torch's own gradients add no others."""
     if not torch.compiler.is_compiling():
         raise_pending_faults()
 
@@ -86,6 +83,6 @@ def _before_step(*_: Any) -> None:
     "torch.optim.optimizer:register_optimizer_step_pre_hook",
     reason="A bad index is found late, and no optimizer may change a weight meanwhile.",
 )
-def optimizer_steps(register: Any) -> Any:
+def optimizer_steps(register: Theirs[T]) -> Theirs[T]:
     register(_before_step)
     return register

@@ -1,41 +1,41 @@
-"""Where torch has no hook for a device that is written in Python."""
+"""Patches for the places where torch has no hook for a device that is written in Python."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor, UntypedStorage
 
 from .. import torch_private
-from ..device.storage import DEVICE, NAME, Storage, allocate, as_bytes, is_ours, touches_device
+from ..device.storage import DEVICE, NAME, allocate, as_bytes, is_ours, touches_device
 from ..device.transfer import upload
 from ..errors import InvalidArgumentError
 from ..lowering.aten.layouts import convolution_format
 from ..lowering.stand_ins import FLOATS
-from .table import around, replaces, wrapped
+from .table import Theirs, around, replaces, wrapped
 
 _NO_ALLOCATOR = "Torch's needs an allocator, which only C++ can register."
 _NO_ADDRESS = "Torch's would touch the storage's address, where there is no memory."
 
 
 @replaces("torch:UntypedStorage.__new__", reason=_NO_ALLOCATOR)
-def storage_constructor(theirs: Any) -> Any:
-    def construct(cls: Any, *args: Any, **kwargs: Any) -> Storage:
+def storage_constructor(theirs: Theirs[UntypedStorage]) -> Theirs[UntypedStorage]:
+    def construct(cls: type, *args: object, **kwargs: object) -> UntypedStorage:
         if not is_ours(kwargs.get("device")):
             return theirs(cls, *args, **kwargs)
-        if args and not isinstance(args[0], int):
-            return upload(as_bytes(torch.UntypedStorage(*args))).untyped_storage()
-        return allocate(args[0] if args else 0)
+        if isinstance(size := args[0] if args else 0, int):
+            return allocate(size)
+        return upload(as_bytes(UntypedStorage(*args))).untyped_storage()
 
     return staticmethod(construct)
 
 
 @around("torch:UntypedStorage.new", reason=_NO_ALLOCATOR)
-def storage_new(theirs: Any, storage: Storage) -> Storage:
+def storage_new(theirs: Theirs[UntypedStorage], storage: UntypedStorage) -> UntypedStorage:
     return allocate(0) if storage.device.type == NAME else theirs(storage)
 
 
 @around("torch:UntypedStorage.resize_", reason="Torch's refusal does not say what to do.")
-def storage_resize(theirs: Any, storage: Storage, nbytes: int) -> Storage:
+def storage_resize(theirs: Theirs[UntypedStorage], storage: UntypedStorage, nbytes: int) -> UntypedStorage:
     if storage.device.type != NAME:
         return theirs(storage, nbytes)
     if nbytes != storage.nbytes():
@@ -46,29 +46,28 @@ def storage_resize(theirs: Any, storage: Storage, nbytes: int) -> Storage:
 
 
 @around("torch:UntypedStorage._write_file", reason=_NO_ADDRESS)
-def storage_write(theirs: Any, storage: Storage, *args: Any) -> Any:
+def storage_write(theirs: Theirs[None], storage: UntypedStorage, *args: object) -> None:
     return theirs(storage.cpu() if storage.device.type == NAME else storage, *args)
 
 
 @around("torch:UntypedStorage._set_from_file", reason=_NO_ADDRESS)
-def storage_read(theirs: Any, storage: Storage, *args: Any) -> Storage:
+def storage_read(theirs: Theirs[UntypedStorage], storage: UntypedStorage, *args: object) -> UntypedStorage:
     if storage.device.type != NAME:
         return theirs(storage, *args)
-    as_bytes(storage).copy_(as_bytes(theirs(torch.UntypedStorage(storage.nbytes()), *args)))
+    as_bytes(storage).copy_(as_bytes(theirs(UntypedStorage(storage.nbytes()), *args)))
     return storage
 
 
 @around("torch:UntypedStorage._byteswap", reason=_NO_ADDRESS)
-def storage_byteswap(theirs: Any, storage: Storage, itemsize: int) -> None:
+def storage_byteswap(theirs: Theirs[None], storage: UntypedStorage, itemsize: int) -> None:
     if storage.device.type != NAME:
-        theirs(storage, itemsize)
-    else:
-        elements = as_bytes(storage).view(-1, itemsize)
-        elements.copy_(elements.flip(1))
+        return theirs(storage, itemsize)
+    elements = as_bytes(storage).view(-1, itemsize)
+    elements.copy_(elements.flip(1))
 
 
 @around("torch._tensor_str:_tensor_str", reason="Torch's formats numbers in float64, an op at a time.")
-def tensor_printing(theirs: Any, tensor: torch.Tensor, indent: int) -> Any:
+def tensor_printing(theirs: Theirs[str], tensor: Tensor, indent: int) -> str:
     return theirs(tensor.detach().cpu() if tensor.device.type == NAME else tensor, indent)
 
 
@@ -76,7 +75,7 @@ def tensor_printing(theirs: Any, tensor: torch.Tensor, indent: int) -> Any:
     "torch:_C._conv_determine_backend_memory_format",
     reason="The compiler would trace every convolution's result as contiguous.",
 )
-def convolution_layout(theirs: Any, image: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def convolution_layout(theirs: Theirs[object], image: Tensor, *args: Any, **kwargs: Any) -> object:
     return (convolution_format if image.device.type == NAME else theirs)(image, *args, **kwargs)
 
 
@@ -84,7 +83,9 @@ def convolution_layout(theirs: Any, image: torch.Tensor, *args: Any, **kwargs: A
     "torch:_TorchCompileInductorWrapper.__call__",
     reason="torch.compile takes Inductor by default, which has no code for this device.",
 )
-def default_compiler(theirs: Any, wrapper: Any, module: Any, inputs: Any, **options: Any) -> Any:
+def default_compiler(
+    theirs: Theirs[object], wrapper: object, module: torch.fx.GraphModule, inputs: Any, **options: object
+) -> object:
     if not touches_device(module, inputs):
         return theirs(wrapper, module, inputs, **options)
     from ..compiler.backend import compile_graph  # It imports Dynamo, which takes seconds.
@@ -97,13 +98,13 @@ def default_compiler(theirs: Any, wrapper: Any, module: Any, inputs: Any, **opti
     "torch.optim.sgd:_multi_tensor_sgd",
     reason="Torch fuses an optimizer only on request, and else runs a dozen ops for each list of weights.",
 )
-def fused_optimizers(by_lists: Callable[..., None]) -> Any:
+def fused_optimizers(by_lists: Theirs[None]) -> Theirs[None]:
     fused = torch_private.fused_adam if by_lists.__name__.endswith("adam") else torch_private.fused_sgd
 
     def step(
-        theirs: Any, params: list[torch.Tensor], grads: Any, state: Any, *args: Any, **options: Any
+        theirs: Theirs[None], params: list[Tensor], grads: object, state: Any, *args: object, **options: Any
     ) -> None:
-        """The state stays as it is, with the steps on the CPU."""
+        """Fuses where it can. The state stays as it is, with the steps on the CPU."""
         is_plain = (
             not torch.compiler.is_compiling()
             and all(param.device == DEVICE and param.dtype in FLOATS for param in params)
@@ -120,8 +121,8 @@ def fused_optimizers(by_lists: Callable[..., None]) -> Any:
     "torch.amp:GradScaler.unscale_",
     reason="It inverts its scale in float64, which falls back, and then rounds to what float32 gives.",
 )
-def gradient_scaler(theirs: Any, scaler: Any, optimizer: Any) -> Any:
-    scale = torch_private.scale_of(scaler) if scaler.is_enabled() else None
+def gradient_scaler(theirs: Theirs[None], scaler: torch.amp.GradScaler, optimizer: object) -> None:
+    scale: Any = torch_private.scale_of(scaler) if scaler.is_enabled() else None
     if scale is None or scale.device != DEVICE:
         return theirs(scaler, optimizer)
     scale.double = scale.float  # Only this scaler sees the tensor.
@@ -143,5 +144,5 @@ def attention_layers(_: str) -> str:
     "torch.nn.parallel.data_parallel:_get_available_device_type",
     reason="DataParallel would move a CPU model to this device, and scatter its inputs on CUDA's streams.",
 )
-def data_parallel(theirs: Any) -> str | None:
-    return None if (kind := theirs()) == NAME else kind  # type: ignore[no-any-return]
+def data_parallel(theirs: Theirs[str | None]) -> str | None:
+    return None if (kind := theirs()) == NAME else kind

@@ -1,7 +1,7 @@
-"""Where transformers knows devices only from a list."""
+"""Patches for the places where transformers knows devices only from a list."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -9,14 +9,19 @@ from ..device import module as webgpu
 from ..device.displaced import is_the_default
 from ..device.storage import NAME, is_ours
 from ..errors import InvalidArgumentError
-from .table import around
+from .table import T, Theirs, around
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 
 @around(
     "transformers.modeling_utils:caching_allocator_warmup",
     reason="It allocates the whole model as one tensor, which may be past the largest buffer.",
 )
-def transformers_warm_up(theirs: Any, model: Any, devices: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+def transformers_warm_up(
+    theirs: Theirs[None], model: object, devices: dict[str, object], *args: object, **kwargs: object
+) -> None:
     theirs(model, {key: device for key, device in devices.items() if not is_ours(device)}, *args, **kwargs)
 
 
@@ -24,7 +29,9 @@ def transformers_warm_up(theirs: Any, model: Any, devices: dict[str, Any], *args
     "transformers.modeling_utils:_get_device_map",
     reason="Where it cannot learn a GPU's free memory, it does not choose the GPU.",
 )
-def transformers_device_map(theirs: Any, model: Any, device_map: Any, max_memory: Any, *args: Any) -> Any:
+def transformers_device_map(
+    theirs: Theirs[object], model: "PreTrainedModel", device_map: object, max_memory: Any, *args: object
+) -> object:
     if not isinstance(device_map, str) or not is_the_default():
         return theirs(model, device_map, max_memory, *args)
     limits = [limit for device, limit in (max_memory or {}).items() if device == 0 or is_ours(device)]
@@ -44,7 +51,7 @@ def transformers_device_map(theirs: Any, model: Any, device_map: Any, max_memory
     "transformers.integrations.hub_kernels:_kernels_kernelize",
     reason="The kernels package checks a device's name against a list, but takes any torch.device.",
 )
-def transformers_kernels(theirs: Any, model: Any, *, device: Any, **options: Any) -> Any:
+def transformers_kernels(theirs: Theirs[T], model: object, *, device: object, **options: object) -> T:
     is_here = is_ours(getattr(device, "type", device))
     return theirs(model, device=torch.device(NAME) if is_here else device, **options)
 
@@ -53,7 +60,9 @@ def transformers_kernels(theirs: Any, model: Any, *, device: Any, **options: Any
     "transformers.pipelines.base:Pipeline.__init__",
     reason="By default, and as GPU 0, it would move the model to CUDA or to the CPU.",
 )
-def transformers_pipeline(theirs: Any, pipeline: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+def transformers_pipeline(
+    theirs: Theirs[None], pipeline: object, model: object, *args: object, **kwargs: object
+) -> None:
     device, is_there = kwargs.get("device"), is_ours(getattr(model, "device", None))
     is_meant = device in (None, 0) if is_there else device == 0 and is_the_default()
     if is_meant and getattr(model, "hf_device_map", None) is None:
@@ -65,7 +74,7 @@ def transformers_pipeline(theirs: Any, pipeline: Any, model: Any, *args: Any, **
     "transformers.training_args:TrainingArguments.device",
     reason="It would take the CPU, though accelerate has chosen this device.",
 )
-def trainer_device(theirs: Any, arguments: Any) -> Any:
+def trainer_device(theirs: Theirs[torch.device], arguments: "TrainingArguments") -> torch.device:
     chosen, state = theirs(arguments), getattr(arguments, "distributed_state", None)
     return state.device if state is not None and is_ours(state.device) and not arguments.use_cpu else chosen
 
@@ -74,11 +83,11 @@ def trainer_device(theirs: Any, arguments: Any) -> Any:
     "transformers.training_args:is_torch_bf16_gpu_available",
     reason="The Trainer would refuse bfloat16 on a GPU that it does not know.",
 )
-def trainer_bfloat16(theirs: Any) -> bool:
+def trainer_bfloat16(theirs: Theirs[bool]) -> bool:
     return theirs() or is_the_default()
 
 
-def _random_state_file(trainer: Any, folder: str) -> Path:
+def _random_state_file(trainer: "Trainer", folder: str) -> Path:
     return Path(folder, f"rng_state_{NAME}_{trainer.args.process_index}.pth")
 
 
@@ -86,7 +95,7 @@ def _random_state_file(trainer: Any, folder: str) -> Path:
     "transformers.trainer:Trainer._save_rng_state",
     reason="A checkpoint would lack this device's random state, so a resumed run would draw otherwise.",
 )
-def trainer_saves_draws(theirs: Any, trainer: Any, folder: str) -> None:
+def trainer_saves_draws(theirs: Theirs[None], trainer: "Trainer", folder: str) -> None:
     theirs(trainer, folder)
     if is_ours(trainer.args.device):
         torch.save(webgpu.get_rng_state(), _random_state_file(trainer, folder))
@@ -96,7 +105,7 @@ def trainer_saves_draws(theirs: Any, trainer: Any, folder: str) -> None:
     "transformers.trainer:Trainer._load_rng_state",
     reason="A resumed run would not restore this device's random state.",
 )
-def trainer_loads_draws(theirs: Any, trainer: Any, folder: str | None) -> None:
+def trainer_loads_draws(theirs: Theirs[None], trainer: "Trainer", folder: str | None) -> None:
     theirs(trainer, folder)
     if folder is not None and is_ours(trainer.args.device):
         # Where a checkpoint has no such file, the CPU's generator was the device's too.

@@ -3,20 +3,24 @@
 Models ask whether their attention is "sdpa", so ours is registered under that name, around theirs.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from ..compiler.replay.tracer import is_tracing
-from .table import around, replaces, wrapped
+from .table import Theirs, around, replaces, wrapped
+
+if TYPE_CHECKING:
+    from transformers import AttentionInterface, AttentionMaskInterface
 
 # Models hand these on to every kind of attention, and this kind has no use for them.
 _IDLE_OPTIONS = {"cache_position", "position_ids", "sliding_window", "use_cache", "return_dict"}
 
 
 def _is_traced() -> bool:
-    """Dynamo cannot follow the question, and has its own flag."""
+    """Whether our tracer runs on this thread. Dynamo cannot follow the question, and has its own flag."""
     return not torch.compiler.is_compiling() and is_tracing()
 
 
@@ -24,11 +28,11 @@ def _is_traced() -> bool:
     "transformers.utils.import_utils:is_cuda_stream_capturing",
     reason="Models leave out their looks at values only if they know that their ops are being recorded.",
 )
-def transformers_tracing(theirs: Any) -> bool:
+def transformers_tracing(theirs: Theirs[bool]) -> bool:
     return theirs() or _is_traced()
 
 
-def _mask(theirs: Any, *args: Any, **options: Any) -> Any:
+def _mask(theirs: Theirs[Tensor | None], *args: object, **options: object) -> Tensor | None:
     """A window always gets its mask, so that nothing changes when it fills."""
     if args or not _is_traced() or not options.get("allow_is_causal_skip", True):
         return theirs(*args, **options)
@@ -44,29 +48,25 @@ def _mask(theirs: Any, *args: Any, **options: Any) -> Any:
     "transformers.masking_utils:AttentionMaskInterface",
     reason="When traced, it builds masks that hide nothing, or leaves a window's out until that fills.",
 )
-def transformers_masks(registry: Any) -> Any:
+def transformers_masks(registry: "type[AttentionMaskInterface]") -> type:
     registry.register("sdpa", wrapped(_mask, registry()["sdpa"]))
     return registry
 
 
-def _attend(theirs: Any, module: Any, *tensors: Any, **options: Any) -> Any:
+def _attend(theirs: Theirs[object], module: torch.nn.Module, *tensors: Tensor, **options: Any) -> object:
     if not _is_traced() or getattr(module, "num_key_value_groups", 1) == 1:
         return theirs(module, *tensors, **options)
-    given = {name: value for name, value in options.items() if value is not None and value is not False}
-    mask = tensors[3] if len(tensors) == 4 else given.pop("attention_mask", None)
-    if len(tensors) not in (3, 4) or given.keys() - {"dropout", "scaling", "is_causal", *_IDLE_OPTIONS}:
+    active = {name: value for name, value in options.items() if value is not None and value is not False}
+    mask = tensors[3] if len(tensors) == 4 else active.pop("attention_mask", None)
+    if len(tensors) not in (3, 4) or active.keys() - {"dropout", "scaling", "is_causal", *_IDLE_OPTIONS}:
         return theirs(module, *tensors, **options)
-    (query, key, value), is_causal = tensors[:3], options.get("is_causal")
-    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    query, key, value = tensors[:3]
+    if (is_causal := options.get("is_causal")) is None:
+        is_causal = getattr(module, "is_causal", True)
+    is_causal = bool(mask is None and is_causal and query.shape[2] > 1)
+    dropout, scale = active.get("dropout", 0.0), active.get("scaling")
     result = F.scaled_dot_product_attention(
-        query,
-        key,
-        value,
-        attn_mask=mask,
-        dropout_p=given.get("dropout", 0.0),
-        is_causal=bool(mask is None and is_causal and query.shape[2] > 1),
-        scale=given.get("scaling"),
-        enable_gqa=True,
+        query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=True
     )
     return result.transpose(1, 2).contiguous(), None
 
@@ -75,6 +75,6 @@ def _attend(theirs: Any, module: Any, *tensors: Any, **options: Any) -> Any:
     "transformers.modeling_utils:AttentionInterface",
     reason="With a mask it copies or regroups heads, for CUDA's kernels. Ours read them in place.",
 )
-def transformers_attention(registry: Any) -> Any:
+def transformers_attention(registry: "type[AttentionInterface]") -> type:
     registry.register("sdpa", wrapped(_attend, registry()["sdpa"]))
     return registry

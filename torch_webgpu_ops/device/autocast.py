@@ -1,8 +1,7 @@
 """`torch.autocast("webgpu")` casts the ops that it casts on CUDA, and to the same dtypes."""
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 
@@ -10,7 +9,7 @@ from ..errors import InvalidArgumentError
 from ..lowering.table import aten, by_name
 from ..ops.autocast import RULES, autocast_kernel, in_float32, in_half, in_widest, is_cast, uncast
 from ..runtime.opaque import OpaqueWhenCalled
-from ..torch_private import has_kernel, has_kernel_for_key, schema_of
+from ..torch_private import OpOverload, has_kernel, has_kernel_for_key, schema_of
 from .storage import NAME
 
 KEY = "AutocastPrivateUse1"
@@ -36,29 +35,29 @@ _TO_FLOAT32 = "cumprod cumsum linalg_matrix_norm linalg_vector_norm log_softmax 
 _IN_WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot"
 
 
-def _to_float32(op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """It takes its input as it is, and gives float32 unless the caller names a dtype."""
+def _to_float32(op: OpOverload, /, *args: object, **kwargs: object) -> object:
+    """Runs the op on its input as it is, and asks for float32 unless the caller names a dtype."""
     if is_cast(args[0], NAME) and by_name(op, args, kwargs).get("dtype") is None:
         place = [argument.name for argument in schema_of(op).arguments].index("dtype")
         args, kwargs = args[:place], kwargs | {"dtype": torch.float32}
     return uncast(op, NAME, *args, **kwargs)
 
 
-def _norm(op: Any, x: torch.Tensor, order: Any = 2, *where: Any) -> Any:
-    """Its overloads that take a dtype have no defaults."""
+def _norm(op: OpOverload, x: torch.Tensor, order: float | None = 2, *where: object) -> torch.Tensor:
+    """Spells out the order and `keepdim`, since the overloads that take a dtype have no defaults."""
     dtype = torch.float32 if is_cast(x, NAME) else x.dtype
     return uncast(aten.norm, NAME, x, order, *(*where, False)[:2] if where else (), dtype=dtype)
 
 
-def _refuse(op: Any, /, *args: Any, **kwargs: Any) -> None:
+def _refuse(op: OpOverload, /, *args: object, **kwargs: object) -> None:
     raise InvalidArgumentError(
         "binary_cross_entropy and BCELoss are unsafe to autocast; "
         "give the logits to binary_cross_entropy_with_logits or BCEWithLogitsLoss"
     )
 
 
-def _cast_on_cuda(names: str) -> Iterator[Any]:
-    """Which of their overloads are, this version of torch tells."""
+def _cast_on_cuda(names: str) -> Iterator[OpOverload]:
+    """Yields those overloads of the named ops that this version of torch casts on CUDA."""
     for packet in (getattr(aten, name) for name in names.split() if hasattr(aten, name)):
         for op in map(functools.partial(getattr, packet), packet.overloads()):
             if has_kernel(op.name()) and has_kernel_for_key(op.name(), "AutocastCUDA"):
@@ -66,13 +65,7 @@ def _cast_on_cuda(names: str) -> Iterator[Any]:
 
 
 _CASTING = {in_half: _IN_HALF, in_float32: _IN_FLOAT32 + _NEWER_IN_FLOAT32, in_widest: _IN_WIDEST}
-_OTHERS: dict[Callable[..., Any], str] = {
-    _to_float32: _TO_FLOAT32,
-    _norm: "norm",
-    _refuse: "binary_cross_entropy",
-}
 _RULES = {op: rule for rule, names in _CASTING.items() for op in _cast_on_cuda(names)} | RULES
 KERNELS = {op: OpaqueWhenCalled(autocast_kernel, op, rule, NAME) for op, rule in _RULES.items()}
-KERNELS |= {
-    op: OpaqueWhenCalled(kernel, op) for kernel, names in _OTHERS.items() for op in _cast_on_cuda(names)
-}
+for _kernel, _names in (_to_float32, _TO_FLOAT32), (_norm, "norm"), (_refuse, "binary_cross_entropy"):
+    KERNELS |= {op: OpaqueWhenCalled(_kernel, op) for op in _cast_on_cuda(_names)}

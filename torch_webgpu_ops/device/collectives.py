@@ -1,7 +1,6 @@
 """`torch.distributed` on device tensors: gloo works on CPU copies, and is done when the call returns."""
 
 import functools
-from typing import Any
 
 import torch
 
@@ -16,7 +15,7 @@ _NAMES = """
 """
 
 
-def _through_cpu(op: OpOverload, *args: Any) -> Any:
+def _through_cpu(op: OpOverload, *args: object) -> object:
     copies = tree_map(lambda value: value.cpu() if is_on_device(value) else value, args)
     results = op(*copies)
     work = results[-1] if isinstance(results, tuple) else results
@@ -28,4 +27,4 @@ def _through_cpu(op: OpOverload, *args: Any) -> Any:
 
 
 _OPS = [getattr(torch.ops.c10d, name).default for name in _NAMES.split() if hasattr(torch.ops.c10d, name)]
-KERNELS: dict[Any, Any] = {op: functools.partial(_through_cpu, op) for op in _OPS}
+KERNELS = {op: functools.partial(_through_cpu, op) for op in _OPS}

@@ -6,13 +6,14 @@ Torch resolves a conjugated or negated view before most ops, but leaves it to th
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..lowering.recorder import require_first_device
 from ..lowering.table import aten
 from ..runtime.tensors import is_block, is_flagged
-from ..torch_private import is_zero_tensor
+from ..torch_private import OpOverload, is_zero_tensor
 from .cpu_fallback import run_on_cpu
-from .eager import eager_kernel
+from .eager import Kernel, eager_kernel
 from .storage import NAME, is_on_device
 from .transfer import download, upload, upload_into
 
@@ -21,16 +22,16 @@ _clone_here, _copy_here, _convert_here = map(
 )
 
 
-def _clone(tensor: torch.Tensor, **options: Any) -> Any:
+def _clone(tensor: Tensor, **options: Any) -> Tensor:
     if is_flagged(tensor):
         return torch.empty_like(tensor, **options).copy_(tensor)
     return _clone_here(tensor, **options)
 
 
-def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not is_on_device(target):
         return target if target.is_meta else target.copy_(download(source))
-    if not isinstance(source, torch.Tensor):
+    if not isinstance(source, Tensor):
         return target.fill_(source)
     if is_zero_tensor(source):  # It has no memory.
         return target.zero_()
@@ -49,33 +50,32 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
     return target
 
 
-def _to_copy(tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
+def _to_copy(
+    tensor: Tensor, device: torch.device | None = None, non_blocking: bool = False, **options: Any
+) -> Tensor:
     """A transfer is done when it returns, so `non_blocking` changes nothing."""
     if device is None and not is_flagged(tensor):
         return _convert_here(tensor, **options)
     require_first_device(device)
-    is_arriving, is_leaving = not is_on_device(tensor), device is not None and device.type != NAME
-    if is_arriving:
+    if not is_on_device(tensor):
         return upload(_converted(tensor, torch.device("cpu"), options))
-    if is_leaving and device.type == "meta":
+    if device is None or device.type == NAME:
+        return _convert_here(tensor.resolve_conj().resolve_neg(), **options)
+    if device.type == "meta":
         return torch.empty_like(tensor, device=device, **options)
-    if is_leaving:
-        return _converted(download(tensor), device, options)
-    return _convert_here(tensor.resolve_conj().resolve_neg(), **options)
+    return _converted(download(tensor), device, options)
 
 
-def _converted(tensor: torch.Tensor, device: torch.device, options: dict[str, Any]) -> Any:
-    """The tensor itself if it is as asked, since the transfer makes the copy."""
-    as_asked = options.get("dtype") in (None, tensor.dtype) and options.get("memory_format") in (
-        None,
-        torch.preserve_format,
-    )
+def _converted(tensor: Tensor, device: torch.device, options: dict[str, object]) -> Tensor:
+    """Returns the tensor itself if it is as asked, since the transfer makes the copy."""
+    keeps_format = options.get("memory_format") in (None, torch.preserve_format)
+    as_asked = keeps_format and options.get("dtype") in (None, tensor.dtype)
     if as_asked and tensor.device == device and tensor.layout == torch.strided and is_block(tensor):
         return tensor.resolve_conj().resolve_neg()
     return aten._to_copy.default(tensor, device=device, **options)
 
 
-KERNELS: dict[Any, Any] = {
+KERNELS: dict[OpOverload, Kernel] = {
     aten.clone.default: _clone,
     aten.copy_.default: _copy,
     aten.copy.default: lambda like, source, non_blocking=False: _copy(torch.empty_like(like), source),

@@ -1,9 +1,11 @@
 """The ops whose size only the data tells. Each reads back one count, and the data stays on the GPU."""
 
 from collections.abc import Sequence
+from types import NotImplementedType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..errors import InvalidArgumentError
 from ..lowering.table import aten
@@ -13,32 +15,33 @@ from ..torch_private import OpOverload
 from .cpu_fallback import run_on_cpu
 from .eager import Kernel
 
+_Runs = tuple[Tensor, Tensor, Tensor]  # The values, the inverse and the counts.
 _MASKS = (torch.bool, torch.uint8)
 _UNUSUAL = "its arguments are unusual"
 
 
-def _places_of(x: torch.Tensor) -> torch.Tensor:
+def _places_of(x: Tensor) -> Tensor:
     return torch.nonzero_static(x, size=int(x.count_nonzero()))
 
 
-def _nonzero(x: torch.Tensor) -> torch.Tensor:
-    """Column by column, as on the CPU, so that each result of `torch.where(mask)` is contiguous."""
+def _nonzero(x: Tensor) -> Tensor:
+    """Lays the result out by columns, as the CPU does, so that `torch.where(mask)` gives contiguous ones."""
     return _places_of(x).t().contiguous().t()
 
 
-def _masked_select(x: torch.Tensor, mask: torch.Tensor) -> Any:
+def _masked_select(x: Tensor, mask: Tensor) -> Tensor | NotImplementedType:
     if mask.dtype != torch.bool:
         return NotImplemented
     x, mask = torch.broadcast_tensors(x, mask)
     return x.reshape(-1)[mask.reshape(-1)]
 
 
-def with_places_for_masks(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], reason: str) -> Any:
-    """For an indexing op that no kernel takes as it is."""
+def with_places_for_masks(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], reason: str) -> Tensor:
+    """Runs an indexing op that no kernel takes as it is, with integer indices in place of its masks."""
     x, indices, *rest = args
     if not any(index is not None and index.dtype in _MASKS for index in indices):
         return run_on_cpu(op, args, kwargs, reason)
-    places: list[Any] = []
+    places: list[Tensor | None] = []
     for index in indices:
         if index is None or index.dtype not in _MASKS:
             places.append(index)
@@ -49,14 +52,11 @@ def with_places_for_masks(op: OpOverload, args: Sequence[Any], kwargs: dict[str,
     return op(x, places, *rest, **kwargs)
 
 
-def _bincount(x: torch.Tensor, weights: torch.Tensor | None = None, minlength: int = 0) -> Any:
+def _bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor | NotImplementedType:
     if x.dim() != 1 or x.is_floating_point() or x.dtype == torch.bool or minlength < 0:
         return NotImplemented
-    if weights is not None and (weights.shape, weights.dtype) != (
-        x.shape,
-        torch.float32,
-    ):  # Else it is float64.
-        return NotImplemented
+    if weights is not None and (weights.shape != x.shape or weights.dtype != torch.float32):
+        return NotImplemented  # Other weights give a result in float64.
     if not x.numel():
         return x.new_zeros(minlength, dtype=torch.int64)
     x = x.long()
@@ -67,8 +67,8 @@ def _bincount(x: torch.Tensor, weights: torch.Tensor | None = None, minlength: i
 
 
 def _runs(
-    x: torch.Tensor, has_inverse: bool = False, has_counts: bool = False, dim: int | None = None
-) -> Any:
+    x: Tensor, has_inverse: bool = False, has_counts: bool = False, dim: int | None = None
+) -> _Runs | NotImplementedType:
     if dim is not None and not (-x.dim() <= dim < x.dim() and x.numel()):
         return NotImplemented
     items, nothing = x.reshape(-1) if dim is None else x.movedim(dim, 0), x.new_empty(0, dtype=torch.int64)
@@ -80,9 +80,7 @@ def _runs(
     return items[firsts].contiguous().movedim(0, dim or 0), inverse, counts
 
 
-def _unique(
-    x: torch.Tensor, is_sorted: bool = True, has_inverse: bool = False, has_counts: bool = False
-) -> Any:
+def _unique(x: Tensor, is_sorted: bool = True, has_inverse: bool = False, has_counts: bool = False) -> _Runs:
     in_order, order = x.reshape(-1).sort()
     values, inverse, counts = _runs(in_order, has_inverse or has_counts, has_counts)
     if has_inverse or has_counts:
@@ -93,7 +91,7 @@ def _unique(
 def _or_on_cpu(op: OpOverload, kernel: Kernel) -> Kernel:
     """The CPU takes what `kernel` does not, and words the errors."""
 
-    def either(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    def either(x: Tensor, *args: object, **kwargs: object) -> object:
         if (dtype := dtype_name(x.dtype)) not in DTYPES:
             return run_on_cpu(op, (x, *args), kwargs, f"no kernel computes in {dtype}")
         results = kernel(x, *args, **kwargs)
@@ -103,9 +101,9 @@ def _or_on_cpu(op: OpOverload, kernel: Kernel) -> Kernel:
 
 
 def repeated_places(run: Kernel) -> Kernel:
-    """`run` needs to be told the size."""
+    """Wraps the kernel of `repeat_interleave`, which must be told the size of its result."""
 
-    def kernel(repeats: torch.Tensor, output_size: int | None = None) -> Any:
+    def kernel(repeats: Tensor, output_size: int | None = None) -> Tensor:
         if output_size is None:
             output_size = int(torch.where((repeats < 0).any(), -1, repeats.sum()))
         if output_size < 0:
@@ -115,7 +113,7 @@ def repeated_places(run: Kernel) -> Kernel:
     return kernel
 
 
-_COUNTED: dict[Any, Kernel] = {
+_COUNTED: dict[OpOverload, Kernel] = {
     aten.nonzero.default: _nonzero,
     aten.masked_select.default: _masked_select,
     aten.bincount.default: _bincount,
@@ -123,4 +121,4 @@ _COUNTED: dict[Any, Kernel] = {
     aten._unique2.default: _unique,
     aten._unique.default: lambda *args: _unique(*args)[:2],
 }
-KERNELS: dict[Any, Any] = {op: _or_on_cpu(op, kernel) for op, kernel in _COUNTED.items()}
+KERNELS = {op: _or_on_cpu(op, kernel) for op, kernel in _COUNTED.items()}

@@ -1,26 +1,18 @@
 """Makes the function that torch's dispatcher calls for each kind of op."""
 
-import functools
-import operator
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
 from ..errors import InvalidArgumentError, NoVariantError
+from ..ir.view import View
 from ..lowering.aten.pointwise.random import draw_key
 from ..lowering.table import aten, functional_twin, out_names
 from ..runtime.custom_ops import Op
 from ..runtime.opaque import opaque
 from ..runtime.tensors import view_in
-from ..torch_private import (
-    FakeTensor,
-    OpOverload,
-    general_kernel,
-    is_forward_mode,
-    schema_of,
-    tree_leaves,
-    tree_map_only,
-)
+from ..torch_private import FakeTensor, OpOverload, general_kernel, is_forward_mode, schema_of, tree_map_only
 from .counted import repeated_places, with_places_for_masks
 from .cpu_fallback import run_on_cpu
 from .eager import Kernel, eager_kernel
@@ -28,42 +20,32 @@ from .overlap import check_overlap
 from .storage import buffer_of, is_on_device, names_another_device
 from .transfer import download, upload
 
-_PLAIN_KEYS = functools.reduce(
-    operator.or_,
-    map(torch.DispatchKeySet, (torch.DispatchKey.PrivateUse1, torch.DispatchKey.AutogradPrivateUse1)),
-).raw_repr()
-_TAKE_CPU_INDICES = (
-    aten.index,
-    aten.index_put,
-    aten.index_put_,
-    aten._index_put_impl_,
-    aten._unsafe_index_put,
-)
+_DEVICE_KEY = torch.DispatchKeySet(torch.DispatchKey.PrivateUse1)
+_PLAIN_KEYS = (_DEVICE_KEY | torch.DispatchKeySet(torch.DispatchKey.AutogradPrivateUse1)).raw_repr()
+_TAKE_CPU_INDICES = aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_, aten._unsafe_index_put
 
 
-def _on_device(values: Any) -> Any:
-    return tree_map_only(
-        torch.Tensor, lambda tensor: tensor if is_on_device(tensor) else upload(tensor), values
-    )
+def _on_device(values: tuple[object, ...]) -> tuple[object, ...]:
+    return tree_map_only(Tensor, lambda tensor: tensor if is_on_device(tensor) else upload(tensor), values)
 
 
 def lowered(op: OpOverload) -> Kernel:
     run = eager_kernel(op, with_places_for_masks if op.overloadpacket in _TAKE_CPU_INDICES else run_on_cpu)
 
-    def indexing(tensor: torch.Tensor, *args: Any) -> Any:
+    def indexing(tensor: Tensor, *args: object) -> Tensor:
         if not is_on_device(tensor):
             raise InvalidArgumentError(
                 f"{op}: the tensor is on {tensor.device}, so its indices must be there too"
             )
         return run(tensor, *_on_device(args))
 
-    def factory(*args: Any, **kwargs: Any) -> Any:
+    def factory(*args: object, **kwargs: object) -> object:
         # Of a tensor it needs only the shape. The compiler passes a fake one to try an op on zeros.
         if names_another_device(kwargs) or (args and type(args[0]) is FakeTensor):
             return general_kernel(op)(*args, **kwargs)
         return run(*args, **kwargs)
 
-    def convolution(*args: Any) -> Any:
+    def convolution(*args: object) -> Tensor:
         # The JIT's tracer skips this op, and records the one that torch's own kernel goes on to call.
         return aten._convolution(*args, False, False, True, True) if torch.jit.is_tracing() else run(*args)
 
@@ -82,10 +64,10 @@ def lowered(op: OpOverload) -> Kernel:
 
 def _with_signs_resolved(kernel: Kernel) -> Kernel:
     """Torch resolves a negated view before most ops, but leaves it to these."""
-    return lambda *args, **kwargs: kernel(*tree_map_only(torch.Tensor, torch.resolve_neg, args), **kwargs)
+    return lambda *args, **kwargs: kernel(*tree_map_only(Tensor, torch.resolve_neg, args), **kwargs)
 
 
-def _as_view(tensor: torch.Tensor) -> Any:
+def _as_view(tensor: Tensor) -> View | None:
     return view_in(tensor, id(buffer_of(tensor))) if is_on_device(tensor) else None
 
 
@@ -93,16 +75,15 @@ def _with_out(op: OpOverload) -> Kernel:
     names, twin = out_names(op), functional_twin(op)
     assert twin is not None
 
-    def kernel(*args: Any, **kwargs: Any) -> Any:
+    def kernel(*args: object, **kwargs: Any) -> object:
         outs = [kwargs[name] for name in names]
-        results = tree_leaves(
-            twin(*args, **{key: value for key, value in kwargs.items() if key not in names})
-        )
+        options = {key: value for key, value in kwargs.items() if key not in names}
+        results = [twin(*args, **options)] if len(outs) == 1 else twin(*args, **options)
         for place, (out, result) in enumerate(zip(outs, results, strict=True)):
             is_cast = torch.Tag.pointwise in op.tags and torch.can_cast(result.dtype, out.dtype)
             if out.dtype != result.dtype and not is_cast:
                 return run_on_cpu(op, args, kwargs, "`out` has another dtype than the result")
-            others = tree_map_only(torch.Tensor, _as_view, [*args, *outs[:place]])
+            others = tree_map_only(Tensor, _as_view, [*args, *outs[:place]])
             check_overlap(op, _as_view(out), others)
             if out.shape != result.shape:  # It may grow into an operand.
                 check_overlap(op, _as_view(out.resize_(result.shape)), others)
@@ -116,7 +97,7 @@ def _with_out(op: OpOverload) -> Kernel:
 def random(op: OpOverload, keyed: OpOverload) -> Kernel:
     run = eager_kernel(keyed, lambda *refused: refused[-1])
 
-    def kernel(out: torch.Tensor, *options: Any, generator: torch.Generator | None = None) -> Any:
+    def kernel(out: Tensor, *options: object, generator: torch.Generator | None = None) -> object:
         outcome = run(out, key := draw_key(generator), *options)
         if not isinstance(outcome, str):
             return outcome
@@ -128,13 +109,13 @@ def random(op: OpOverload, keyed: OpOverload) -> Kernel:
 
 
 def in_one_piece(op: OpOverload, in_parts: Kernel) -> tuple[Kernel, Kernel]:
-    """For an op that is defined by others: its kernel, and its kernel for autograd.
+    """Returns the kernel, and the kernel for autograd, of an op that is defined by others.
 
     Where nothing needs to see the parts, they make one program, with no views between them.
     """
     run = eager_kernel(op, lambda op, args, kwargs, reason: in_parts(*args, **kwargs))
 
-    def recorded(keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def recorded(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> object:
         if keys.raw_repr() != _PLAIN_KEYS or is_forward_mode():
             return in_parts(*args, **kwargs)
         for value in args if torch.is_grad_enabled() else ():
@@ -146,28 +127,28 @@ def in_one_piece(op: OpOverload, in_parts: Kernel) -> tuple[Kernel, Kernel]:
 
 
 def custom(op: Op) -> Kernel:
-    """Its tensors may be on either side. The result lives where the first one does."""
+    """Returns a kernel that takes tensors on either side. Its result lives where the first one does."""
     run = eager_kernel(getattr(torch.ops.webgpu, op.name).default)
 
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        if all(is_on_device(value) for value in args if isinstance(value, torch.Tensor)):
+    def kernel(*args: object, **kwargs: object) -> object:
+        if all(is_on_device(value) for value in args if isinstance(value, Tensor)):
             return run(*args, **kwargs)
         request = op.request(*args, **kwargs)
         if op.check_values:
             op.check_values(request)
         results = run(*_on_device(args), **kwargs)
-        return results if is_on_device(args[0]) else tree_map_only(torch.Tensor, download, results)
+        return results if is_on_device(args[0]) else tree_map_only(Tensor, download, results)
 
     return kernel
 
 
 @opaque
-def without_kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+def without_kernel(op: OpOverload, *args: object, **kwargs: object) -> object:
     return run_on_cpu(op, args, kwargs, "it has no kernel", widens=True)
 
 
 @opaque
-def without_layout(op: OpOverload, *args: Any, **kwargs: Any) -> NoReturn:
+def without_layout(op: OpOverload, *args: object, **kwargs: object) -> NoReturn:
     raise NoVariantError(
         f"{op}: the webgpu device holds only dense tensors, not sparse or quantized ones; "
         "use .cpu() first, or for an embedding sparse=False"

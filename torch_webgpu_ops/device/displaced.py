@@ -4,11 +4,16 @@ import torch
 
 from . import module
 
-DISPLACED: list[str] = []  # Its name, if there was one.
+DISPLACED: list[str] = []  # The name of its device type, if there was one.
+
+
+def is_in_use(kind: str) -> bool:
+    accelerator = getattr(torch, kind)
+    return bool(getattr(accelerator, "is_initialized", accelerator.is_available)())
 
 
 def has_cuda() -> bool:
-    """Then a program that names no device means CUDA, as it did before this one was registered."""
+    """Whether a program that names no device means CUDA, as it did before this one was registered."""
     return "cuda" in DISPLACED and torch.cuda.is_available()
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..gpu.context import current_gpu
+from ..gpu.native import Handle
 from ..ir.graph import Graph
 from ..ir.view import View
 from ..lowering.recorder import record
@@ -15,7 +16,7 @@ from ..runtime import executor
 from ..runtime.context import current_context
 from ..runtime.program_cache import find, make
 from ..runtime.settings import current_settings
-from ..runtime.signature import describe
+from ..runtime.signature import Slot, describe
 from ..torch_private import OpOverload, is_profiling
 from .cpu_fallback import run_on_cpu
 from .overlap import check_overlap
@@ -28,7 +29,7 @@ def eager_kernel(op: OpOverload, fall_back: Kernel = run_on_cpu) -> Kernel:
     """`fall_back` takes the op, its arguments, its keywords, and why no kernel takes them."""
     writes_first = is_in_place(op)
 
-    def lower(values: list[Any], names: list[str]) -> tuple[Graph, Sequence[Any]]:
+    def lower(values: list[Any], names: list[str]) -> tuple[Graph, Sequence[object]]:
         count = len(values) - len(names)
         args, kwargs = values[:count], dict(zip(names, values[count:], strict=True))
         if writes_first:
@@ -36,11 +37,11 @@ def eager_kernel(op: OpOverload, fall_back: Kernel = run_on_cpu) -> Kernel:
         graph, results = record(op, args, kwargs, current_context().target())
         return graph, [] if writes_first else [results] if isinstance(results, View) else results
 
-    def kernel(*args: Any, **kwargs: Any) -> Any:
+    def kernel(*args: object, **kwargs: object) -> object:
         gpu, settings = current_gpu(), current_settings()
         # `lower` stands for the op, which would run Python to be hashed.
         tokens = [lower, current_context()]
-        slots: dict[Any, Any] = {}
+        slots: dict[Handle, Slot] = {}
         describe(args, tokens, slots)
         if kwargs:
             tokens += kwargs

@@ -3,6 +3,9 @@
 Two exceptions could come up there. One is on its way out of a backward hook, and no call may return while
 it is set: the guard takes it, to be raised after the pass. The other is a signal's, which is
 postponed from the lookup of `type_` until its call.
+
+No Python may run meanwhile: it cannot start with an exception set, it looks for signals, and it cannot
+promise to raise nothing. So each step is an endless C iterator, whose `next` performs the step once.
 """
 
 import ctypes
@@ -11,34 +14,38 @@ import operator
 import threading
 from collections.abc import Iterator
 from itertools import compress, repeat, starmap
-from typing import Any
 
 from .. import torch_private
 from ..signals import postponing
 
 _state = (ctypes.c_void_p * 3)()  # An exception's type, value and traceback.
+_state_fields = [ctypes.byref(_state, index * ctypes.sizeof(ctypes.c_void_p)) for index in range(3)]
 _NO_EXCEPTION = bytes(_state)
-_taken: dict[bytes, int] = {}  # Each such state, with its thread.
+_taken: dict[bytes, int] = {}  # Each state that the guard has taken, with its thread.
 
 
-def _giving(value: Any, *effects: Iterator[Any]) -> Iterator[Any]:
-    """Its `next` runs no Python, which could not start with an exception set, and would look for signals."""
-    return compress(repeat(value), zip(*effects, strict=True))
+def _in_order(*steps: Iterator[object], returns: object) -> Iterator[object]:
+    """Returns an iterator whose every `next` performs the steps from left to right, and gives `returns`."""
+    return compress(repeat(returns), zip(*steps, strict=True))
 
 
-_threads = iter(threading.get_ident, None)
-_places = [ctypes.byref(_state, index * ctypes.sizeof(ctypes.c_void_p)) for index in range(3)]
-_calls = _giving(torch_private.outside_device_type, map(postponing.discard, _threads))
-_lookups = _giving(
-    _calls.__next__,
-    starmap(ctypes.pythonapi.PyErr_Fetch, repeat(_places)),
-    map(operator.setitem, repeat(_taken), iter(memoryview(_state).tobytes, None), _threads),
-    map(postponing.add, _threads),
-)
+_this_thread = iter(threading.get_ident, None)
+_state_now = iter(memoryview(_state).tobytes, None)
+
+# First torch looks up `guard.type_`. That takes any exception, postpones signals, and gives the method.
+_take_exception = starmap(ctypes.pythonapi.PyErr_Fetch, repeat(_state_fields))  # Moves it into `_state`.
+_keep_exception = map(operator.setitem, repeat(_taken), _state_now, _this_thread)  # _taken[state] = thread
+_postpone_signals = map(postponing.add, _this_thread)
+# Then torch calls the method. That allows signals again, and gives the device's type.
+_allow_signals = map(postponing.discard, _this_thread)
+
+_on_call = _in_order(_allow_signals, returns=torch_private.outside_device_type)
+_on_lookup = _in_order(_take_exception, _keep_exception, _postpone_signals, returns=_on_call.__next__)
 
 
 class Guard(torch_private.DeviceGuard):  # type: ignore[misc,name-defined]
-    type_ = property(functools.partial(next, _lookups))
+    # A property passes the guard, which `next` takes for a default that it never needs.
+    type_ = property(functools.partial(next, _on_lookup))
 
 
 def raise_taken() -> None:

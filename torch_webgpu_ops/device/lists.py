@@ -16,12 +16,12 @@ def _on_lists(op: OpOverload) -> Kernel:
     """Torch's loop over the entries takes what one program cannot, such as tensors of several devices."""
     has_loop, writes = has_kernel_for_key(op.name(), "CompositeExplicitAutograd"), is_in_place(op)
 
-    def one_by_one(op: OpOverload, args: Any, kwargs: Any, reason: str) -> Any:
+    def one_by_one(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> object:
         return general_kernel(op)(*args, **kwargs)
 
     run = eager_kernel(op, one_by_one if has_loop else run_on_cpu)
 
-    def kernel(*args: Any, **kwargs: Any) -> Any:
+    def kernel(*args: Any, **kwargs: object) -> object:
         try:
             results = run(*args, **kwargs)
         except InvalidArgumentError as fault:
@@ -29,7 +29,8 @@ def _on_lists(op: OpOverload) -> Kernel:
                 raise
             return one_by_one(op, args, kwargs, str(fault))
         if writes:
-            return increment_version(args[0])  # For a list, the dispatcher leaves that to the kernel.
+            increment_version(args[0])  # For a list, the dispatcher leaves that to the kernel.
+            return None
         return [results] if torch.is_tensor(results) else list(results)
 
     return kernel
@@ -44,5 +45,5 @@ def _update_scale(
     return scale
 
 
-KERNELS: dict[Any, Any] = {op: _on_lists(op) for op in ON_LISTS}
+KERNELS = {op: _on_lists(op) for op in ON_LISTS}
 KERNELS[aten._amp_update_scale_.default] = _update_scale

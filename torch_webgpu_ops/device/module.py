@@ -1,9 +1,10 @@
 """What users see as `torch.webgpu`, and what torch asks of a device's module."""
 
 import contextlib
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
+from torch.types import Device
 
 from ..errors import DeviceError, NoAdapterError, WebGPUError
 from ..gpu import context
@@ -15,21 +16,20 @@ from .streams import Event as Event
 from .streams import Stream
 
 
-def synchronize(device: Any = None) -> None:
-    """Wait for all queued work. Raises if a kernel met an index out of range."""
+def synchronize(device: Device = None) -> None:
+    """Waits for all queued work. Raises if a kernel met an index out of range."""
     context.synchronize()
 
 
 def empty_cache() -> None:
-    """Give back the buffers that no tensor uses."""
+    """Gives back the buffers that no tensor uses."""
     if gpu := started_gpu():
         with gpu.lock:
             gpu.pool.empty()
 
 
 def _pool_bytes(counter: str) -> int:
-    gpu = started_gpu()
-    if gpu is None:
+    if (gpu := started_gpu()) is None:
         return 0
     with gpu.lock:
         gpu.spares.clear()
@@ -37,46 +37,46 @@ def _pool_bytes(counter: str) -> int:
         return int(getattr(gpu.pool, counter))
 
 
-def memory_allocated(device: Any = None) -> int:
+def memory_allocated(device: Device = None) -> int:
     """The bytes in the buffers of live tensors and compiled programs."""
     return _pool_bytes("lent_bytes")
 
 
-def memory_reserved(device: Any = None) -> int:
-    """`memory_allocated`, and the buffers kept for reuse."""
+def memory_reserved(device: Device = None) -> int:
+    """The bytes of `memory_allocated`, and those in the buffers that are kept for reuse."""
     return _pool_bytes("reserved_bytes")
 
 
-def max_memory_allocated(device: Any = None) -> int:
+def max_memory_allocated(device: Device = None) -> int:
     return _pool_bytes("peak_bytes")
 
 
-def max_memory_reserved(device: Any = None) -> int:
+def max_memory_reserved(device: Device = None) -> int:
     return _pool_bytes("peak_reserved_bytes")
 
 
-def reset_peak_memory_stats(device: Any = None) -> None:
+def reset_peak_memory_stats(device: Device = None) -> None:
     if gpu := started_gpu():
         gpu.pool.peak_bytes, gpu.pool.peak_reserved_bytes = memory_allocated(), memory_reserved()
 
 
 class _NotTold(WebGPUError, NotImplementedError):
-    """A figure that WebGPU does not give."""
+    """The caller has asked for a figure that WebGPU does not give."""
 
 
-def mem_get_info(device: Any = None) -> NoReturn:
+def mem_get_info(device: Device = None) -> NoReturn:
     raise _NotTold(
         "WebGPU tells neither a GPU's free memory nor its total; "
         "torch.webgpu.memory_allocated() and memory_reserved() give what this process holds"
     )
 
 
-def get_device_properties(device: Any = None) -> AdapterInfo:
-    """As `wg.adapter_info()`. It has no `total_memory`, which WebGPU does not tell."""
+def get_device_properties(device: Device = None) -> AdapterInfo:
+    """Returns `wg.adapter_info()`. It has no `total_memory`, which WebGPU does not tell."""
     return current_gpu().info
 
 
-def get_device_name(device: Any = None) -> str:
+def get_device_name(device: Device = None) -> str:
     return current_gpu().info.name
 
 
@@ -104,15 +104,15 @@ def current_device() -> int:
     return 0
 
 
-def device(index: Any) -> contextlib.AbstractContextManager[None]:
+def device(index: Device) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext()
 
 
-def set_device(device: Any) -> None:
+def set_device(device: torch.device | str | int) -> None:
     require_first_device(torch.device("webgpu", device) if isinstance(device, int) else torch.device(device))
 
 
-def current_stream(device: Any = None) -> Stream:
+def current_stream(device: Device = None) -> Stream:
     return Stream()
 
 
@@ -125,7 +125,7 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 
 def manual_seed(seed: int) -> None:
-    """Seed the device's generator alone. `torch.manual_seed` seeds it too."""
+    """Seeds the device's generator alone. `torch.manual_seed` seeds it too."""
     GENERATOR.manual_seed(int(seed))
 
 
@@ -137,9 +137,9 @@ def _is_in_bad_fork() -> bool:
     return False
 
 
-def get_rng_state(device: Any = None) -> torch.Tensor:
+def get_rng_state(device: Device = None) -> torch.Tensor:
     return GENERATOR.get_state()
 
 
-def set_rng_state(state: torch.Tensor, device: Any = None) -> None:
+def set_rng_state(state: torch.Tensor, device: Device = None) -> None:
     GENERATOR.set_state(state.cpu())

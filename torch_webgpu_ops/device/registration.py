@@ -1,5 +1,6 @@
 """Tells torch about the device, through its experimental hooks for back ends written in Python."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -11,7 +12,7 @@ from ..lowering.aten.decomposed import CORRECTED, GRADIENTS
 from ..lowering.aten.pointwise import random
 from ..lowering.stand_ins import STAND_INS
 from ..lowering.table import LOWERINGS, variants
-from ..runtime.custom_ops import Op, for_each_op
+from ..runtime.custom_ops import for_each_op
 from ..runtime.opaque import opaque
 from . import (
     allocation,
@@ -21,42 +22,36 @@ from . import (
     counted,
     dispatch,
     draws,
-    fourier,
     lists,
     module,
+    overrides,
     queries,
-    rnn_cells,
     views,
 )
 from .displaced import DISPLACED
+from .eager import Kernel
 from .guard import Guard
-from .storage import NAME, Storage, as_bytes
+from .storage import NAME, as_bytes
 from .transfer import upload
 
 _KEY, _AUTOGRAD_KEY = "PrivateUse1", "AutogradPrivateUse1"
-_libraries: dict[str, torch.library.Library] = {}  # A registration lasts as long as its library.
 
 
+@functools.cache  # A registration lasts as long as its library.
 def _library(namespace: str) -> torch.library.Library:
-    if namespace not in _libraries:
-        _libraries[namespace] = torch.library.Library(namespace, "IMPL")
-    return _libraries[namespace]
+    return torch.library.Library(namespace, "IMPL")
 
 
-def _implement(op: Any, kernel: Any, key: str = _KEY, **options: bool) -> None:
+def _implement(op: torch_private.OpOverload, kernel: Kernel, key: str = _KEY, **options: bool) -> None:
     _library(op.namespace).impl(op, opaque(kernel) if hasattr(kernel, "__code__") else kernel, key, **options)
 
 
-def _implement_custom(op: Op) -> None:
-    _implement(getattr(torch.ops.webgpu, op.name).default, dispatch.custom(op))
-
-
-def _restore(storage: Storage, location: str) -> Storage | None:
+def _restore(storage: Any, location: str) -> torch.UntypedStorage | None:
     return upload(as_bytes(storage)).untyped_storage() if location.startswith(NAME) else None
 
 
 def _start_engine() -> None:
-    """Autograd's first pass starts a thread for each device that there is, and then refuses a fork."""
+    """Runs autograd's first pass now, since it starts a thread for each device, and then refuses a fork."""
     with torch.inference_mode(False), torch.enable_grad():
         torch.ones((), device="cpu", requires_grad=True).backward()
 
@@ -71,19 +66,16 @@ def register() -> None:
     module.manual_seed(torch.initial_seed())
     torch_private.set_up_device(NAME, module, device_guard=Guard())
     lowered = [op for op in LOWERINGS if op.namespace != "webgpu"]
-    kernels = {
-        op: dispatch.lowered(op) for op in {*lowered, *(other for op in lowered for other in variants(op))}
-    }
+    with_variants = {*lowered, *(other for op in lowered for other in variants(op))}
+    kernels = {op: dispatch.lowered(op) for op in with_variants}
     kernels |= {op: dispatch.random(op, keyed) for op, keyed in random.KEYED.items()}
     kernels |= allocation.KERNELS | copying.KERNELS | queries.KERNELS | views.KERNELS
-    kernels |= counted.KERNELS | draws.KERNELS | lists.KERNELS
+    kernels |= counted.KERNELS | draws.KERNELS | lists.KERNELS | collectives.KERNELS
+    # Our collectives replace torch's own, which would look for a back end of this device's.
+    warnings.filterwarnings("ignore", r"(?s).*Overriding a previously registered kernel.*c10d::.*PrivateUse1")
     for op, kernel in kernels.items():
         _implement(op, kernel)
-    # Torch's own would look for a back end of this device's.
-    warnings.filterwarnings("ignore", r"(?s).*Overriding a previously registered kernel.*c10d::.*PrivateUse1")
-    for op, kernel in collectives.KERNELS.items():
-        _implement(op, kernel)
-    for op, kernel in (queries.OVERRIDES | rnn_cells.KERNELS | fourier.KERNELS).items():
+    for op, kernel in overrides.KERNELS.items():
         _implement(op, kernel)
         _implement(op, kernel, _AUTOGRAD_KEY)
     for op, in_parts in STAND_INS.items():
@@ -94,7 +86,7 @@ def register() -> None:
         _implement(op, kernel, _AUTOGRAD_KEY)
     for op, kernel in CORRECTED.items():
         torch_private.add_python_kernel(op, torch.DispatchKey.AutogradPrivateUse1, kernel)
-    for_each_op(_implement_custom)
+    for_each_op(lambda op: _implement(getattr(torch.ops.webgpu, op.name).default, dispatch.custom(op)))
     _library("_").fallback(dispatch.without_kernel, _KEY)
     for layout in ("Sparse", "SparseCsr", "Quantized"):
         _library("_").fallback(dispatch.without_layout, layout + _KEY)

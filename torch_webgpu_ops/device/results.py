@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, is_inference_mode_enabled
+from torch import Tensor, UntypedStorage, is_inference_mode_enabled
 
 from ..gpu.context import Gpu
 from ..gpu.native import Handle
@@ -12,17 +12,17 @@ from ..runtime.program import Call, Placed
 from ..torch_private import storage_address, storage_use_count
 from .storage import buffer_of, storage_of, tensor_on
 
-_SMALL = 64 << 10  # Bytes. A larger result is not kept from the pool.
+_SMALL = 64 << 10  # The bytes of the largest spare. So all hold at most 32 MiB, which `empty_cache()` frees.
 
 
 def new_results(gpu: Gpu, call: Call, table: list[Handle], inputs: Sequence[Any] = ()) -> list[Any]:
-    """Their buffers are added to the table. The caller holds the GPU's lock."""
+    """Returns the call's results, and adds their buffers to the table. The caller holds the GPU's lock."""
     storages = [storage_of(gpu.pool.acquire(nbytes), nbytes) for nbytes in call.made]
-    table += [storage.buffer.handle for storage in storages]
+    table += [storage.buffer.handle for storage in storages]  # type: ignore[attr-defined]
     return _tensors(call.results, storages, inputs)
 
 
-def _tensors(results: list[Any], storages: list[Any], inputs: Sequence[Any]) -> list[Any]:
+def _tensors(results: list[Any], storages: list[UntypedStorage], inputs: Sequence[Any]) -> list[object]:
     tensors = []
     for result in results:
         if type(result) is Placed:
@@ -38,17 +38,17 @@ def _tensors(results: list[Any], storages: list[Any], inputs: Sequence[Any]) -> 
 class _Spare:
     """An earlier result, whose storage is free again once nothing else refers to it in C++ or in Python."""
 
-    __slots__ = ("address", "handle", "is_inference", "model", "references", "storage", "uses")
+    __slots__ = ("address", "handle", "is_inference", "references", "storage", "tensor", "uses")
 
-    def __init__(self, model: Tensor) -> None:
-        self.model, self.is_inference = model, model.is_inference()
-        self.storage = model.untyped_storage()
-        self.address, self.handle = storage_address(self.storage), buffer_of(model).handle
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.is_inference = tensor, tensor.is_inference()
+        self.storage = tensor.untyped_storage()
+        self.address, self.handle = storage_address(self.storage), buffer_of(tensor).handle
         self.uses, self.references = storage_use_count(self.address), sys.getrefcount(self.storage)
 
 
 def single_result(gpu: Gpu, call: Call, table: list[Handle]) -> Tensor:
-    """As `new_results`. A new storage and its tensor cost a third of an op's time, and an alias little."""
+    """Aliases a free spare if there is one, since a new storage and tensor cost a third of an op's time."""
     is_inference = is_inference_mode_enabled()
     for spare in gpu.spares.by_layout.get(call.results[0], ()):
         if (
@@ -57,7 +57,7 @@ def single_result(gpu: Gpu, call: Call, table: list[Handle]) -> Tensor:
             and spare.is_inference is is_inference
         ):
             table.append(spare.handle)
-            return spare.model.data  # type: ignore[no-any-return]
+            return spare.tensor.data
     result: Tensor = new_results(gpu, call, table)[0]
     if call.made[0] > _SMALL or (spares := gpu.spares.note_miss(call.results[0])) is None:
         return result

@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 import torch
+from torch.types import Device
 
 from ..errors import InvalidArgumentError
 from ..gpu.context import synchronize
@@ -19,24 +20,24 @@ class Event:
         self._is_timed = enable_timing
         self.time: float | None = None
 
-    def record(self, stream: Any = None) -> None:
+    def record(self, stream: object = None) -> None:
         if self._is_timed:
             synchronize()
             self.time = time.perf_counter()
 
-    def wait(self, stream: Any = None) -> None:
+    def wait(self, stream: object = None) -> None:
         pass
 
     def synchronize(self) -> None:
         synchronize()
 
     def query(self) -> bool:
-        """It waits, since WebGPU cannot tell without."""
+        """Waits for queued work, since WebGPU cannot tell without waiting whether it is done."""
         synchronize()
         return True
 
     def elapsed_time(self, end_event: "Event") -> float:
-        """In milliseconds."""
+        """Returns the milliseconds from this event to the other."""
         if self.time is None or end_event.time is None:
             raise InvalidArgumentError(
                 "elapsed_time: both events must have enable_timing=True, and be recorded"
@@ -47,8 +48,9 @@ class Event:
 class Stream(torch.Stream):
     """Every stream is the one queue."""
 
-    def __new__(cls, device: Any = None, priority: int = 0) -> "Stream":
-        return super().__new__(cls, stream_id=0, device_index=0, device_type=int(outside_device_type))  # type: ignore[call-arg]
+    def __new__(cls, device: Device = None, priority: int = 0) -> "Stream":
+        identity = {"stream_id": 0, "device_index": 0, "device_type": int(outside_device_type)}
+        return super().__new__(cls, **identity)
 
     def __enter__(self) -> "Stream":
         return self
@@ -56,10 +58,10 @@ class Stream(torch.Stream):
     def __exit__(self, *fault: object) -> None:
         pass
 
-    def wait_stream(self, stream: Any) -> None:
+    def wait_stream(self, stream: object) -> None:
         pass
 
-    def wait_event(self, event: Any) -> None:
+    def wait_event(self, event: object) -> None:
         pass
 
     def record_event(self, event: Any = None) -> Any:

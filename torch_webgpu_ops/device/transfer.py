@@ -16,7 +16,7 @@ _WITHOUT_KERNELS, _SMALL_TABLE = (torch.float64, torch.complex64, torch.complex1
 
 
 def read_bytes(tensor: torch.Tensor, first: int, count: int) -> torch.Tensor:
-    """Bytes of the tensor's storage. Waits for queued work."""
+    """Waits for queued work, and returns bytes of the tensor's storage."""
     gpu, data = current_gpu(), empty_result([count], torch.uint8)
     with gpu.lock:
         gpu.faults.download([(buffer_of(tensor).handle, first, data)])
@@ -24,7 +24,7 @@ def read_bytes(tensor: torch.Tensor, first: int, count: int) -> torch.Tensor:
 
 
 def recall_bytes(tensor: torch.Tensor, first: int, count: int) -> torch.Tensor:
-    """As `read_bytes`, but with no wait if nothing has written to a small table since it was uploaded."""
+    """Does as `read_bytes`, with no wait if nothing has written to a small table since it was uploaded."""
     if (buffer := current_gpu().copied.get(id(buffer_of(tensor).handle))) is None:
         return read_bytes(tensor, first, count)
     data, known = torch.zeros(count, dtype=torch.uint8, device="cpu"), buffer.host_copy[first : first + count]
@@ -33,7 +33,7 @@ def recall_bytes(tensor: torch.Tensor, first: int, count: int) -> torch.Tensor:
 
 
 def start_download(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
-    """Of a contiguous tensor. What it returns waits only for the work that has been queued by now."""
+    """Starts to read a contiguous tensor. The function returned waits only for the work queued by now."""
     gpu, host = current_gpu(), torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     first = int(tensor.storage_offset()) * tensor.itemsize
     with gpu.lock:
@@ -55,16 +55,16 @@ def write_bytes(tensor: torch.Tensor, first: int, data: torch.Tensor) -> None:
         gpu.staging.upload(data, buffer_of(tensor).handle, first)
 
 
-def with_flags_of(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    set_conj(tensor, model.is_conj())
-    set_neg(tensor, model.is_neg())
+def with_flags_of(like: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    set_conj(tensor, like.is_conj())
+    set_neg(tensor, like.is_neg())
     return tensor
 
 
 def download(tensor: torch.Tensor) -> torch.Tensor:
     """A CPU tensor of the same values. Where the device's is one block, it has the same strides."""
     if span(tensor) > 2 * tensor.numel() and not tensor.is_complex() and not tensor.is_neg():
-        tensor = tensor.contiguous()  # Cheaper than to move the gaps.
+        tensor = tensor.contiguous()  # That is cheaper than to move the gaps.
     data = read_bytes(tensor, int(tensor.storage_offset()) * tensor.itemsize, span(tensor) * tensor.itemsize)
     host = torch.empty(0, dtype=tensor.dtype, device="cpu")
     return with_flags_of(tensor, host.set_(data.untyped_storage(), 0, tensor.shape, tensor.stride()))
@@ -86,15 +86,14 @@ def upload(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def upload_into(target: torch.Tensor, source: torch.Tensor) -> bool:
-    """False, with nothing done, if the target's words hold other elements too."""
+    """Returns False, with nothing done, if the target's words hold other elements too."""
     first = int(target.storage_offset()) * target.itemsize
     ends_on_word = target.nbytes % _WORD == 0 or first + target.nbytes == target.untyped_storage().nbytes()
     if not is_block(target) or first % _WORD or not ends_on_word or is_flagged(target):
         return False
     is_ready = (source.dtype, source.shape, source.stride()) == (target.dtype, target.shape, target.stride())
     if not is_ready or is_flagged(source):
-        source = torch.empty_strided(target.shape, target.stride(), dtype=target.dtype, device="cpu").copy_(
-            source
-        )
+        host = torch.empty_strided(target.shape, target.stride(), dtype=target.dtype, device="cpu")
+        source = host.copy_(source)
     write_bytes(target, first, source)
     return True
