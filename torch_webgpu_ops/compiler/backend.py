@@ -4,10 +4,10 @@ import functools
 import operator
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from functorch.compile import default_partition  # type: ignore[import-untyped]
+from torch.fx import GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..device.storage import touches_device
@@ -26,13 +26,13 @@ def _warn_once() -> None:
     )
 
 
-def _compile_aten(role: Role, module: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
+def _compile_aten(role: Role, module: GraphModule, example_inputs: object) -> Callable[..., list[object]]:
     graph = CompiledGraph(module, role)
     return taking_a_list(lambda args: graph.run(args))
 
 
-def _partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-    """A checkpoint keeps what was drawn at random: torch can draw it again only on its own devices."""
+def _partition(joint: GraphModule, *args: object, **kwargs: object) -> tuple[GraphModule, GraphModule]:
+    """Splits the graph. A checkpoint saves its random draws, which torch redraws only on its own devices."""
     for node in joint.graph.nodes:
         if "recompute" in node.meta and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             for kept in (node, *(user for user in node.users if user.target is operator.getitem)):
@@ -43,11 +43,9 @@ def _partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     return forward, backward
 
 
-def compile_graph(
-    module: torch.fx.GraphModule, example_inputs: Sequence[Any], **options: Any
-) -> Callable[..., Any]:
-    """`mode` and `options` are for other back ends, and libraries pass them to all."""
-    if not touches_device(module, example_inputs):
+def compile_graph(module: GraphModule, inputs: Sequence[object], **options: object) -> Callable[..., object]:
+    """Compiles a graph from Dynamo. `options` are for other back ends, but libraries pass them to all."""
+    if not touches_device(module, inputs):
         _warn_once()
         return module.forward
     backend = aot_autograd(
@@ -58,7 +56,7 @@ def compile_graph(
         keep_inference_input_mutations=True,
     )
     may_overlap = overlap_test(module)
-    compiled: Callable[..., Any] = backend(module, example_inputs)
+    compiled = backend(module, inputs)
     if may_overlap is None:
         return compiled
     return lambda *args: (module.forward if may_overlap(*args) else compiled)(*args)

@@ -14,28 +14,28 @@ from ..torch_private import OpOverload
 class Splicer:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self._recordings: dict[Hashable, tuple[Graph, Any]] = {}  # The layers of a model repeat each other.
+        self._recordings: dict[Hashable, tuple[Graph, object]] = {}  # A model's layers repeat each other.
 
-    def add(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Device tensors come and go as views. Raises NoVariantError if no kernel takes the op."""
+    def add(self, op: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> Any:
+        """Returns the results, with views for device tensors. Raises NoVariantError if no kernel fits."""
         slots = dict(enumerate(dict.fromkeys(view.slot for view in views_in((args, kwargs)))))
-        own, results = self._record(op, *renamed((args, kwargs), {slot: at for at, slot in slots.items()}))
-        slots |= {slot: self.graph.add_storage(size) for slot, size in own.sizes.items()}
-        self.graph.steps += [step.renamed(slots) for step in own.steps]
+        graph, results = self._record(op, *renamed((args, kwargs), {slot: at for at, slot in slots.items()}))
+        slots |= {slot: self.graph.add_storage(size) for slot, size in graph.sizes.items()}
+        self.graph.steps += [step.renamed(slots) for step in graph.steps]
         return renamed(results, slots)
 
-    def _record(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> tuple[Graph, Any]:
+    def _record(self, op: OpOverload, args: list[object], kwargs: dict[str, object]) -> tuple[Graph, object]:
         key, target = (op, fingerprint((args, kwargs))), self.graph.target
         if key not in self._recordings:
             graph, results = record(op, args, kwargs, target)
             for step in graph.steps:
-                target.plan(step)  # Raises if no variant takes it.
+                target.plan(step)  # It raises if no variant takes it.
             self._recordings[key] = graph, results
         return self._recordings[key]
 
 
-def renamed(value: Any, slots: Mapping[int, int] | None = None) -> Any:
-    """With plain lists and dicts in place of all others."""
+def renamed(value: object, slots: Mapping[int, int] | None = None) -> Any:
+    """Returns a copy whose views have these slots, and whose containers are plain lists and dicts."""
     if isinstance(value, View):
         return value._replace(slot=slots[value.slot]) if slots else value
     if isinstance(value, Mapping):

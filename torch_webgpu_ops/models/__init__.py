@@ -2,13 +2,16 @@
 
 import importlib.util
 import os
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
 from .. import torch_private
 from ..compat import register_device
 from ..errors import WebGPUError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -33,10 +36,10 @@ def optimize(model: Model, quantize: str | None = None) -> Model:
     return model
 
 
-def load_gguf(path: str | os.PathLike[str], dtype: torch.dtype | None = None) -> Any:
-    """A transformers model on the device, optimized, with the file's weights still packed.
+def load_gguf(path: str | os.PathLike[str], dtype: torch.dtype | None = None) -> "PreTrainedModel":
+    """Load a transformers model onto the device, optimized, with the file's weights still packed.
 
-    dtype: of its activations and its float weights. By default the file's types decide.
+    dtype: the dtype of its activations and its float weights. By default the file's types decide.
     """
     _prepare("load_gguf")
     from .gguf.model import load_model

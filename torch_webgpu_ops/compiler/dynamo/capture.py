@@ -21,7 +21,7 @@ from ...torch_private import is_overload, schema_of, tree_leaves
 from ..splice import Splicer, renamed
 
 # Our strides may differ from those that were traced, and in a functional graph a copy is as good as a view.
-RESHAPES: dict[Any, Any] = dict.fromkeys([aten.view.default, aten._unsafe_view.default], aten.reshape.default)
+RESHAPES = dict.fromkeys([aten.view.default, aten._unsafe_view.default], aten.reshape.default)
 
 
 class Foreign:
@@ -36,9 +36,10 @@ class Unrecordable(Exception):
 
 
 class Capture:
-    def __init__(self, graph: Graph, given: Mapping[Node, Any]) -> None:
-        """`given` has a view for each device tensor."""
-        self._splicer, self.values = Splicer(graph), dict(given)
+    def __init__(self, graph: Graph, inputs: Mapping[Node, object]) -> None:
+        """`inputs` has a view for each device tensor."""
+        self._splicer = Splicer(graph)
+        self.values: dict[Node, Any] = dict(inputs)
 
     def add(self, node: Node) -> None:
         if node.target is draw_key or any(self.values[source] is Foreign for source in node.all_input_nodes):
@@ -49,7 +50,7 @@ class Capture:
         except NoVariantError:
             raise Unrecordable(node) from None
 
-    def _evaluate(self, node: Node, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _evaluate(self, node: Node, args: list[Any], kwargs: dict[str, object]) -> object:
         op: Any = node.target
         if op is operator.getitem:
             return args[0][args[1]]
@@ -62,7 +63,7 @@ class Capture:
             if takes_tensors or any(map(torch.is_tensor, tree_leaves(node.meta.get("val")))):
                 raise NoVariantError("it works on the CPU")
             numbers = [list(map(for_torch, v)) if isinstance(v, list) else for_torch(v) for v in args]
-            return as_number(op(*numbers, **kwargs))  # Arithmetic on sizes.
+            return as_number(op(*numbers, **kwargs))  # This is arithmetic on sizes.
         if not is_overload(op) or (schema_of(op).is_mutable and not isinstance(args[0], View)):
             raise NoVariantError("it is no op on device tensors")
         return self._splicer.add(RESHAPES.get(op, op), args, kwargs)

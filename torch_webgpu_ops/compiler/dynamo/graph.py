@@ -18,13 +18,13 @@ from .seeds import key_random_ops
 from .segment import Segment
 
 Role = enum.Enum("Role", "INFERENCE FORWARD BACKWARD")
-_PIECE_NODES = 64  # Of a backward graph. Its activations come free between pieces.
+_PIECE_NODES = 64  # A backward graph runs in pieces of about this many nodes, to free activations between.
 _HEAVY = (aten.mm.default, aten.bmm.default, aten.convolution_backward.default)
 
 
 @dataclass(frozen=True)
 class _Piece:
-    places: range  # Of its nodes.
+    places: range  # The positions of its nodes in the graph.
     inputs: list[Node]
     outputs: list[Node]
     spent: list[Node]  # Its inputs that no later piece needs.
@@ -38,9 +38,8 @@ class CompiledGraph:
         key_random_ops(graph)
         keep_channels_last(graph, module.meta.get(VISIBLE_RESULTS))
         self._arguments = graph.find_nodes(op="placeholder")
-        self._constants = {
-            node: operator.attrgetter(node.target)(module) for node in graph.find_nodes(op="get_attr")
-        }
+        attributes = graph.find_nodes(op="get_attr")
+        self._constants = {node: operator.attrgetter(node.target)(module) for node in attributes}
         self._results: Any = graph.output_node().args[0]
         self._nodes = host_work_first([node for node in graph.nodes if node.op == "call_function"])
         self._places = {node: place for place, node in enumerate([*self._nodes, graph.output_node()])}
@@ -56,17 +55,15 @@ class CompiledGraph:
 
     def _cut(self, places: range, is_replayed: bool) -> list[_Piece]:
         nodes = self._nodes[places.start : places.stop]
-        sources = (source for node in nodes for source in node.all_input_nodes)
-        inputs = list(
-            dict.fromkeys(source for source in sources if self._places.get(source, -1) not in places)
-        )
+        sources = dict.fromkeys(source for node in nodes for source in node.all_input_nodes)
+        inputs = [source for source in sources if self._places.get(source, -1) not in places]
         outputs = [node for node in nodes if self._last_use(node) >= places.stop]
         spent = [node for node in inputs if self._last_use(node) < places.stop]
         segment = Segment(nodes, inputs, outputs, self._role is Role.INFERENCE) if is_replayed else None
         return [_Piece(places, inputs, outputs, spent, segment)] if nodes else []
 
-    def run(self, args: list[Any]) -> Any:
-        """It empties the list, so that nothing else keeps an activation alive."""
+    def run(self, args: list[object]) -> list[object]:
+        """Returns the graph's results. It empties `args`, so that nothing else keeps an activation alive."""
         values = dict(zip(self._arguments, args, strict=True))
         args.clear()
         values.update(self._constants)

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,27 +16,27 @@ from ...ir.view import View
 from ...lowering.modes import active
 from ...lowering.table import is_in_place
 from ...runtime.tensors import dtype_name
-from ...torch_private import TorchDispatchMode, tree_map_only
+from ...torch_private import OpOverload, TorchDispatchMode, tree_map_only
 
-_ASSIGNING = {
-    getattr(operator, name)
-    for name in "iadd iand ifloordiv ilshift imod imul ior ipow irshift isub itruediv ixor setitem".split()
-}
+_OPERATORS = "iadd iand ifloordiv ilshift imod imul ior ipow irshift isub itruediv ixor setitem".split()
+_ASSIGNING = {getattr(operator, name) for name in _OPERATORS}
+
+
+def _hint(number: int | torch.SymInt) -> int:
+    return number if isinstance(number, int) else int(number.node.hint or 0)
 
 
 def _as_view(tensor: torch.Tensor) -> View:
-    """Of the sizes that the graph was traced with."""
-
-    def plain(number: Any) -> Any:
-        return number.node.hint or 0 if isinstance(number, torch.SymInt) else number
-
-    shape, strides = (tuple(map(plain, numbers)) for numbers in (tensor.shape, tensor.stride()))
+    """Describes a fake tensor by the sizes that the graph was traced with."""
+    shape, strides = (tuple(map(_hint, numbers)) for numbers in (tensor.shape, tensor.stride()))
     slot = id(tensor.untyped_storage())
-    return View(slot, dtype_name(tensor.dtype), shape, strides, plain(tensor.storage_offset()))
+    return View(slot, dtype_name(tensor.dtype), shape, strides, _hint(tensor.storage_offset()))
 
 
 class _Checker(TorchDispatchMode):
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Sequence[object] = (), kwargs: Any = None
+    ) -> object:
         if not is_in_place(op):
             return op(*args, **kwargs or {})
         if is_on_device(args[0]) and torch.Tag.inplace_view not in op.tags:
@@ -50,7 +50,7 @@ def _example(node: Node) -> Any:
 
 
 def _writes(module: GraphModule) -> Iterator[tuple[Node, torch.Tensor, list[torch.Tensor]]]:
-    """Each node that writes to a device tensor, with that tensor and those that it reads."""
+    """Yields each node that writes to a device tensor, with that tensor and those that it reads."""
     for node in module.graph.nodes:
         name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
         is_write = node.target in _ASSIGNING or (name.endswith("_") and not name.endswith("__"))
@@ -72,7 +72,7 @@ def _is_refused(node: Node, target: Any) -> bool:
 
 
 def overlap_test(module: GraphModule) -> Callable[..., bool] | None:
-    """For a graph from Dynamo: whether a call must run eagerly, to be checked. None if none must."""
+    """Returns a test of whether a call of the graph must run eagerly to be checked, or None if none must."""
     inputs = map(_example, module.graph.find_nodes(op="placeholder"))
     places = {value.untyped_storage(): at for at, value in enumerate(inputs) if is_on_device(value)}
     pairs: set[tuple[int, int]] = set()

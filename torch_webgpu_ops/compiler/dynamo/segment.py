@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from ...device.results import new_results
 from ...device.storage import buffer_of, is_on_device
 from ...gpu.context import current_gpu
+from ...gpu.native import Handle
 from ...ir.graph import Graph
 from ...runtime import executor
 from ...runtime.bound import BoundProgram, RepeatedProgram
@@ -39,7 +40,7 @@ def _describe(value: Any, index: int) -> Signature:
     if is_on_device(value) and not is_flagged(value):
         return describe_tensor(value, index, value.storage_offset())
     is_cpu_number = isinstance(value, torch.Tensor) and value.is_cpu and value.dim() == 0
-    tokens: list[Any] = []
+    tokens: list[object] = []
     describe([value if is_cpu_number or isinstance(value, int | float | None) else Foreign], tokens, {})
     return tuple(tokens)
 
@@ -48,7 +49,7 @@ class Segment:
     def __init__(
         self, nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node], keeps_scratch: bool
     ) -> None:
-        """To keep scratch buffers saves the host's time, but in training others need the memory meanwhile."""
+        """Keeping scratch buffers saves the host's time, but a forward's and a backward's would add up."""
         self._bound = RepeatedProgram() if keeps_scratch else BoundProgram()
         self._nodes, self._inputs, self._outputs = nodes, inputs, outputs
         self._is_static = list(map(_is_static, inputs))
@@ -63,13 +64,13 @@ class Segment:
         self._exchanges = current_gpu().pool.exchanges
         self._addresses: list[int | None] = [None] * len(self._static)
         self._layouts: list[Signature] = [()] * len(self._inputs)
-        self._handles: list[Any] = [None] * len(self._inputs)
+        self._handles: list[Handle | None] = [None] * len(self._inputs)
         self._owners = [0] * len(self._inputs)  # The handles' ids, which compare faster.
         self._context: Signature = ()
         self._call: Call | None = None
 
-    def run(self, values: Sequence[Any]) -> list[Any] | None:
-        """None if the nodes should run one by one this time. Raises Unrecordable."""
+    def run(self, values: Sequence[object]) -> list[object] | None:
+        """Returns the outputs, or None if the nodes should run one by one this time. Raises Unrecordable."""
         gpu, settings = current_gpu(), current_settings()
         with gpu.lock:
             if gpu.pool.exchanges != self._exchanges:
@@ -87,7 +88,7 @@ class Segment:
         return results
 
     def _writes_to_an_alias(self, written: Sequence[int]) -> bool:
-        """Fusion took each input for a storage of its own."""
+        """Whether a written input shares its buffer. Fusion took each input for a storage of its own."""
         owners = self._owners
         if not written or len(set(owners)) == len(owners):
             return False
@@ -97,10 +98,8 @@ class Segment:
         last = self._addresses
         self._addresses = list(map(torch.Tensor.data_ptr, itertools.compress(values, self._is_static)))
         is_same = context == self._context
-        for index in (
-            *itertools.compress(self._static, map(operator.ne, self._addresses, last)),
-            *self._dynamic,
-        ):
+        moved = itertools.compress(self._static, map(operator.ne, self._addresses, last))
+        for index in (*moved, *self._dynamic):
             value, layout = values[index], _describe(values[index], index)
             is_same = is_same and layout == self._layouts[index]
             self._layouts[index] = layout
@@ -109,10 +108,8 @@ class Segment:
         if is_same and self._call:
             self._misses = 0
         else:
-            self._context, self._call = (
-                context,
-                self._look_up(tuple(itertools.chain(context, *self._layouts))),
-            )
+            self._call = self._look_up(tuple(itertools.chain(context, *self._layouts)))
+            self._context = context
         return self._call
 
     def _look_up(self, signature: Signature) -> Call | None:
@@ -126,7 +123,7 @@ class Segment:
             call = make(signature, self._lower)
         return None if isinstance(call, str) else call
 
-    def _lower(self, values: list[Any]) -> tuple[Graph, list[Any]]:
+    def _lower(self, values: list[object]) -> tuple[Graph, list[object]]:
         graph = Graph(current_context().target(), len(values))
         capture = Capture(graph, dict(zip(self._inputs, values, strict=True)))
         for node in self._nodes:

@@ -1,1 +1,1 @@
-"""A Python function -> one program. Dynamo's guards would take a token longer than the GPU does."""
+"""A Python function -> one program, without Dynamo."""

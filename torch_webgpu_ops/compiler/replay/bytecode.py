@@ -19,7 +19,7 @@ _OUTSIDE = {
 class Line:
     paths: list[tuple[str, ...]] = field(default_factory=list)  # A global, and the attributes that follow it.
     names: set[str] = field(default_factory=set)  # Attributes, and strings that `getattr` may be given.
-    assigned: set[str] = field(default_factory=set)  # Attributes.
+    assigned: set[str] = field(default_factory=set)  # The attributes that it assigns or deletes.
     outside_effect: str | None = None
 
 

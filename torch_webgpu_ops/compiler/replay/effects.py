@@ -1,11 +1,12 @@
 """Traces a function once, and notes what it assigns, so that a replay can assign the same."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ... import signals
 from ...device.storage import is_on_device
@@ -16,11 +17,11 @@ from ...torch_private import tree_flatten
 from .kinds import ABSENT, PLAIN
 from .reads import Reads
 from .snapshot import Snapshot
-from .state import Cell, read, write
+from .state import Cell, Container, read, write
 from .tracer import Tracer
 from .watch import Watch
 
-Undo = list[tuple[Any, Hashable, Any]]  # Containers, keys, and the values that were there.
+Undo = list[tuple[Container, Hashable, object]]  # Containers, keys, and the values that were there.
 
 
 class ModelChanged(Exception):
@@ -38,9 +39,9 @@ class _Branch:
 
 
 class _Assignment(NamedTuple):
-    container: int  # Among the state's; for one of the model's, the complement of a cell in it.
+    container: int  # An index among the state's containers; for one of the model's, the complement of a cell.
     key: Hashable
-    tree: Any  # Of nested tuples, lists and dicts. None for a single value.
+    tree: Any  # Torch's `TreeSpec` of nested tuples, lists and dicts, or None for a single value.
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,12 @@ class Effects:
     """The first of a program's results. Then come the leaves that it assigns, and what is returned."""
 
     assignments: list[_Assignment]
-    constants: torch.Tensor | None
+    constants: Tensor | None
 
-    def apply(self, snapshot: Snapshot, results: Iterator[Any]) -> Undo:
-        state, undo = snapshot.state, list[Any]()
-        leaves = (snapshot.state.branches[x.number] if type(x) is _Branch else x for x in results)
+    def apply(self, snapshot: Snapshot, results: Iterator[object]) -> Undo:
+        state = snapshot.state
+        undo: Undo = []
+        leaves = (state.branches[x.number] if type(x) is _Branch else x for x in results)
         for container, key, tree in self.assignments:
             value = tree.unflatten([next(leaves) for _ in range(tree.num_leaves)]) if tree else next(leaves)
             owner = state.containers[container] if container >= 0 else state.owners[~container]
@@ -61,20 +63,20 @@ class Effects:
         return undo
 
 
-def _containers(snapshot: Snapshot) -> list[Any]:
-    return snapshot.state.containers + snapshot.held.containers()
+def _containers(snapshot: Snapshot) -> list[Container]:
+    return snapshot.state.containers + snapshot.parts.containers()
 
 
-def _copies(snapshot: Snapshot) -> list[dict[Hashable, Any]]:
-    """Of each container. What the function does not look at is left out: other threads may write it."""
+def _copies(snapshot: Snapshot) -> list[dict[Hashable, object]]:
+    """Copies each container, but for what the function does not look at: other threads may write that."""
     copies = [dict(enumerate(c) if isinstance(c, list) else c.items()) for c in _containers(snapshot)]
     for copy in copies[len(snapshot.state.containers) :]:
-        for key in copy.keys() & snapshot.held.structure.skipped:
+        for key in copy.keys() & snapshot.parts.structure.skipped:
             del copy[key]
     return copies
 
 
-def _changed_keys(before: dict[Hashable, Any], after: dict[Hashable, Any]) -> list[Hashable]:
+def _changed_keys(before: dict[Hashable, object], after: dict[Hashable, object]) -> list[Hashable]:
     return [key for key in before | after if before.get(key, ABSENT) is not after.get(key, ABSENT)]
 
 
@@ -93,15 +95,12 @@ def _restored(snapshot: Snapshot) -> Iterator[None]:
 
 
 def trace_effects(
-    call: partial[Sequence[Any]],
-    snapshot: Snapshot,
-    arguments: Sequence[Any],
-    graph: Graph,
-    reads: Reads,
-) -> list[Any]:
-    """The program's results. The model and the state are left as they were."""
+    call: partial[list[Tensor]], snapshot: Snapshot, arguments: list[object], graph: Graph, reads: Reads
+) -> list[object]:
+    """Returns the program's results. The model and the state are left as they were."""
     tracer = Tracer(graph, snapshot.tensors.slots, snapshot.tensors.on_cpu)
-    watch = Watch(reads, snapshot.held.found[0], snapshot.held.structure, map(type, snapshot.state.branches))
+    model, structure = snapshot.parts.found[0], snapshot.parts.structure
+    watch = Watch(reads, model, structure, map(type, snapshot.state.branches))
     with watch.undoing(), _restored(snapshot):
         assignments, leaves = _run(call, snapshot, arguments, tracer, watch)
     tracer.require_no_leak()
@@ -109,23 +108,18 @@ def trace_effects(
 
 
 def _run(
-    call: partial[Sequence[Any]],
-    snapshot: Snapshot,
-    arguments: Sequence[Any],
-    tracer: Tracer,
-    watch: Watch,
-) -> tuple[list[_Assignment], list[Any]]:
+    call: partial[list[Tensor]], snapshot: Snapshot, arguments: list[object], tracer: Tracer, watch: Watch
+) -> tuple[list[_Assignment], list[object]]:
     state, containers = snapshot.state, _containers(snapshot)
     for index, argument in zip(snapshot.arguments, arguments, strict=True):
         write(state.owners[index], state.keys[index], tracer.for_python(argument))
-    given = _copies(snapshot)
+    originals = _copies(snapshot)
     with tracer.running(), watch.following(call.func):
         returned = call()
     free = {(id(state.owners[cell]), key): cell for cell, key in enumerate(state.keys)}
     assignments, leaves, moved = [], [], []
-    for index, (container, before, after) in enumerate(
-        zip(containers, given, _copies(snapshot), strict=True)
-    ):
+    versions = zip(containers, originals, _copies(snapshot), strict=True)
+    for index, (container, before, after) in enumerate(versions):
         if isinstance(container, list) and len(before) != len(after):
             raise NoVariantError("it changes the length of a list that it keeps")
         for key in _changed_keys(before, after):
@@ -133,15 +127,15 @@ def _run(
                 moved.append((container, key))
                 continue
             place = index if index < len(state.containers) else ~free[id(container), key]
-            own, tree = tree_flatten(after.get(key, ABSENT), lambda value: state.number_of(value) is not None)
+            flat, tree = tree_flatten(after.get(key, ABSENT), lambda part: state.number_of(part) is not None)
             assignments.append(_Assignment(place, key, None if tree.is_leaf() else tree))
-            leaves += own
+            leaves += flat
     if moved:
         raise ModelChanged(moved)
     return assignments, [_result(leaf, snapshot, tracer) for leaf in (*leaves, *returned)]
 
 
-def _result(leaf: Any, snapshot: Snapshot, tracer: Tracer) -> Any:
+def _result(leaf: Any, snapshot: Snapshot, tracer: Tracer) -> object:
     if (number := snapshot.state.number_of(leaf)) is not None:
         return _Branch(number)
     if is_on_device(leaf):

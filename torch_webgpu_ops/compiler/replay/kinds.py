@@ -16,8 +16,10 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import torch
 
-F = TypeVar("F", bound=Callable[..., Any])
-ABSENT: Any = type("Absent", (), {"__slots__": ()})()  # The value of a key, a slot or a cell that has none.
+from ...torch_private import OpOverload, OpOverloadPacket
+
+F = TypeVar("F", bound=Callable[..., object])
+ABSENT: object = type("Absent", (), {"__slots__": ()})()  # It stands for a missing key, slot or cell.
 PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, type(ABSENT)})
 SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 # Their steps are known to read only the model, its state, and names that are then watched.
@@ -28,13 +30,11 @@ _TRUSTED = """
 # The hub's `kernels` wraps transformers' layers. A user's own module may have that name too.
 _TRUSTED_PREFIXES = ("namedtuple_", "kernels.layer", "kernels._internals")
 # The rest of torch asks about the machine or about its generators.
-_PURE_IN_TORCH = tuple(
-    f"torch.{name}"
-    for name in """
+_PURE_PARTS_OF_TORCH = """
     _C._fft _C._linalg _C._nn _C._special _jit_internal _tensor amp autograd compiler functional jit nn
     overrides utils
-    """.split()
-)
+""".split()
+_PURE_IN_TORCH = tuple(f"torch.{name}" for name in _PURE_PARTS_OF_TORCH)
 _PURE_BUILTINS = """
     abs all any callable divmod format getattr hasattr isinstance issubclass iter len max min next pow repr
     round setattr sorted sum vars
@@ -50,17 +50,12 @@ _CONSTANTS = (
     *(enum.Enum, complex, range, types.EllipsisType, types.CodeType, np.generic, np.dtype, np.ufunc),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType),
     *(types.MemberDescriptorType, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
-    *(
-        type(torch.ops.aten.add),
-        type(torch.ops.aten.add.Tensor),
-        type(vars(collections.namedtuple("Pair", "field"))["field"]),
-    ),
+    *(OpOverload, OpOverloadPacket, type(vars(collections.namedtuple("Pair", "field"))["field"])),
 )
 # The classes in C whose instances hold nothing but their items, their attributes, and these fields.
 _FIELDS: dict[type, tuple[str, ...]] = {
-    **dict.fromkeys(
-        [object, dict, *SEQUENCES, collections.OrderedDict, types.SimpleNamespace, torch.Size], ()
-    ),
+    **dict.fromkeys([object, types.SimpleNamespace, dict, collections.OrderedDict], ()),
+    **dict.fromkeys([*SEQUENCES, torch.Size], ()),
     **dict.fromkeys([staticmethod, classmethod], ("__func__",)),
     collections.defaultdict: ("default_factory",),
     functools.partial: ("func", "args", "keywords"),
@@ -72,17 +67,16 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     weakref.ref: ("__call__",),
 }
-_IMMUTABLE_TYPE = 1 << 8  # Among a class's flags.
+_IMMUTABLE_TYPE = 1 << 8  # A bit of a class's `__flags__`.
 
 
 def by_class(function: F) -> F:
-    """A cache for a function of a class."""
+    """Caches a function whose first argument is a class."""
     return cast(F, functools.lru_cache(maxsize=4096)(function))
 
 
-def is_trusted(module: object) -> bool:
-    """Of a module's name."""
-    return str(module).partition(".")[0] in _TRUSTED or str(module).startswith(_TRUSTED_PREFIXES)
+def is_trusted(module_name: object) -> bool:
+    return str(module_name).partition(".")[0] in _TRUSTED or str(module_name).startswith(_TRUSTED_PREFIXES)
 
 
 def is_in_c(kind: type) -> bool:
@@ -92,7 +86,7 @@ def is_in_c(kind: type) -> bool:
 
 @by_class
 def field_names(kind: type) -> tuple[str, ...] | None:
-    """What its instances hold beside their items and their `__dict__`. None if they are opaque."""
+    """Names what its instances hold beside their items and `__dict__`. Returns None if they are opaque."""
     names: list[str] = []
     for base in kind.__mro__:
         if base in _FIELDS:
@@ -109,14 +103,14 @@ def is_slot(kind: type, name: str) -> bool:
     return kind not in _FIELDS and name in (field_names(kind) or ())
 
 
-def fields(value: Any) -> list[Any]:
+def fields(value: object) -> list[object]:
     if isinstance(value, weakref.ref):
         return [value()]
     found = []
     for name in field_names(type(value)) or ():
         try:
             found.append(object.__getattribute__(value, name))
-        except (AttributeError, ValueError):  # An empty slot, or an empty cell.
+        except (AttributeError, ValueError):  # The slot or the cell is empty.
             found.append(ABSENT)
     return found
 
@@ -142,16 +136,16 @@ def is_constant(value: Any, depth: int = 8) -> bool:
         return is_op or is_pure or value in _PURE_FUNCTIONS
     if kind is types.FunctionType and is_trusted(value.__globals__.get("__name__")) and not _is_impure(value):
         # A trusted decorator may hold anything.
-        held = [content for cell in value.__closure__ or () for content in fields(cell)]
-        return depth > 0 and all(content is value or is_constant(content, depth - 1) for content in held)
+        captured = [part for cell in value.__closure__ or () for part in fields(cell)]
+        return depth > 0 and all(part is value or is_constant(part, depth - 1) for part in captured)
     return False
 
 
-def _is_plain_key(key: Any) -> bool:
+def _is_plain_key(key: object) -> bool:
     return all(map(_is_plain_key, key)) if isinstance(key, tuple) else is_constant(key)
 
 
-def is_transparent(value: Any) -> bool:
+def is_transparent(value: object) -> bool:
     """Whether its items, its `__dict__` and its `fields` are all that it holds."""
     if type(value) is types.FunctionType:
         return not _is_impure(value)

@@ -5,28 +5,27 @@ import types
 from collections.abc import Hashable
 from itertools import chain, repeat
 from operator import is_
-from typing import Any
 
 from .kinds import ABSENT
 from .structure import Structure
 
 
 class Reads:
-    """Those of all programs of one function and one model. When one has changed, all are traced again."""
+    """The reads of all programs of one function and one model. If one changes, all are traced again."""
 
     def __init__(self) -> None:
         self._lock, self._known = threading.Lock(), set[Hashable]()
-        self._namespaces: list[dict[str, Any]] = []
+        self._namespaces: list[dict[str, object]] = []
         self._names: list[str] = []
-        self._values: list[Any] = []
-        self._classes: list[types.MappingProxyType[str, Any]] = []
-        self._members: list[Any] = []
-        self._structures: list[tuple[Any, Structure]] = []
+        self._values: list[object] = []
+        self._classes: list[types.MappingProxyType[str, object]] = []
+        self._members: list[object] = []
+        self._structures: list[tuple[object, Structure]] = []
 
     def _is_new(self, *key: Hashable) -> bool:
         return key not in self._known and not self._known.add(key)  # type: ignore[func-returns-value]
 
-    def add_name(self, namespace: dict[str, Any], name: str) -> None:
+    def add_name(self, namespace: dict[str, object], name: str) -> None:
         with self._lock:
             if self._is_new(id(namespace), name, id(value := namespace.get(name, ABSENT))):
                 self._namespaces.append(namespace)
@@ -39,7 +38,7 @@ class Reads:
                 self._classes.append(vars(kind))
                 self._members += vars(kind).values()
 
-    def add_structure(self, root: Any, structure: Structure) -> None:
+    def add_structure(self, root: object, structure: Structure) -> None:
         with self._lock:
             if self._is_new(id(root), structure.outline):
                 self._structures.append((root, structure))

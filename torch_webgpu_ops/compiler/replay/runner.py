@@ -2,18 +2,20 @@
 
 The function takes a model and a state, which may be any objects that hold tensors and numbers, and returns a
 list of tensors. What it assigns to either is assigned again by every replay.
+Dynamo's guards and transformers' glue would run at every token, and take longer than the GPU does.
 """
 
 import contextlib
 import functools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 
 from ...cache import Cache
 from ...device.results import new_results
@@ -31,20 +33,22 @@ from ...signals import reraise_if_from_handler
 from ...torch_private import MODULE_CONTENTS, MODULE_FORWARD_HOOKS, global_forward_hooks, is_watched
 from .effects import ModelChanged, Undo, trace_effects
 from .reads import Reads
-from .snapshot import Held, Snapshot
+from .snapshot import ModelParts, Snapshot
 from .state import Cell, write
 from .structure import Structure
 
+M = TypeVar("M", bound=torch.nn.Module)
+S = TypeVar("S")
 _FREE_TRACES, _CALLS_A_TRACE = 6, 64  # A function that needs more is faster without.
 _BOOKKEEPING = vars(torch.nn.Module()).keys() - {"training", *MODULE_CONTENTS, *MODULE_FORWARD_HOOKS}
-_READS = Cache[Reads](64)  # By function and outline.
+_READS = Cache[Reads](64)  # The keys are a function and an outline.
 
 
 @dataclass
 class _Memory:
     """What is known of a model from call to call."""
 
-    lock: Any = field(default_factory=threading.RLock)
+    lock: contextlib.AbstractContextManager[object] = field(default_factory=threading.RLock)
     assigned: dict[Hashable, Cell] = field(default_factory=dict)  # Its cells that a function assigns to.
     structure: Structure | None = None
     has_hooks: bool = False
@@ -63,37 +67,35 @@ class Conventions:
 
     growing: Mapping[Hashable, int]  # Integers that keep changing, and tensors that do along that axis.
     appended: Collection[Hashable] = ()  # Tensors that are written only where nothing valid was.
-    skipped: Collection[Hashable] = ()  # Of the model: what the function does not look at.
+    skipped: Collection[Hashable] = ()  # The parts of the model that the function does not look at.
     pure_hooks: tuple[str, ...] = ()  # Packages whose forward hooks may be traced like any other code.
-    is_read_next: bool = False  # Its work can then wait for the submit of that read.
+    is_read_next: bool = False  # Whether a read follows each call, whose submit can take its work along.
 
 
-def lock_of(model: torch.nn.Module) -> contextlib.AbstractContextManager[Any]:
-    """A trace puts tensors without values into the model, so no other thread may run it meanwhile."""
-    return _memory_of(model).lock  # type: ignore[no-any-return]
+def lock_of(model: torch.nn.Module) -> contextlib.AbstractContextManager[object]:
+    """Returns the lock that keeps other threads out while a trace has tensors without values in the model."""
+    return _memory_of(model).lock
 
 
-class Replay:
-    """It serves one loop. Meanwhile others may change the state, but nothing else without `is_current`."""
+class Replay(Generic[M, S]):
+    """The calls of one loop. Between them the state may change, but nothing else without `is_current`."""
 
-    def __init__(
-        self, function: Callable[[Any, Any], Sequence[Any]], model: torch.nn.Module, conventions: Conventions
-    ) -> None:
+    def __init__(self, function: Callable[[M, S], list[Tensor]], model: M, conventions: Conventions) -> None:
         self._function, self._model, self._conventions = function, model, conventions
         self._memory, self._reads = _memory_of(model), Reads()
         self._lock = lock_of(model)
-        self._root: list[Any] = [None]
+        self._root: list[Any] = [None]  # The one cell that holds the state.
         self._calls = self._traces = 0
         self._undo: Undo = []
         self._queued, self._repeated = BoundProgram(), RepeatedProgram()
         self.forget()
 
     def forget(self) -> None:
-        self._held: Held | None = None
+        self._parts: ModelParts | None = None
         self._last: tuple[Snapshot, Program] | None = None
 
-    def run(self, state: Any) -> list[Any]:
-        """Raises NoVariantError, with nothing done, if the function must run as plain Python."""
+    def run(self, state: S) -> list[Tensor]:
+        """Returns the results. Raises NoVariantError, with nothing done, if it cannot be replayed."""
         self._root[0] = state
         with self._lock:
             if repeat := self._repeat():
@@ -105,8 +107,8 @@ class Replay:
                 raise
             return self._run(snapshot, call, self._queued)
 
-    def run_ahead(self, state: Any, is_state_kept: bool) -> list[Any] | None:
-        """As `run`, but only if that needs no new program and `undo` could take it back."""
+    def run_ahead(self, state: S, is_state_kept: bool) -> list[Tensor] | None:
+        """Does as `run` does, but only if that needs no new program and `undo` could take it back."""
         self._root[0] = state
         with self._lock:
             try:
@@ -128,20 +130,16 @@ class Replay:
     def _can_undo(self, snapshot: Snapshot, program: Program, is_state_kept: bool) -> bool:
         written = program.written_inputs
         if not is_state_kept and not self._memory.assigned:
-            return not written or written[0] >= len(snapshot.held.tensors.handles)
+            return not written or written[0] >= len(snapshot.parts.tensors.handles)
         return snapshot.slots_under(self._conventions.appended).issuperset(written)
 
     def _repeat(self) -> tuple[Snapshot, Call] | None:
-        """The last program again."""
+        """Returns a call of the last program, if that still fits."""
         last, self._last = self._last, None  # An interruption must leave no half-refreshed snapshot.
-        if (
-            last
-            and last[0].signature[1] is current_context()
-            and last[0].refresh()
-            and (call := last[1].call(last[0].numbers))
-        ):
-            return last[0], call
-        return None
+        if not last or last[0].signature[1] is not current_context() or not last[0].refresh():
+            return None
+        snapshot, program = last
+        return (snapshot, call) if (call := program.call(snapshot.numbers)) else None
 
     def _look_at_model(self) -> None:
         """Finds its tensors, and notes whether the model or anything else that was read has changed."""
@@ -152,22 +150,21 @@ class Replay:
             structure = self._memory.structure = Structure(self._model, None, skipped)
             if not (found := structure.find(self._model)):
                 raise NoVariantError("the model changes whenever it is looked at")
-            hooks = structure.under(found, MODULE_FORWARD_HOOKS)
-            self._memory.has_hooks = any(
-                self._is_users(hook) for own in hooks if isinstance(own, OrderedDict) for hook in own.values()
-            )
+            tables = (found[at] for at, name in enumerate(structure.names) if name in MODULE_FORWARD_HOOKS)
+            hooks = (hook for table in tables if isinstance(table, OrderedDict) for hook in table.values())
+            self._memory.has_hooks = any(map(self._is_users, hooks))
         key = self._function, structure.outline
         if not ((reads := _READS[key]) and reads.are_unchanged()):
             reads = _READS.put(key, Reads())
-        self._held, self._reads = Held(structure, found), reads
+        self._parts, self._reads = ModelParts(structure, found), reads
 
-    def _is_users(self, hook: Any) -> bool:
+    def _is_users(self, hook: object) -> bool:
         return not str(getattr(hook, "__module__", "")).startswith(self._conventions.pure_hooks)
 
     def is_current(self) -> bool:
         """Whether all that the last call took for granted still holds. If not, the next call adapts."""
         with self._lock:
-            if self._held and not (self._held.structure.find(self._model) and self._reads.are_unchanged()):
+            if self._parts and not (self._parts.structure.find(self._model) and self._reads.are_unchanged()):
                 self.forget()
                 return False
         return True
@@ -175,15 +172,15 @@ class Replay:
     def _find(self) -> tuple[Snapshot, Call | None]:
         if is_watched():
             raise NoVariantError("a mode or a tracer of torch's is to see each op")
-        if self._held is None:
+        if self._parts is None:
             self._look_at_model()
-        assert self._held
+        assert self._parts
         if self._memory.has_hooks or any(map(self._is_users, global_forward_hooks())):
             raise NoVariantError("it has a forward hook, which is to run at every step")
         # Traced Python sees more of torch's state than a lowering does.
         autocast = torch.is_autocast_enabled(NAME) and torch.get_autocast_dtype(NAME)
         context = self._reads, current_context(), autocast, torch.get_default_device()
-        snapshot = Snapshot(self._held, [(self._root, 0), *self._memory.assigned.values()], context)
+        snapshot = Snapshot(self._parts, [(self._root, 0), *self._memory.assigned.values()], context)
         if isinstance(call := find(snapshot.signature), str):
             raise NoVariantError(call)
         return snapshot, call
@@ -207,7 +204,7 @@ class Replay:
                 raise NoVariantError(call)
             return snapshot, call
 
-    def _lower(self, arguments: list[Any], snapshot: Snapshot) -> tuple[Graph, list[Any]]:
+    def _lower(self, arguments: list[object], snapshot: Snapshot) -> tuple[Graph, list[object]]:
         graph = Graph(current_context().target(), len(snapshot.tensors.handles) + 1)
         call = functools.partial(self._function, self._model, self._root[0])
         try:
@@ -218,7 +215,7 @@ class Replay:
             reraise_if_from_handler(fault)
             raise NoVariantError(f"tracing it raised {type(fault).__name__}: {fault}") from None
 
-    def _run(self, snapshot: Snapshot, call: Call, bound: BoundProgram) -> list[Any]:
+    def _run(self, snapshot: Snapshot, call: Call, bound: BoundProgram) -> list[Tensor]:
         gpu, effects = current_gpu(), call.results[0]
         constants = None if effects.constants is None else buffer_of(effects.constants).handle
         table = [*snapshot.tensors.handles, constants]

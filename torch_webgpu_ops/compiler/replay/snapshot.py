@@ -10,22 +10,22 @@ import torch
 from ...device.storage import buffer_of, is_on_device
 from ...runtime.signature import Signature, describe, describe_tensor, separate
 from ...runtime.tensors import is_flagged
-from .state import Cell, State, Tensors
+from .state import Cell, Container, State, Tensors
 from .structure import Structure
 
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
-class Held:
-    """The part of a model that a function only reads, as it is now."""
+class ModelParts:
+    """The parts of a model that a function only reads, as they are now."""
 
-    def __init__(self, structure: Structure, found: list[Any]) -> None:
+    def __init__(self, structure: Structure, found: list[object]) -> None:
         self.structure, self.found, self.tensors = structure, found, Tensors()
-        for place in structure.tensor_places:
-            self.tensors.slot_of(found[place])
-        self.tensors.on_cpu += (found[at] for at in structure.content_places if type(found[at]) in _TENSORS)
+        for tensor in structure.tensor_places.pick(found):
+            self.tensors.slot_of(tensor)
+        self.tensors.on_cpu += (x for x in structure.content_places.pick(found) if type(x) in _TENSORS)
 
-    def containers(self) -> list[Any]:
+    def containers(self) -> list[Container]:
         return [part for part in self.structure.objects(self.found) if isinstance(part, dict | list)]
 
 
@@ -34,29 +34,29 @@ def _is_tensor(value: Any) -> bool:
 
 
 class Snapshot:
-    """The part that may change at every call. Its device tensors and numbers are the arguments."""
+    """What may change at every call. Its device tensors and numbers are the arguments."""
 
-    def __init__(self, held: Held, cells: Iterable[Cell], context: Signature) -> None:
-        self.held, self.state, self.tensors = held, State(cells), held.tensors.copy()
-        self.numbers: list[Any] = []
+    def __init__(self, parts: ModelParts, cells: Iterable[Cell], context: Signature) -> None:
+        self.parts, self.state, self.tensors = parts, State(cells), parts.tensors.copy()
+        self.numbers: list[int | float] = []
         self._slots_under: set[int] | None = None
         self.arguments: dict[int, int] = {}  # For each such cell, where its numbers start.
-        outline, described = list[Any](), list[Any]()
+        outline, described = list[object](), list[object]()
         for index, value in enumerate(self.state.values):
-            own: list[Any] = []
+            tokens: list[object] = []
             if _is_tensor(value):
-                own += describe_tensor(value, self.tensors.slot_of(value), value.storage_offset())
+                tokens += describe_tensor(value, self.tensors.slot_of(value), value.storage_offset())
             elif type(value) in (int, float):
-                describe([value], own, {})
-            outline.append(None if own else self.state.token(value, self.tensors))
-            if own:
+                describe([value], tokens, {})
+            outline.append(None if tokens else self.state.token(value, self.tensors))
+            if tokens:
                 self.arguments[index] = len(self.numbers)
-                self.numbers += separate(tuple(own))[1]
-                described += own
-        self.signature = (*context, held.structure.outline, self.state.outline(outline), *described)
+                self.numbers += separate(tuple(tokens))[1]
+                described += tokens
+        self.signature = (*context, parts.structure.outline, self.state.outline(outline), *described)
 
     def dynamic(self, growing: Mapping[Hashable, int]) -> dict[int, Hashable]:
-        """Among the numbers: each integer under one of these keys, and each tensor's size along that axis."""
+        """Names the dynamic numbers: an integer under such a key, and a tensor's size along that axis."""
         names: dict[int, Hashable] = {}
         for index, start in self.arguments.items():
             key, value = self.state.keys[index], self.state.values[index]
@@ -75,7 +75,7 @@ class Snapshot:
         return self._slots_under
 
     def refresh(self) -> bool:
-        """Brings the numbers and the tensors up to date. False if the structure has changed."""
+        """Brings the numbers and the tensors up to date. Returns False if the structure has changed."""
         before, values = self.state.values, self.state.current()
         if values is None:
             return False
@@ -85,17 +85,10 @@ class Snapshot:
                 return False
             if type(new) is int:
                 self.numbers[start] = new
-            elif (
-                _is_tensor(new)
-                and (new.dtype, new.ndim) == (old.dtype, old.ndim)
-                and self.tensors.exchange(old, new)
-            ):
-                self.numbers[start : start + 2 * new.ndim + 1] = (
-                    *new.shape,
-                    *new.stride(),
-                    new.storage_offset(),
-                )
-            else:
+                continue
+            is_alike = _is_tensor(new) and (new.dtype, new.ndim) == (old.dtype, old.ndim)
+            if not (is_alike and self.tensors.exchange(old, new)):
                 return False
+            self.numbers[start : start + 2 * new.ndim + 1] = *new.shape, *new.stride(), new.storage_offset()
         self.state.values = values
         return True

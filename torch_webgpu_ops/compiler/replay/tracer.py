@@ -1,6 +1,6 @@
 """Runs Python on tensors that have no values, and writes their ops into one graph.
 
-Their sizes may be late numbers, so a branch on a length leaves a guard, as it does inside a lowering.
+Their sizes may be symbolic numbers, so a branch on a length leaves a guard, as it does inside a lowering.
 """
 
 import gc
@@ -8,7 +8,7 @@ import sys
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -25,7 +25,7 @@ from ...planner.layout import BINDING_ALIGNMENT
 from ...runtime.signature import CpuNumber
 from ...runtime.tensors import torch_dtype, view_in
 from ...symbolic.numbers import as_number, specialized
-from ...torch_private import TorchDispatchMode, make_wrapper, schema_of, tree_leaves
+from ...torch_private import OpOverload, TorchDispatchMode, make_wrapper, schema_of, tree_leaves
 from ..splice import Splicer
 from .kinds import is_trusted
 
@@ -41,7 +41,7 @@ is_tracing = _is_tracing.get  # Whether this thread's tensors have no values to 
 class Traced(torch.Tensor):
     place: View
 
-    def __new__(cls, place: View) -> Any:
+    def __new__(cls, place: View) -> "Traced":
         shape, strides = (list(map(for_torch, numbers)) for numbers in (place.shape, place.strides))
         dtype = torch_dtype(place.dtype)
         tensor = make_wrapper(cls, shape, strides, for_torch(place.offset), dtype=dtype, device=DEVICE)
@@ -49,10 +49,10 @@ class Traced(torch.Tensor):
         return tensor
 
     @classmethod
-    def __torch_dispatch__(cls, *call: Any, **keywords: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *call: object, **keywords: object) -> NoReturn:  # type: ignore[override]
         raise WebGPUError("this tensor was kept from a step that was only traced, so it has no values")
 
-    def tolist(self, *args: Any, **kwargs: Any) -> Any:
+    def tolist(self, *args: object, **kwargs: object) -> NoReturn:
         raise NoVariantError(_READ_BACK)
 
     numpy = tolist
@@ -62,13 +62,13 @@ class Traced(torch.Tensor):
 
 
 class Tracer(TorchDispatchMode):
-    """The graph's last input is to hold `constants()`."""
+    """A mode that joins each op to the graph, whose last input is to hold `constants()`."""
 
     def __init__(self, graph: Graph, slots: Mapping[int, int], on_cpu: Sequence[torch.Tensor]) -> None:
         """Real tensors may take part too: those whose handle's id is in `slots`, and those `on_cpu`."""
         super().__init__()
         self._splicer, self._slots = Splicer(graph), slots
-        self._given = {tensor.untyped_storage() for tensor in on_cpu}
+        self._inputs = {tensor.untyped_storage() for tensor in on_cpu}  # The CPU storages that it may read.
         self._made: set[torch.UntypedStorage] = set()
         self._constants = bytearray()
         self._living: weakref.WeakValueDictionary[int, Traced] = weakref.WeakValueDictionary()
@@ -97,7 +97,7 @@ class Tracer(TorchDispatchMode):
         if self._living:
             raise NoVariantError("it stores a tensor outside the model and its cache")
 
-    def for_python(self, value: Any) -> Any:
+    def for_python(self, value: object) -> object:
         if isinstance(value, View):
             tensor = Traced(value)
             self._living[id(tensor)] = tensor
@@ -111,7 +111,9 @@ class Tracer(TorchDispatchMode):
             raise NoVariantError("it uses a tensor from outside the model and its cache")
         return view_in(tensor, slot)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Sequence[type], args: Sequence[object] = (), kwargs: Any = None
+    ) -> object:
         follower = sys.gettrace()
         try:
             if all(is_trusted(kind.__module__) for kind in types):
@@ -123,7 +125,7 @@ class Tracer(TorchDispatchMode):
         finally:
             sys.settrace(follower)
 
-    def _call(self, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _call(self, op: OpOverload, types: Any, args: Sequence[Any], kwargs: dict[str, object]) -> object:
         if wrapper := next((kind for kind in types if kind is not Traced), None):
             with active(self):
                 return wrapper.__torch_dispatch__(op, types, args, kwargs)
@@ -147,12 +149,11 @@ class Tracer(TorchDispatchMode):
             return args[0]
         if torch.Tag.inplace_view in op.tags:
             raise NoVariantError(f"{op} changes a tensor's shape in place")
-        results = self._splicer.add(
-            op, self._for_graph(args), {k: self._for_graph(v) for k, v in kwargs.items()}
-        )
+        operands = list(map(self._for_graph, args))
+        results = self._splicer.add(op, operands, {k: self._for_graph(v) for k, v in kwargs.items()})
         return args[0] if is_in_place(op) else self.for_python(results)
 
-    def _for_graph(self, value: Any) -> Any:
+    def _for_graph(self, value: object) -> object:
         if isinstance(value, list | tuple):
             return list(map(self._for_graph, value))
         if not isinstance(value, torch.Tensor):
@@ -163,22 +164,19 @@ class Tracer(TorchDispatchMode):
         return self._constant(value) if value.dim() else CpuNumber(value.dtype, value.item())
 
     def _constant(self, tensor: torch.Tensor) -> View:
-        """It is handed on as a copy, which may be written to, and which fusion removes if it is not."""
+        """Adds a constant. The result is a copy that may be written to, which fusion removes if it is not."""
         dense = tensor.clone(memory_format=torch.contiguous_format)
         slot, offset = self._splicer.graph.inputs - 1, len(self._constants) // dense.itemsize
         data = dense.flatten().view(torch.uint8).numpy().tobytes()
         self._constants += data + bytes(BINDING_ALIGNMENT - len(data) % BINDING_ALIGNMENT)
-        copy: View = self._splicer.add(aten.clone.default, [view_in(dense, slot)._replace(offset=offset)], {})
-        return copy
+        return self._splicer.add(aten.clone.default, [view_in(dense, slot)._replace(offset=offset)], {})
 
-    def _on_cpu(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """It runs now and never again, so it must give the same at every call."""
+    def _on_cpu(self, op: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> Any:
+        """Runs the op now and never again, so it must give the same at every call."""
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         for tensor in tensors if op is not aten.lift_fresh.default else ():
             self._require_known(tensor)
-        writes_state = schema_of(op).is_mutable and any(
-            t.untyped_storage() in self._given for t in tensors[:1]
-        )
+        writes_state = schema_of(op).is_mutable and tensors and tensors[0].untyped_storage() in self._inputs
         if writes_state or torch.Tag.nondeterministic_seeded in op.tags:
             raise NoVariantError(f"it runs {op} on the CPU")
         args, kwargs = torch_private.tree_map(lambda value: specialized(as_number(value)), (args, kwargs))
@@ -188,5 +186,5 @@ class Tracer(TorchDispatchMode):
 
     def _require_known(self, tensor: torch.Tensor) -> None:
         storage = tensor.untyped_storage()
-        if storage not in self._given and storage not in self._made:
+        if storage not in self._inputs and storage not in self._made:
             raise NoVariantError(f"it uses a large or an outside tensor on {tensor.device}")

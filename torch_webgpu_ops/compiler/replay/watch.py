@@ -12,7 +12,7 @@ import functools
 import sys
 import types
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from .kinds import ABSENT, field_names, fields, is_constant, is_in_c, is_trusted
 from .reads import Reads
 from .structure import Structure
 
+if TYPE_CHECKING:
+    from _typeshed import TraceFunction
+
 # With these, a line may read an attribute that it does not name.
 _REFLECTION = {"__dict__", "__getattribute__", "attrgetter", "getattr", "methodcaller", "vars"}
 _HOST_RANDOM = ("random", "numpy.random")  # Not even a trusted model may draw from these.
@@ -32,17 +35,17 @@ _REPORTERS = ("logging", "warnings")  # Nor is what a trusted library reports, w
 _COMPILER = "torch_webgpu_ops.compiler"
 _WRAPPERS = (types.MethodType, functools.partial, property, staticmethod, classmethod)
 _LIBRARIES = ("transformers", "peft")  # Their registries are watched, unlike torch's many caches.
+_Saved = tuple[object, list[object]]  # A copy of an object's items, and its fields.
 
 
-def _is_registry(value: Any) -> bool:
-    is_mapping = type(value) is dict or (
-        isinstance(value, Mapping) and type(value).__module__.startswith(_LIBRARIES)
-    )
-    return is_mapping and bool(value) and all(type(entry) is types.FunctionType for entry in value.values())
+def _is_registry(value: object) -> bool:
+    if type(value) is dict or (isinstance(value, Mapping) and type(value).__module__.startswith(_LIBRARIES)):
+        return bool(value) and all(type(entry) is types.FunctionType for entry in value.values())
+    return False
 
 
-def _leads_to_users_code(value: Any, depth: int = 8) -> bool:
-    """Of a function, or of what decorators make of one."""
+def _leads_to_users_code(value: object, depth: int = 8) -> bool:
+    """Whether a function, or what decorators make of one, is or holds code that is not trusted."""
     if type(value) is types.FunctionType:
         if not is_trusted(value.__globals__.get("__name__")):
             return True
@@ -54,15 +57,19 @@ def _leads_to_users_code(value: Any, depth: int = 8) -> bool:
     return depth > 0 and any(_leads_to_users_code(part, depth - 1) for part in parts if part is not value)
 
 
-def _saved(value: Any) -> Any:
+def _ids(values: Iterable[object]) -> list[int]:
+    return list(map(id, values))
+
+
+def _saved(value: object) -> _Saved:
     is_mutable = isinstance(value, dict | list | set | collections.deque | np.ndarray)
     return copy.copy(value) if is_mutable else None, fields(value)
 
 
-def _put_back(value: Any, items: Any, parts: list[Any]) -> None:
+def _put_back(value: Any, items: Any, parts: list[object]) -> None:
     if isinstance(value, np.ndarray):
         value[...] = items
-    elif items is not None and (list(map(id, value)) != list(map(id, items)) or isinstance(value, dict)):
+    elif items is not None and (_ids(value) != _ids(items) or isinstance(value, dict)):
         if isinstance(value, dict):
             for key in value.keys() - items.keys():
                 del value[key]
@@ -75,25 +82,25 @@ def _put_back(value: Any, items: Any, parts: list[Any]) -> None:
 
 
 class Watch:
-    """For one trace. What it learns goes to `reads`, even if the trace is refused."""
+    """The follower of one trace. What it learns goes to `reads`, even if the trace is refused."""
 
-    def __init__(self, reads: Reads, model: Any, structure: Structure, classes: Iterable[type]) -> None:
+    def __init__(self, reads: Reads, model: object, structure: Structure, classes: Iterable[type]) -> None:
         self._reads = reads
         self._fault: NoVariantError | None = None
         self._model_opaque = structure.opaque  # Any line that names one of them is refused.
-        self._opaque = dict(structure.opaque)  # And a line of the user's that names one of these.
+        self._opaque = dict(structure.opaque)  # So is a line of the user's that names one of these.
         self._users_names: set[Hashable] = set()
-        self._codes, self._classes = set(structure.codes), dict[type, list[Any]]()
-        self._names: dict[tuple[int, str], dict[str, Any]] = {}
+        self._codes, self._classes = set(structure.codes), dict[type, list[object]]()
+        self._names: dict[tuple[int, str], dict[str, object]] = {}
         self._roots: set[tuple[int, Hashable]] = set()
-        self._kept: list[tuple[Any, Structure, list[tuple[Any, Any]]]] = []
+        self._kept: list[tuple[object, Structure, list[tuple[object, _Saved]]]] = []
         self._seen: set[tuple[int, int | None, bool]] = set()
         self._is_aside = False
         self._keep(model, structure)
         self._add_classes({*structure.classes, *classes})
 
     @signals.contextmanager
-    def following(self, function: Any) -> Iterator[None]:
+    def following(self, function: object) -> Iterator[None]:
         self._add_root(function, None)
         before = sys.gettrace()
         sys.settrace(self._on_call)
@@ -122,16 +129,14 @@ class Watch:
         if changed:
             raise NoVariantError(f"it changes a {type(changed[-1][0]).__name__}, or something inside one")
         for kind, members in self._classes.items():
-            if not is_trusted(kind.__module__) and list(map(id, members)) != list(
-                map(id, vars(kind).values())
-            ):
+            if not is_trusted(kind.__module__) and _ids(members) != _ids(vars(kind).values()):
                 raise NoVariantError(f"it changes the class {kind.__name__}")
 
-    def _keep(self, root: Any, structure: Structure) -> None:
+    def _keep(self, root: object, structure: Structure) -> None:
         objects = structure.objects(structure.find(root) or [root] * len(structure.names))
         self._kept.append((root, structure, [(value, _saved(value)) for value in objects]))
 
-    def _add_root(self, value: Any, name: Hashable, may_change: bool = False) -> None:
+    def _add_root(self, value: object, name: Hashable, may_change: bool = False) -> None:
         if (id(value), name) in self._roots:
             return
         self._roots.add((id(value), name))
@@ -168,19 +173,14 @@ class Watch:
         for part in fields(member) if is_wrapper else [member]:
             self._add_root(part, name, not _is_registry(part))
 
-    def _on_call(self, frame: types.FrameType, event: str, _: Any) -> Any:
+    def _on_call(self, frame: types.FrameType, event: str, _: object) -> "TraceFunction | None":
         if self._is_aside:
             return None
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        package, is_for_user = (
-            module.partition(".")[0],
-            getattr(frame.f_back, "f_trace", None) == self._on_users_line,
-        )
-        if (
-            module.startswith(_ASIDE)
-            or code.co_name == "__del__"
-            or (package in _REPORTERS and not is_for_user)
-        ):
+        package = module.partition(".")[0]
+        is_for_user = getattr(frame.f_back, "f_trace", None) == self._on_users_line
+        is_report = package in _REPORTERS and not is_for_user
+        if is_report or module.startswith(_ASIDE) or code.co_name == "__del__":
             self._is_aside, frame.f_trace_lines = True, False
             return self._on_aside
         is_helper = package in sys.stdlib_module_names
@@ -192,7 +192,7 @@ class Watch:
         self._users_names.add(code)
         return self._on_users_line
 
-    def _on_aside(self, frame: types.FrameType, event: str, _: Any) -> Any:
+    def _on_aside(self, frame: types.FrameType, event: str, _: object) -> "TraceFunction":
         self._is_aside = event != "return"
         return self._on_aside
 
@@ -202,24 +202,21 @@ class Watch:
         self._seen.add(key)
         return line_of(frame.f_code, frame.f_lineno)
 
-    def _on_trusted_line(self, frame: types.FrameType, event: str, _: Any) -> Any:
+    def _on_trusted_line(self, frame: types.FrameType, event: str, _: object) -> "TraceFunction":
         if line := self._fresh_line(frame, event, False):
             is_model_code = frame.f_globals["__name__"].startswith(_LIBRARIES)
             for path in line.paths:
                 module, name, value = self._follow(frame, path)
                 if is_model_code and module.startswith(_HOST_RANDOM):
                     self._refuse(frame, f"draws from {module}")
-                if (
-                    isinstance(value, type)
-                    or _leads_to_users_code(value)
-                    or (is_model_code and _is_registry(value))
-                ):
+                is_code = isinstance(value, type) or _leads_to_users_code(value)
+                if is_code or (is_model_code and _is_registry(value)):
                     self._add_root(value, name, callable(value))
             for name in line.names & self._model_opaque.keys():
                 self._refuse_opaque(frame, name)
         return self._on_trusted_line
 
-    def _on_users_line(self, frame: types.FrameType, event: str, _: Any) -> Any:
+    def _on_users_line(self, frame: types.FrameType, event: str, _: object) -> "TraceFunction":
         if line := self._fresh_line(frame, event, True):
             if line.outside_effect:
                 self._refuse(frame, line.outside_effect)
@@ -239,8 +236,8 @@ class Watch:
                 self._refuse_opaque(frame, opaque)
         return self._on_users_line
 
-    def _follow(self, frame: types.FrameType, path: tuple[str, ...]) -> tuple[str, str, Any]:
-        """Through modules, noting each name. Gives the last module's name, the last name, and its value."""
+    def _follow(self, frame: types.FrameType, path: tuple[str, ...]) -> tuple[str, str, object]:
+        """Follows a path through modules, noting each name. Returns the last module, name and value."""
         namespace, value = frame.f_globals, None
         for name in path:
             self._names[id(namespace), name] = namespace
@@ -256,6 +253,6 @@ class Watch:
         what = f"`{name}`" if isinstance(name, str) else "what a function holds"
         self._refuse(frame, f"uses {what}, a {kind.__name__} that may give something else at each call")
 
-    def _refuse(self, frame: types.FrameType, what: str) -> None:
+    def _refuse(self, frame: types.FrameType, what: str) -> NoReturn:
         self._fault = NoVariantError(f"{frame.f_code.co_qualname} {what}")
         raise self._fault

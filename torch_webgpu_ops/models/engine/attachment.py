@@ -1,6 +1,7 @@
 """Gives one model the fast `generate()`, and leaves every other as it is.
 
 `generate` looks its loop up on the model's class, so the model gets a subclass that passes for its own.
+Transformers' own way, `custom_generate`, drops the streamer and the tokenizer.
 """
 
 import functools
@@ -15,24 +16,23 @@ from ...compat.table import wrapped
 from ...compiler.replay.runner import lock_of
 from ...device.storage import NAME
 from . import transformers_private as private
-from .generation import assist, sample, slowly, warn_once
-from .stepping import NOTICES
+from .generation import assist, sample, slowly
+from .stepping import NOTICES, warn_once
 
 
-def _is_on_host(value: Any) -> bool:
+def _is_on_host(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.is_cpu and value.dim() > 0
 
 
 class _Optimized:
     """The first base of such a subclass. The second is the stock class."""
 
-    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> object:
         if torch.compiler.is_compiling():
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
         is_away = any(map(_is_on_host, (*args, *kwargs.values()))) and self.device.type == NAME
-        if (
-            is_away
-        ):  # Transformers' other loops, and its guidance, keep tokens and logits where the prompt was.
+        # Transformers' other loops, and its guidance, keep tokens and logits where the prompt was.
+        if is_away:
             args = tuple(value.to(NAME) if _is_on_host(value) else value for value in args)
             kwargs = {name: value.to(NAME) if _is_on_host(value) else value for name, value in kwargs.items()}
         with lock_of(self):
@@ -41,30 +41,28 @@ class _Optimized:
             outputs.logits = outputs.logits.cpu()
         return outputs
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """Pickle would look the subclass up by its name, and find the stock class."""
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        """Pickles by way of `blank_model`, since the subclass's name would lead to the stock class."""
         return blank_model, (type(self).__bases__[1],), self.__getstate__()
 
 
-def blank_model(stock: type) -> Any:
+def blank_model(stock: type) -> object:
     return object.__new__(_subclass_of(stock))
 
 
 @functools.cache
 def _subclass_of(stock: type) -> type:
-    loops: dict[str, Callable[..., Any]] = {
+    loops: dict[str, Callable[..., object]] = {
         private.SAMPLE: sample,
         private.BEAMS: functools.partial(slowly, "beam search runs the model's Python"),
         private.ASSISTED: assist,
     }
-    members = {
-        name: wrapped(ours, getattr(stock, name)) for name, ours in loops.items() if hasattr(stock, name)
-    }
+    members = {name: wrapped(loops[name], getattr(stock, name)) for name in loops if hasattr(stock, name)}
     names = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
     return type(stock)(stock.__name__, (_Optimized, stock), members | names)  # type: ignore[misc]
 
 
-def speed_up(model: Any) -> None:
+def speed_up(model: torch.nn.Module) -> None:
     is_generator = isinstance(model, transformers.PreTrainedModel) and isinstance(model, GenerationMixin)
     if not is_generator or isinstance(model, _Optimized):
         return

@@ -6,9 +6,8 @@ streams it, and decides whether that step was needed.
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
@@ -17,31 +16,27 @@ from ...device.storage import NAME
 from ...device.transfer import start_download
 from ...errors import InvalidArgumentError
 from . import transformers_private as private
-from .sampling import TOO_MANY_TIES, Sampler
-from .stepping import NOTICES, Stepper
-from .stopping import Stopper
+from .sampling import TOO_MANY_TIES, Sampler, tensors_to_device
+from .stepping import Stepper, warn_once
+from .stopping import Scores, Stopper
 
-Loop = Callable[..., Any]
+if TYPE_CHECKING:
+    from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
+    from transformers.generation import BaseStreamer
 
-
-def _is_on_device(model: Any) -> bool:
-    return bool(model.device.type == NAME)
-
-
-def warn_once(model: Any, reason: str) -> None:
-    if reason not in (given := getattr(model, NOTICES)):
-        given.add(reason)
-        warnings.warn(f"generate() takes a slower path: {reason}", stacklevel=2)
+Loop = Callable[..., object]
 
 
-def slowly(reason: str, stock: Loop, model: Any, *args: Any, **kwargs: Any) -> Any:
-    if _is_on_device(model):
+def slowly(reason: str, stock: Loop, model: "PreTrainedModel", /, *args: object, **kwargs: object) -> object:
+    if model.device.type == NAME:
         warn_once(model, reason)
     return stock(model, *args, **kwargs)
 
 
-def assist(stock: Loop, model: Any, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    if _is_on_device(model) and input_ids.device.type != NAME:
+def assist(
+    stock: Loop, model: "PreTrainedModel", input_ids: torch.Tensor, *args: object, **kwargs: object
+) -> object:
+    if model.device.type == NAME and input_ids.device.type != NAME:
         raise InvalidArgumentError(
             f"assisted decoding needs the prompt on the device; call .to({NAME!r}) on it"
         )
@@ -50,28 +45,24 @@ def assist(stock: Loop, model: Any, input_ids: torch.Tensor, *args: Any, **kwarg
 
 def sample(
     stock: Loop,
-    model: Any,
+    model: "PreTrainedModel",
     input_ids: torch.Tensor,
-    logits_processor: Any,
-    stopping_criteria: Any,
-    generation_config: Any,
+    logits_processor: "LogitsProcessorList",
+    stopping_criteria: "StoppingCriteriaList",
+    generation_config: "GenerationConfig",
     synced_gpus: bool = False,
-    streamer: Any = None,
-    **model_kwargs: Any,
-) -> Any:
+    streamer: "BaseStreamer | None" = None,
+    **model_kwargs: object,
+) -> object:
     config = generation_config
     arguments = model, input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer
-    if not _is_on_device(model) or config.is_assistant:
+    if model.device.type != NAME or config.is_assistant:
         return stock(*arguments, **model_kwargs)
     if synced_gpus or config.output_attentions or config.output_hidden_states:
         reason = "output_attentions, output_hidden_states and synced_gpus run the model's Python"
         return slowly(reason, stock, *arguments, **model_kwargs)
-    home, warn = input_ids.device, functools.partial(warn_once, model)
-    moved = {
-        name: value.to(NAME) if torch.is_tensor(value) else value for name, value in model_kwargs.items()
-    }
-    with Stepper(model, config, moved, warn) as stepper:
-        sampler = Sampler(logits_processor, config, home, warn)
+    with Stepper(model, config, tensors_to_device(model_kwargs)) as stepper:
+        sampler = Sampler(logits_processor, config, input_ids.device, functools.partial(warn_once, model))
         results = _decode(stepper, sampler, Stopper(stopping_criteria, config, input_ids), streamer)
     if streamer is not None:
         streamer.end()
@@ -82,10 +73,12 @@ def sample(
     return kind(**results, **{cache_name: stepper.cache})
 
 
-def _decode(stepper: Stepper, sampler: Sampler, stopper: Stopper, streamer: Any) -> dict[str, Any]:
+def _decode(
+    stepper: Stepper, sampler: Sampler, stopper: Stopper, streamer: "BaseStreamer | None"
+) -> dict[str, Any]:
     config, home, ids = stopper.config, stopper.prompt.device, stopper.prompt.to(NAME)
-    all_scores: Any = () if config.return_dict_in_generate and config.output_scores else None
-    all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
+    all_scores: Scores = () if config.return_dict_in_generate and config.output_scores else None
+    all_logits: Scores = () if config.return_dict_in_generate and config.output_logits else None
     logits, padded = stepper.first(ids), 0
     has_users_streamer = streamer is not None and not type(streamer).__module__.startswith("transformers.")
     while True:

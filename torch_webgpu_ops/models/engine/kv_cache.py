@@ -5,95 +5,99 @@ from typing import Any
 import torch
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-_LEAST_SPARE = 256  # Positions.
+_LEAST_SPARE = 256  # The fewest spare positions that a new buffer gets, unless fewer are wanted.
 
 
 class PreallocatedLayer(DynamicLayer):
-    """A room is [positions, batch, heads, depth], so no stride depends on how much is filled or free."""
+    """A buffer is [positions, batch, heads, depth], so no stride depends on how much is filled or free."""
 
-    def __init__(self, stock: Any) -> None:
-        self.is_sliding, self.sliding_window = stock.is_sliding, getattr(stock, "sliding_window", None)
+    def __init__(self, stock: DynamicLayer) -> None:
+        self.is_sliding = stock.is_sliding
+        self.sliding_window: Any = getattr(stock, "sliding_window", None)  # An int if the layer slides.
         self.length = stock.get_seq_length()
-        self.first = self.capacity = 0  # The position at which the rooms begin, and how many they hold.
-        self.key_buffer: Any = None
-        self.value_buffer: Any = None
+        self.first = self.capacity = 0  # The position at which the buffers begin, and how many they hold.
+        self.key_buffer: torch.Tensor | None = None
+        self.value_buffer: torch.Tensor | None = None
 
     @property
     def is_initialized(self) -> bool:  # type: ignore[override]
         return self.key_buffer is not None
 
     @property
-    def keys(self) -> Any:  # type: ignore[override]
-        return self._stretch(self.key_buffer, self._oldest(), self.length)
+    def keys(self) -> torch.Tensor | None:  # type: ignore[override]
+        return self._visible(self.key_buffer)
 
     @property
-    def values(self) -> Any:  # type: ignore[override]
-        return self._stretch(self.value_buffer, self._oldest(), self.length)
+    def values(self) -> torch.Tensor | None:  # type: ignore[override]
+        return self._visible(self.value_buffer)
 
-    def _oldest(self) -> Any:
+    def _visible(self, buffer: torch.Tensor | None) -> torch.Tensor | None:
+        return None if buffer is None else self._view(buffer, self._oldest(), self.length)
+
+    def _oldest(self) -> int:
         """The first position that the next query sees."""
         return torch.sym_max(self.length - self.sliding_window + 1, 0) if self.is_sliding else 0
 
-    def _stretch(self, room: Any, start: int, end: int) -> Any:
-        if room is None:
-            return None
-        _, batch, heads, depth = room.shape
+    def _view(self, buffer: torch.Tensor, start: int, end: int) -> torch.Tensor:
+        _, batch, heads, depth = buffer.shape
         step = batch * heads * depth
         offset = (start - self.first) * step if self.is_sliding else start * step
-        return room.as_strided((batch, heads, end - start, depth), (heads * depth, depth, step, 1), offset)
+        return buffer.as_strided((batch, heads, end - start, depth), (heads * depth, depth, step, 1), offset)
 
     def _new_buffer(self, states: torch.Tensor) -> torch.Tensor:
         batch, heads, _, depth = states.shape
         return states.new_empty(self.capacity, batch, heads, depth)
 
-    def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self.key_buffer is None:
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: object, **kwargs: object
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if self.key_buffer is None or self.value_buffer is None:
             self.key_buffer, self.value_buffer = self._new_buffer(key_states), self._new_buffer(value_states)
         oldest, start, end = self._oldest(), self.length, self.length + key_states.shape[2]
         if end - self.first > self.key_buffer.shape[0]:
             raise IndexError("the step adds more positions to the cache than it was given tokens")
-        self._stretch(self.key_buffer, start, end).copy_(key_states)
-        self._stretch(self.value_buffer, start, end).copy_(value_states)
+        self._view(self.key_buffer, start, end).copy_(key_states)
+        self._view(self.value_buffer, start, end).copy_(value_states)
         self.length = end
-        return self._stretch(self.key_buffer, oldest, end), self._stretch(self.value_buffer, oldest, end)
+        return self._view(self.key_buffer, oldest, end), self._view(self.value_buffer, oldest, end)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         oldest = self._oldest()
         return self.length - oldest + query_length, oldest
 
     def get_seq_length(self) -> int:
-        return self.length  # type: ignore[no-any-return]
+        return self.length
 
     def get_max_length(self) -> int:
-        return self.sliding_window if self.is_sliding else -1  # type: ignore[return-value]
+        return self.sliding_window if self.is_sliding else -1
 
     def move(self, keys: Any, values: Any, needed: int, wanted: int) -> None:
-        """To new rooms, with space for `needed` more positions, and for `wanted` if that is not far more."""
+        """Moves to new buffers that take `needed` more positions, and `wanted` if that is not far more."""
         self.first = self._oldest()
-        held = self.length - self.first
-        self.capacity = held + min(wanted, needed + max((held + needed) // 2, _LEAST_SPARE)) + 1
-        if held:
+        filled = self.length - self.first
+        self.capacity = filled + min(wanted, needed + max((filled + needed) // 2, _LEAST_SPARE)) + 1
+        if filled:
             self.key_buffer, self.value_buffer = self._new_buffer(keys), self._new_buffer(values)
-            self.keys.copy_(keys)
-            self.values.copy_(values)
+            self._view(self.key_buffer, self.first, self.length).copy_(keys)
+            self._view(self.value_buffer, self.first, self.length).copy_(values)
 
     @property
     def spare(self) -> int:
-        return self.capacity - (self.length - self.first) - 1  # type: ignore[no-any-return]
+        return self.capacity - (self.length - self.first) - 1
+
+
+def _is_replaceable(layer: object) -> bool:
+    is_stock = type(layer) in (DynamicLayer, DynamicSlidingWindowLayer)
+    return is_stock and not getattr(layer, "record_past", False)
 
 
 class PreallocatedCache:
-    """Puts such layers into a cache, and takes them out again."""
+    """A cache whose stock layers are swapped for preallocated ones, until `vacate`."""
 
-    def __init__(self, cache: Any, needed: int, wanted: int) -> None:
+    def __init__(self, cache: object, needed: int, wanted: int) -> None:
         cache = getattr(cache, "self_attention_cache", cache)
         self._layers: list[Any] = [] if getattr(cache, "offloading", True) else getattr(cache, "layers", [])
-        self._stock = {
-            index: layer
-            for index, layer in enumerate(self._layers)
-            if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer)
-            and not getattr(layer, "record_past", False)
-        }
+        self._stock = {index: layer for index, layer in enumerate(self._layers) if _is_replaceable(layer)}
         self._spare = 0
         try:
             for index, stock in self._stock.items():
@@ -107,10 +111,10 @@ class PreallocatedCache:
             raise
 
     def reserve_one(self, wanted: int) -> None:
-        """Before each step."""
+        """Makes sure of the capacity for one more position. It is called before each step."""
         if self._spare <= 0 and self._stock:
             layers = [self._layers[index] for index in self._stock]
-            # Or the kernel that moves rooms would compile in the middle of a text.
+            # Without this copy, the kernel that moves buffers would compile in the middle of a text.
             if layers[0].is_initialized:
                 layers[0].key_buffer[:2].clone()
             for layer in layers:
@@ -120,7 +124,7 @@ class PreallocatedCache:
         self._spare -= 1
 
     def vacate(self) -> None:
-        """The stock layers get views of the rooms. They never write into what they hold."""
+        """Puts the stock layers back, with views of the buffers. They never write into what they hold."""
         for index, stock in self._stock.items():
             layer, self._layers[index] = self._layers[index], stock
             if layer is not stock and layer.is_initialized:

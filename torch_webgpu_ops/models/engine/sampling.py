@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -16,8 +16,12 @@ from ...errors import NoVariantError
 from ...lowering.aten.pointwise.random import KEYED, draw_key
 from ...lowering.table import aten
 
-TOO_MANY_TIES = -1  # In place of a token.
-_LEAST_CANDIDATES = 128  # More than k, so that scores which tie with the k-th stay, as in transformers.
+if TYPE_CHECKING:
+    from transformers import GenerationConfig, LogitsProcessor
+
+Warn = Callable[[str], None]  # It takes the reason for a slower path.
+TOO_MANY_TIES = -1  # It comes in place of a token, which must then be chosen again among all.
+_LEAST_CANDIDATES = 128  # Top-k passes on 2k or this many, since transformers keeps ties with the k-th.
 # They look at scores alone, and not at which tokens have them.
 _BLIND = {
     transformers.EpsilonLogitsWarper,
@@ -39,20 +43,20 @@ class _Choice:
     keeps_scores: bool
     input_ids: Any = None
     logits: Any = None
-    key: int | None = None  # None for the likeliest token.
+    key: int | None = None  # The key of the random draw, or None for the likeliest token.
     narrows: bool = True  # Whether top-k may leave only some candidates to the processors after it.
-    padding: Any = None  # For each row the token that it must take, or -1.
+    padding: torch.Tensor | None = None  # For each row the token that it must take, or -1.
 
 
-def _first_to_narrow(processors: list[Any]) -> int:
-    """Where top-k leaves so few tokens that the rest need not sort and sum the whole vocabulary."""
+def _first_to_narrow(processors: list["LogitsProcessor"]) -> int:
+    """Finds the top-k that leaves so few tokens that the rest need not sort and sum the whole vocabulary."""
     for index, processor in enumerate(processors):
         if type(processor) is TopKLogitsWarper and all(type(p) in _BLIND for p in processors[index + 1 :]):
             return index if processor.filter_value == -math.inf else len(processors)
     return len(processors)
 
 
-def _choose(_: Any, choice: _Choice) -> list[torch.Tensor]:
+def _choose(_: torch.nn.Module | None, choice: _Choice) -> list[torch.Tensor]:
     ids, processors, candidates = choice.input_ids, choice.processors, None
     cut = _first_to_narrow(processors) if choice.narrows else len(processors)
     scores = whole = LogitsProcessorList(processors[:cut])(ids, choice.logits)
@@ -76,51 +80,50 @@ def _choose(_: Any, choice: _Choice) -> list[torch.Tensor]:
     return [tokens, torch.cat([ids, tokens], -1), *[scores] * choice.keeps_scores]
 
 
-def is_stock(part: Any) -> bool:
+def is_stock(part: object) -> bool:
     """Whether a processor or a criterion is transformers', holds no code, and is bound to no device."""
     if not type(part).__module__.startswith("transformers.generation.") or hasattr(part, "device"):
         return False
     return not any(callable(value) or isinstance(value, torch.Generator) for value in vars(part).values())
 
 
-def _on_device(processor: Any) -> Any:
+def tensors_to_device(values: dict[str, object]) -> dict[str, object]:
+    return {name: value.to(NAME) if torch.is_tensor(value) else value for name, value in values.items()}
+
+
+def _on_device(processor: "LogitsProcessor") -> "LogitsProcessor":
     moved = copy.copy(processor)
-    vars(moved).update(
-        (name, value.to(NAME)) for name, value in vars(processor).items() if torch.is_tensor(value)
-    )
+    vars(moved).update(tensors_to_device(vars(processor)))
     return moved
 
 
 class Sampler:
     def __init__(
-        self, processors: list[Any], config: Any, home: torch.device, warn: Callable[[str], None]
+        self, processors: LogitsProcessorList, config: "GenerationConfig", home: torch.device, warn: Warn
     ) -> None:
         """`home` is where the caller's tokens are, and where the caller's own processors expect theirs."""
         self._draws, self._warn = bool(config.do_sample), warn
-        self._replay: Replay | None = Replay(_choose, _NO_MODEL, _CONVENTIONS)
+        self._replay: Replay[torch.nn.Module, _Choice] | None = Replay(_choose, _NO_MODEL, _CONVENTIONS)
         self._device = torch.device(NAME)
-        if own := [type(processor).__name__ for processor in processors if not is_stock(processor)]:
+        if custom := [type(processor).__name__ for processor in processors if not is_stock(processor)]:
             self._replay, self._device = None, home
-            warn(f"the logits processor {own[0]} runs in Python")
+            warn(f"the logits processor {custom[0]} runs in Python")
         elif home.type != NAME:
-            processors = list(map(_on_device, processors))
-        self.is_stock = not own
-        self._choice = _Choice(
-            list(processors),
-            bool(config.return_dict_in_generate and config.output_scores),
-            narrows=self.is_stock,
-        )
+            processors = LogitsProcessorList(map(_on_device, processors))
+        self.is_stock = not custom
+        keeps_scores = bool(config.return_dict_in_generate and config.output_scores)
+        self._choice = _Choice(list(processors), keeps_scores, narrows=self.is_stock)
 
     def pad(self, finished: torch.Tensor, token: int) -> None:
         self._choice.padding = torch.where(finished, token, -1)[:, None].to(self._device)
 
     def choose(self, input_ids: torch.Tensor, logits: torch.Tensor) -> list[torch.Tensor]:
-        """The tokens as a column, the ids with them appended, and the scores if they are wanted."""
+        """Returns the tokens as a column, the ids with them appended, and the scores if they are wanted."""
         self._choice.key = draw_key() if self._draws else None
         return self._run(input_ids, logits)
 
     def choose_among_all(self, input_ids: torch.Tensor, logits: torch.Tensor) -> list[torch.Tensor]:
-        """The same choice again, after `TOO_MANY_TIES`. Later ones look at all tokens too."""
+        """Makes the same choice again, after `TOO_MANY_TIES`. Later ones look at all tokens too."""
         self._choice.narrows = False
         return self._run(input_ids, logits)
 

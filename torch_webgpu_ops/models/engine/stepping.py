@@ -1,9 +1,10 @@
 """A model's steps in one call of `generate`: replayed where they can be, and else in plain Python."""
 
 import contextlib
-from collections.abc import Callable
+import warnings
 from dataclasses import dataclass
-from typing import Any
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -11,6 +12,9 @@ from ...compiler.replay.runner import Conventions, Replay
 from ...errors import NoVariantError
 from . import transformers_private as private
 from .kv_cache import PreallocatedCache
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig, PreTrainedModel
 
 NOTICES = "_webgpu_notices"  # An optimized model's attribute: the warnings that it has given.
 _BY_TOKEN = """
@@ -30,11 +34,17 @@ _CONVENTIONS = Conventions(
 )
 
 
+def warn_once(model: torch.nn.Module, reason: str) -> None:
+    if reason not in (notices := getattr(model, NOTICES)):
+        notices.add(reason)
+        warnings.warn(f"generate() takes a slower path: {reason}", stacklevel=2)
+
+
 @dataclass
 class _StepInputs:
     input_ids: torch.Tensor
     model_kwargs: dict[str, Any]
-    prefill: Any  # The options of the first pass, and then None.
+    prefill: "GenerationConfig | SimpleNamespace | None"  # The options of the first pass, and then None.
 
 
 def _forward(model: Any, step: _StepInputs) -> list[torch.Tensor]:
@@ -52,13 +62,11 @@ def _forward(model: Any, step: _StepInputs) -> list[torch.Tensor]:
 class Stepper(contextlib.ExitStack):
     """Each step gives the logits of the next token. Leaving the block puts the cache into its usual form."""
 
-    def __init__(
-        self, model: Any, config: Any, model_kwargs: dict[str, Any], warn: Callable[[str], None]
-    ) -> None:
+    def __init__(self, model: "PreTrainedModel", config: "GenerationConfig", kwargs: dict[str, Any]) -> None:
         super().__init__()
-        self._model, self._config, self._warn = model, config, warn
-        self._step = _StepInputs(torch.empty(0), model_kwargs, None)
-        self._replay: Replay | None = Replay(_forward, model, _CONVENTIONS)
+        self._model, self._config = model, config
+        self._step = _StepInputs(torch.empty(0), kwargs, None)
+        self._replay: Replay[PreTrainedModel, _StepInputs] | None = Replay(_forward, model, _CONVENTIONS)
         self._preallocated: PreallocatedCache | None = None
         self._ahead: list[torch.Tensor] | None = None
         self._is_reserved = False
@@ -66,7 +74,7 @@ class Stepper(contextlib.ExitStack):
         self.callback(self._leave)
 
     @property
-    def cache(self) -> Any:
+    def cache(self) -> object:
         kwargs = self._step.model_kwargs
         return next((kwargs[name] for name in private.CACHE_NAMES if name in kwargs), None)
 
@@ -81,7 +89,7 @@ class Stepper(contextlib.ExitStack):
         self._preallocated = None
 
     def _left(self) -> int:
-        return max(self._config.max_length - self._step.input_ids.shape[1], 1)  # type: ignore[no-any-return]
+        return max(self._config.max_length - self._step.input_ids.shape[1], 1)
 
     def first(self, input_ids: torch.Tensor) -> torch.Tensor:
         step, kwargs, logits = self._step, self._step.model_kwargs, None
@@ -120,7 +128,7 @@ class Stepper(contextlib.ExitStack):
             self._ahead = self._replay.run_ahead(self._step, self._is_cache_kept)
 
     def look_again(self) -> None:
-        """After code of the user's, which may have changed the model."""
+        """Takes the queued step back if code of the user's has changed the model meanwhile."""
         if self._replay and not self._replay.is_current():
             self.take_back()
 
@@ -139,5 +147,5 @@ class Stepper(contextlib.ExitStack):
             except NoVariantError as refusal:
                 self._vacate()
                 self._replay = None
-                self._warn(f"the model's step cannot be replayed, because {refusal}")
+                warn_once(self._model, f"the model's step cannot be replayed, because {refusal}")
         return (results or _forward(self._model, self._step))[0]

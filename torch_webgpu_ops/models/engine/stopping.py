@@ -1,15 +1,20 @@
 """Which rows of a batch have finished."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from transformers import EosTokenCriteria, MaxLengthCriteria
 
 from .sampling import is_stock
 
+if TYPE_CHECKING:
+    from transformers import GenerationConfig, StoppingCriteriaList
 
-def _pad_token(config: Any, criteria: Any) -> int:
+Scores = tuple[torch.Tensor, ...] | None  # One tensor for each step, if the caller wants them.
+
+
+def _pad_token(config: "GenerationConfig", criteria: "StoppingCriteriaList") -> int:
     """The first token that ends a text, unless the config names one."""
     if config.pad_token_id is not None:
         return int(config.pad_token_id)
@@ -23,7 +28,9 @@ class Stopper:
     The usual two are asked only when they may say yes: their small ops would take a tenth of a token's time.
     """
 
-    def __init__(self, criteria: Any, config: Any, input_ids: torch.Tensor) -> None:
+    def __init__(
+        self, criteria: "StoppingCriteriaList", config: "GenerationConfig", input_ids: torch.Tensor
+    ) -> None:
         self.config, self.prompt, self._criteria = config, input_ids, criteria
         self._host_ids, self._length = [input_ids.cpu()], input_ids.shape[1]
         self._on_host = [is_stock(criterion) for criterion in criteria]
@@ -41,8 +48,8 @@ class Stopper:
             else:
                 self._ask_from = 0
 
-    def add(self, tokens: torch.Tensor, input_ids: torch.Tensor, scores: Any) -> int:
-        """How many rows have finished now. `tokens` is a column."""
+    def add(self, tokens: torch.Tensor, input_ids: torch.Tensor, scores: Scores) -> int:
+        """Takes a column of new tokens, and returns how many rows have finished now."""
         self._host_ids.append(tokens)
         self._length += 1
         if self._length >= self._ask_from or any(token in self._last_tokens for (token,) in tokens.tolist()):

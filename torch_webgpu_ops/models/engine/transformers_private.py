@@ -2,11 +2,14 @@
 
 import inspect
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import GenerationMixin
 from transformers.generation import utils
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig
 
 CACHE_NAMES: list[str] = getattr(utils, "ALL_CACHE_NAMES", [])
 SAMPLE, BEAMS, ASSISTED = "_sample", "_beam_search", "_assisted_decoding"  # The loops that `generate` calls.
@@ -21,7 +24,7 @@ _METHODS = {
 
 
 def missing_name() -> str | None:
-    """The first that this release of transformers lacks, or has with other parameters."""
+    """Returns the first name that this release of transformers lacks, or has with other parameters."""
     for name, parameters in _METHODS.items():
         method, expected = getattr(GenerationMixin, name, None), parameters.split()
         if method is None or list(inspect.signature(method).parameters)[1 : len(expected) + 1] != expected:
@@ -33,23 +36,21 @@ def has_own_loop(kind: type) -> bool:
     return getattr(kind, SAMPLE) is not getattr(GenerationMixin, SAMPLE)
 
 
-def is_users(cache: Any) -> bool:
+def is_users(cache: object) -> bool:
     """Whether the caller of `generate` has passed it in."""
     return getattr(cache, "_is_user_defined", False)
 
 
-def prefill_options(config: Any) -> SimpleNamespace:
-    """What the first pass reads of a generation config, whose other numbers change with each call."""
-    return SimpleNamespace(
-        prefill_chunk_size=None, is_assistant=False, _mask_length=getattr(config, MASK_LENGTH, -1)
-    )
+def prefill_options(config: "GenerationConfig") -> SimpleNamespace:
+    """Returns what the first pass reads of a generation config, whose other numbers change with each call."""
+    mask_length = getattr(config, MASK_LENGTH, -1)
+    return SimpleNamespace(prefill_chunk_size=None, is_assistant=False, _mask_length=mask_length)
 
 
-def prefill(model: Any, input_ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any]) -> Any:
+def prefill(model: Any, input_ids: torch.Tensor, config: Any, model_kwargs: dict[str, object]) -> Any:
     return model._prefill(input_ids, config, model_kwargs, is_first_iteration=not config.is_assistant)
 
 
-def advanced(model: Any, outputs: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The keywords for the next step."""
-    is_encoder_decoder = model.config.is_encoder_decoder
-    return model._update_model_kwargs_for_generation(outputs, model_kwargs, is_encoder_decoder)  # type: ignore[no-any-return]
+def advanced(model: Any, outputs: object, model_kwargs: dict[str, object]) -> dict[str, object]:
+    """Returns the keywords for the next step."""
+    return model._update_model_kwargs_for_generation(outputs, model_kwargs, model.config.is_encoder_decoder)

@@ -1,7 +1,8 @@
 """A GGUF file's metadata as a transformers config, and how each family's tensors differ in the file."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import gguf
 from transformers import AutoConfig
@@ -9,13 +10,18 @@ from transformers import AutoConfig
 from .file import File
 from .tokens import special_tokens
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+_Lookup = Callable[..., Any]  # It is `File.get` for the keys under the architecture's name.
+
 
 class Family(NamedTuple):
     model_type: str
     names: gguf.MODEL_ARCH
     pairs_rotary_rows: bool = False  # The halves of each query and key head are interleaved.
     norm_offset: float = 0.0  # It has been added to the weights of norms.
-    fits_float16: bool = True  # Whether its activations do.
+    fits_float16: bool = True  # Whether its activations stay in the range of float16.
     norms_before_products: tuple[str, ...] = ("input_layernorm", "post_attention_layernorm", "norm")
 
 
@@ -54,22 +60,19 @@ def architecture_of(file: File) -> str:
     if (name := file.get("general.architecture")) not in list(FAMILIES):
         raise file.error(f"its architecture is {name!r}; expected one of {', '.join(FAMILIES)}")
     if file.get(f"{name}.expert_count"):
-        raise file.error(
-            f"{name}.expert_count makes it a mixture of experts, which cannot be loaded from GGUF"
-        )
+        cause = f"{name}.expert_count makes it a mixture of experts, which cannot be loaded from GGUF"
+        raise file.error(cause)
     if file.get("prism.hadamard.version") is not None:
         raise file.error("prism.hadamard.version says that its weights are rotated, which is not supported")
-    return name  # type: ignore[no-any-return]
+    return name
 
 
-def config_of(file: File, architecture: str) -> Any:
-    def get(key: str, default: Any = None) -> Any:
+def config_of(file: File, architecture: str) -> "PreTrainedConfig":
+    def get(key: str, default: object = None) -> Any:
         return file.get(f"{architecture}.{key}", default)
 
-    for key in (
-        *_REQUIRED,
-        *(["attention.head_count_kv"] if get("attention.head_count_kv") is not None else []),
-    ):
+    optional = ["attention.head_count_kv"] if get("attention.head_count_kv") is not None else []
+    for key in (*_REQUIRED, *optional):
         if type(get(key)) is not int or get(key) < 1:
             raise file.error(f"{architecture}.{key} is {get(key)!r}; expected a positive integer")
     if "token_embd.weight" not in file.tensors or get("block_count") > len(file.tensors):
@@ -111,20 +114,20 @@ def config_of(file: File, architecture: str) -> Any:
     return AutoConfig.for_model(FAMILIES[architecture].model_type, **fields)
 
 
-def _is_near(value: Any, other: float) -> bool:
+def _is_near(value: object, other: float) -> bool:
     return isinstance(value, int | float) and math.isclose(value, other, rel_tol=1e-6)
 
 
-def _yarn_gain(get: Any) -> float | None:
-    """What YaRN multiplies queries and keys by, if the file uses it."""
+def _yarn_gain(get: _Lookup) -> float | None:
+    """Returns what YaRN multiplies queries and keys by, if the file uses it."""
     factor = get("rope.scaling.factor") or get("rope.scale_linear") or 1.0
     return 1 + 0.1 * math.log(factor) if get("rope.scaling.type") == "yarn" and factor > 1 else None
 
 
-def _supported_values(get: Any, architecture: str, depth: int) -> dict[str, tuple[Any, ...]]:
-    """For the keys that change the result, and that no field of the config follows."""
+def _supported_values(get: _Lookup, architecture: str, depth: int) -> dict[str, tuple[float, ...]]:
+    """Lists the allowed values of the keys that change the result but have no field in the config."""
     depths = "attention.value_length attention.key_length_swa attention.value_length_swa rope.dimension_count"
-    supported: dict[str, tuple[Any, ...]] = {
+    supported: dict[str, tuple[float, ...]] = {
         **dict.fromkeys([*depths.split(), "rope.dimension_count_swa"], (depth,)),
         "attention.causal": (True,),
         "embedding_length_out": (get("embedding_length"), 0),
@@ -134,26 +137,23 @@ def _supported_values(get: Any, architecture: str, depth: int) -> dict[str, tupl
     if gain is None or architecture == "gemma3":
         supported["rope.scaling.attn_factor"] = (1.0,)
     if gain is not None:  # Converters write these, and llama.cpp passes over them, so either may be meant.
-        usual = {
-            "beta_fast": (32.0,),
-            "beta_slow": (1.0,),
-            "attn_factor": (gain, 1.0),
-            "ext_factor": (1.0, -1.0),
-        }
-        supported |= {f"rope.scaling.yarn_{name}": values for name, values in usual.items()}
+        supported["rope.scaling.yarn_beta_fast"] = (32.0,)
+        supported["rope.scaling.yarn_beta_slow"] = (1.0,)
+        supported["rope.scaling.yarn_attn_factor"] = (gain, 1.0)
+        supported["rope.scaling.yarn_ext_factor"] = (1.0, -1.0)
         supported["rope.scaling.yarn_log_multiplier"] = (0.0,)
     return supported
 
 
-def _layer_types(get: Any) -> list[str]:
+def _layer_types(get: _Lookup) -> list[str]:
     count, slides = get("block_count"), get("attention.sliding_window_pattern", 6)
     if isinstance(slides, int):  # Every so many layers, one sees all.
         slides = [not slides or (layer + 1) % slides for layer in range(count)]
     has_window = bool(get("attention.sliding_window"))
-    return ["sliding_attention" if has_window and own else "full_attention" for own in slides]
+    return ["sliding_attention" if has_window and is_local else "full_attention" for is_local in slides]
 
 
-def _rope(file: File, get: Any, base: float) -> dict[str, Any]:
+def _rope(file: File, get: _Lookup, base: float) -> dict[str, object]:
     factor = get("rope.scaling.factor") or get("rope.scale_linear") or 1.0
     kind = get("rope.scaling.type", "linear")
     if kind not in ("none", "linear", "yarn"):
@@ -162,8 +162,7 @@ def _rope(file: File, get: Any, base: float) -> dict[str, Any]:
         return {"rope_type": "default", "rope_theta": base}
     rope = {"rope_type": kind, "rope_theta": base, "factor": factor}
     if kind == "yarn":
-        rope["original_max_position_embeddings"] = get(
-            "rope.scaling.original_context_length", get("context_length")
-        )
+        trained_length = get("rope.scaling.original_context_length", get("context_length"))
+        rope["original_max_position_embeddings"] = trained_length
         rope["attention_factor"] = (_yarn_gain(get) or 1.0) * get("rope.scaling.attn_factor", 1.0)
     return rope

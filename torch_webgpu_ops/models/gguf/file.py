@@ -10,11 +10,13 @@ import gguf
 import numpy as np
 import torch
 from gguf import GGUFValueType
+from numpy.typing import DTypeLike, NDArray
 
 from ...errors import WebGPUError
 
+Array = NDArray[np.generic]
 _LENGTH, _HEADER = struct.Struct("<Q"), struct.Struct("<4sIQQ")
-_MOST_ITEMS, _MOST_ENTRIES = 1 << 22, 1 << 16  # Of a list; and tensors, or keys.
+_MOST_ITEMS, _MOST_ENTRIES = 1 << 22, 1 << 16  # The limits on a list, and on the tensors or the keys.
 
 
 class ModelFileError(WebGPUError, ValueError):
@@ -23,14 +25,16 @@ class ModelFileError(WebGPUError, ValueError):
 
 
 class _Reader(gguf.GGUFReader):
-    """Theirs makes two arrays for each word of a vocabulary, at a cost of seconds and much memory."""
+    """It reads a list as one array. Theirs makes two for each word, which costs seconds and much memory."""
 
-    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+    def _get(self, offset: int, dtype: DTypeLike, count: int = 1, override_order: Any = None) -> Array:
         if int(offset) + int(count) * np.dtype(dtype).itemsize > len(self.data):
             raise EOFError
         return super()._get(offset, dtype, count, override_order)
 
-    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+    def _get_field_parts(
+        self, orig_offs: int, raw_type: int
+    ) -> tuple[int, list[Array], list[int], list[GGUFValueType]]:
         if raw_type != GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
         kind = GGUFValueType(self._get(orig_offs, np.uint32)[0])
@@ -45,8 +49,8 @@ class _Reader(gguf.GGUFReader):
         return 12 + items.nbytes, [np.array([count]), items], [1], [GGUFValueType.ARRAY, kind]
 
 
-def _texts(data: Any, count: int) -> Iterator[memoryview]:
-    rest, start = memoryview(data), 0
+def _texts(data: Array, count: int) -> Iterator[memoryview]:
+    rest, start = data.data, 0
     for _ in range(count):
         if start + _LENGTH.size > len(rest):
             raise EOFError
@@ -67,8 +71,8 @@ def _check_header(header: bytes) -> None:
         raise ValueError(f"its header counts {max(counts):,} entries; at most {_MOST_ENTRIES:,} are read")
 
 
-def as_tensor(array: Any) -> torch.Tensor:
-    """Without a copy, and only to be read. Torch warns of memory that NumPy knows to be read-only."""
+def as_tensor(array: Array) -> torch.Tensor:
+    """Returns a view that must only be read. It is marked writable, or torch would warn."""
     interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
     return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)))
 
@@ -96,13 +100,13 @@ class File:
     def error(self, cause: object) -> ModelFileError:
         return ModelFileError(self.path, cause)
 
-    def get(self, key: str, default: Any = None) -> Any:
-        """A number, a text, or a list of numbers."""
+    def get(self, key: str, default: object = None) -> Any:
+        """Returns the value of a key, which is a number, a text, or a list of numbers."""
         if (field := self._reader.fields.get(key)) is None:
             return default
         return field.parts[-1].tolist() if field.types[0] == GGUFValueType.ARRAY else field.contents()
 
     def words(self) -> Iterator[bytes]:
-        """The vocabulary, if there is one."""
+        """Yields the vocabulary, if there is one."""
         field = self._reader.fields.get(gguf.Keys.Tokenizer.LIST)
         return map(bytes, _texts(field.parts[-1], field.parts[-2][0]) if field else ())

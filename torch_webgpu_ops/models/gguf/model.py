@@ -3,8 +3,9 @@
 import math
 import os
 import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gguf
 import torch
@@ -24,19 +25,21 @@ from ..weights.packed import Packed, rows_that_fit
 from ..weights.placement import optimize_in_place, upload_packed
 from ..weights.saving import give_weight
 from .config import FAMILIES, Family, architecture_of, config_of
-from .file import File, as_tensor
+from .file import Array, File, as_tensor
 from .precision import keep_in_float32
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 _FLOATS = {Kind.F32: torch.float32, Kind.F16: torch.float16, Kind.BF16: torch.bfloat16}
 _ROPE_DIVISORS = "rope_freqs.weight"
-_CONVERTED_AT_ONCE = 1 << 20  # Weights.
+_CONVERTED_AT_ONCE = 1 << 20  # The number of weights that the host decodes at a time.
 
 
-def load_model(path: str | os.PathLike[str], dtype: torch.dtype | None) -> Any:
+def load_model(path: str | os.PathLike[str], dtype: torch.dtype | None) -> "PreTrainedModel":
     if dtype not in (None, *_FLOATS.values()):
-        raise InvalidArgumentError(
-            f"load_gguf: dtype is {dtype!r}; expected None, or float32, float16 or bfloat16"
-        )
+        expected = "None, or float32, float16 or bfloat16"
+        raise InvalidArgumentError(f"load_gguf: dtype is {dtype!r}; expected {expected}")
     file = File(Path(path).expanduser())
     try:
         architecture = architecture_of(file)
@@ -62,7 +65,7 @@ def load_model(path: str | os.PathLike[str], dtype: torch.dtype | None) -> Any:
 
 
 def _dtype(file: File, family: Family) -> torch.dtype:
-    """Of the activations. Float matrices keep their size, and packed ones take any."""
+    """Chooses the dtype of the activations. Float matrices keep their size, and packed ones take any."""
     kinds = {tensor.tensor_type for tensor in file.tensors.values() if len(tensor.shape) == 2}
     if kinds == {Kind.F32}:
         return torch.float32
@@ -77,90 +80,81 @@ class _EmptyOnMeta(TorchFunctionMode):
     Accelerate's `init_empty_weights` would change `nn.Module` for every thread.
     """
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: Any = None
+    ) -> object:
         return function(*args, **(kwargs or {}) | ({"device": "meta"} if function is torch.empty else {}))
 
 
-def _without_weights(config: Any, dtype: torch.dtype) -> Any:
-    """Given a dtype, transformers would make it the whole process's default meanwhile."""
+def _without_weights(config: "PreTrainedConfig", dtype: torch.dtype) -> "PreTrainedModel":
+    """Builds the model with no dtype, which transformers would make the whole process's default meanwhile."""
     with torch.device("cpu"), _EmptyOnMeta():
         model = AutoModelForCausalLM.from_config(config, dtype=None)
     model.config.dtype = dtype
     return model
 
 
-def _fill(model: Any, file: File, family: Family) -> None:
+def _fill(model: "PreTrainedModel", file: File, family: Family) -> None:
     names = gguf.get_tensor_name_map(family.names, model.config.num_hidden_layers)
     holders: dict[int, list[str]] = {}  # A tied weight has several.
     for name, weight in model.named_parameters(remove_duplicate=False):
         holders.setdefault(id(weight), []).append(name)
-    places = {names.get_name(own[0], (".weight", ".bias")) or own[0]: own for own in holders.values()}
+    places = {names.get_name(paths[0], (".weight", ".bias")) or paths[0]: paths for paths in holders.values()}
     _check(model, file, places)
     size = sum(file.tensors[name].n_bytes for name in places)
     with tqdm(total=size, desc=file.path.name, unit="B", unit_scale=True) as progress:
-        for name, own in places.items():
-            weight = _weight(file.tensors[name], model.config, family, model.config.dtype)
-            for path, _, attribute in (place.rpartition(".") for place in own):
-                give_weight(model.get_submodule(path), attribute, weight)
+        for name, paths in places.items():
+            weight = _weight(file.tensors[name], model.config, family)
+            for module, _, attribute in (path.rpartition(".") for path in paths):
+                give_weight(model.get_submodule(module), attribute, weight)
             progress.update(file.tensors[name].n_bytes)
     for name, buffer in model.named_buffers() if _ROPE_DIVISORS in file.tensors else ():
         if name.endswith("inv_freq"):
             buffer /= as_tensor(file.tensors[_ROPE_DIVISORS].data)
 
 
-def _check(model: Any, file: File, places: dict[str, list[str]]) -> None:
-    """Before anything is uploaded."""
-    shapes = {name: list(model.get_parameter(own[0]).shape) for name, own in places.items()}
+def _check(model: "PreTrainedModel", file: File, places: dict[str, list[str]]) -> None:
+    """Refuses a file whose tensors do not fit the model, before anything is uploaded."""
+    shapes = {name: list(model.get_parameter(paths[0]).shape) for name, paths in places.items()}
     if _ROPE_DIVISORS in file.tensors:
         shapes[_ROPE_DIVISORS] = [model.config.head_dim // 2]
     if missing := [name for name in shapes if name not in file.tensors]:
         raise file.error(f"it lacks the tensor {missing[0]}")
     for name, tensor in file.tensors.items():
-        if (shape := tensor.shape.tolist()[::-1]) != shapes.get(name):
-            expected = (
-                f"; its metadata calls for {shapes[name]}"
-                if name in shapes
-                else ", and the model has none such"
-            )
-            raise file.error(f"the tensor {name} is {shape}{expected}")
+        shape = tensor.shape.tolist()[::-1]
+        if name not in shapes:
+            raise file.error(f"the tensor {name} is {shape}, and the model has none such")
+        if shape != shapes[name]:
+            raise file.error(f"the tensor {name} is {shape}; its metadata calls for {shapes[name]}")
     kinds = {tensor.tensor_type for tensor in file.tensors.values()} - set(_FLOATS)
     if expanded := sorted(kind.name for kind in kinds if kind.name.lower() not in FORMATS):
-        for tensor in {tensor.tensor_type: tensor for tensor in file.tensors.values()}.values():
+        for kind, tensor in {tensor.tensor_type: tensor for tensor in file.tensors.values()}.items():
             try:
-                gguf.dequantize(tensor.data.reshape(-1, tensor.data.shape[-1])[:1], tensor.tensor_type)
+                gguf.dequantize(tensor.data.reshape(-1, tensor.data.shape[-1])[:1], kind)
             except NotImplementedError:
-                raise file.error(
-                    f"{tensor.name} is {tensor.tensor_type.name}, which gguf cannot decode"
-                ) from None
-        warnings.warn(
-            f"{file.path}: no kernel reads {', '.join(expanded)}, so such tensors are expanded to floats",
-            stacklevel=5,
-        )
+                raise file.error(f"{tensor.name} is {kind.name}, which gguf cannot decode") from None
+        notice = f"no kernel reads {', '.join(expanded)}, so such tensors are expanded to floats"
+        warnings.warn(f"{file.path}: {notice}", stacklevel=5)
 
 
-def _weight(tensor: Any, config: Any, family: Family, dtype: torch.dtype) -> torch.nn.Parameter:
-    data, kind, shape = tensor.data, tensor.tensor_type, tensor.shape.tolist()[::-1]
+def _weight(tensor: gguf.ReaderTensor, config: Any, family: Family) -> torch.nn.Parameter:
+    data, kind, shape, dtype = tensor.data, tensor.tensor_type, tensor.shape.tolist()[::-1], config.dtype
     if len(shape) == 1:
         data, kind = gguf.dequantize(data, kind), Kind.F32
         data = data - family.norm_offset if tensor.name.endswith("norm.weight") else data
     if family.pairs_rotary_rows and tensor.name.split(".")[-2] in ("attn_q", "attn_k"):
-        data = (
-            data.reshape(len(data) // config.head_dim, -1, 2, *data.shape[1:])
-            .swapaxes(1, 2)
-            .reshape(data.shape)
-        )
+        pairs = data.reshape(len(data) // config.head_dim, -1, 2, *data.shape[1:])
+        data = pairs.swapaxes(1, 2).reshape(data.shape)
     if kind.name.lower() in FORMATS:
         packed = upload_packed(as_tensor(data), kind.name.lower(), dtype)
         return torch.nn.Parameter(packed, requires_grad=False)
     rows = rows_that_fit(shape[0], math.prod(shape) * dtype.itemsize)
-    parts = [
-        _floats(data[start : start + rows], kind, shape[1:], dtype) for start in range(0, shape[0], rows)
-    ]
+    parts = [_floats(data[at : at + rows], kind, shape[1:], dtype) for at in range(0, shape[0], rows)]
     is_whole = len(parts) == 1
     return torch.nn.Parameter(parts[0] if is_whole else Packed(parts, None, dtype), requires_grad=is_whole)
 
 
-def _floats(data: Any, kind: Kind, row_shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+def _floats(data: Array, kind: Kind, row_shape: list[int], dtype: torch.dtype) -> torch.Tensor:
     if _FLOATS.get(kind) == dtype:
         return as_tensor(data).view(dtype).to(NAME)
     weight = torch.empty([len(data), *row_shape], dtype=dtype, device=NAME)

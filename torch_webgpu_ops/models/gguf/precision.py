@@ -7,25 +7,25 @@ import torch
 from ...device.storage import NAME
 from ...lowering.aten.linalg.wide_products import wide_linear
 
-_WRITERS = ("o_proj", "down_proj")  # Of the residual stream.
+_WRITERS = ("o_proj", "down_proj")  # The layers that write to the residual stream.
 
 
 class WideLinear(torch.nn.Linear):
     """It gives float32, and so does every sum that its result goes into."""
 
-    def forward(self, input: torch.Tensor) -> Any:
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
         is_plain = input.dtype == self.weight.dtype and not torch.is_autocast_enabled(input.device.type)
         if not is_plain or input.itemsize > 2:
             return super().forward(input)
         return wide_linear(input, self.weight, self.bias, None)
 
 
-def _narrowed(norm: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+def _narrowed(norm: Any, inputs: object, output: torch.Tensor) -> torch.Tensor:
     return output.to(norm.weight.dtype)
 
 
-def keep_in_float32(model: Any, readers: tuple[str, ...]) -> None:
-    """The residual stream, which passes float16's range in many models, and the rotary frequencies.
+def keep_in_float32(model: torch.nn.Module, readers: tuple[str, ...]) -> None:
+    """Widens the residual stream, which passes float16's range in many models, and the rotary frequencies.
 
     `readers` are the names of the norms that lead from the stream to a product.
     """

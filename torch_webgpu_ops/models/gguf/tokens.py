@@ -1,7 +1,5 @@
 """The tokens of a GGUF file that begin, pad and end a text. A text ends where llama.cpp ends it."""
 
-from typing import Any
-
 import gguf
 
 from .file import File
@@ -18,31 +16,24 @@ _ENDS_OF_INFILLING = {
     "fim_rep": b"<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>".split(),
     "fim_sep": [b"<|file_sep|>"],
 }
-_DEFAULT_ENDS = {"llama": 2, "gpt2": 11}  # By the kind of tokenizer.
+_DEFAULT_ENDS = {"llama": 2, "gpt2": 11}  # The token that ends a text, by the kind of tokenizer.
 _WORDS = {*_ENDS, b"</s>", *(word for words in _ENDS_OF_INFILLING.values() for word in words)}
 
 
-def special_tokens(file: File, vocabulary_size: int) -> dict[str, Any]:
-    """As a config's fields."""
+def special_tokens(file: File, vocabulary_size: int) -> dict[str, int | list[int] | None]:
+    """Returns the ids of these tokens as fields of a config."""
 
     def named(kind: str, default: int | None = None) -> int | None:
         index = file.get(f"tokenizer.ggml.{kind}_token_id", default)
         return index if type(index) is int and 0 <= index < vocabulary_size else None
 
     places = {word: index for index, word in enumerate(file.words()) if word in _WORDS}
-    ends = [
-        named("eos", _DEFAULT_ENDS.get(str(file.get("tokenizer.ggml.model")))),
-        named("eot"),
-        named("eom"),
-    ]
+    default_end = _DEFAULT_ENDS.get(str(file.get("tokenizer.ggml.model")))
+    ends = [named("eos", default_end), named("eot"), named("eom")]
     # In such a chat `<|end|>` closes only one message of a turn.
-    has_messages = places.keys() & {b"<|call|>", b"<|calls|>"} and places.keys() & {
-        b"<|return|>",
-        b"<|flush|>",
-    }
-    ends += (
-        index for word, index in places.items() if word in _ENDS and not (has_messages and word == b"<|end|>")
-    )
+    if places.keys() & {b"<|call|>", b"<|calls|>"} and places.keys() & {b"<|return|>", b"<|flush|>"}:
+        places.pop(b"<|end|>", None)
+    ends += (index for word, index in places.items() if word in _ENDS)
     for kind, words in _ENDS_OF_INFILLING.items():
         ends.append(named(kind, next((places[word] for word in words if word in places), None)))
     if b"</s>" in places:  # To Qwen it is an ordinary word.

@@ -5,11 +5,12 @@ weights works unchanged.
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import gguf
 import torch
+from torch import Tensor
 
 from ...device.storage import is_on_device
 from ...errors import InvalidArgumentError
@@ -24,17 +25,16 @@ from ...torch_private import OpOverload, make_wrapper, schema_of, tree_leaves, t
 
 PACKABLE = ("q8_0", "q4_0")  # The formats that `gguf` can also encode.
 _Options = tuple[str | None, torch.dtype, bool]
-_PACKED_AT_ONCE = 1 << 22  # Weights. Packing needs several float32 copies of them.
+_PACKED_AT_ONCE = 1 << 22  # Only so many weights are packed at a time, since that needs float32 copies.
 
 
-def pack(rows: torch.Tensor, format: str) -> torch.Tensor:
-    """On the CPU."""
+def pack(rows: Tensor, format: str) -> Tensor:
+    """Encodes the rows as blocks, on the CPU."""
     if rows.dim() > 2:
         return torch.stack([pack(matrix, format) for matrix in rows])
     kind, block = gguf.GGMLQuantizationType[format.upper()], FORMATS[format]
-    blocks = torch.empty(
-        len(rows), rows.shape[1] // block.weights * block.nbytes, dtype=torch.uint8, device="cpu"
-    )
+    row_bytes = rows.shape[1] // block.weights * block.nbytes
+    blocks = torch.empty(len(rows), row_bytes, dtype=torch.uint8, device="cpu")
     count = max(_PACKED_AT_ONCE // rows.shape[1], 1)
     for part, target in zip(rows.detach().split(count), blocks.split(count), strict=True):
         target.copy_(torch.from_numpy(gguf.quantize(part.cpu().float().contiguous().numpy(), kind)))
@@ -42,28 +42,26 @@ def pack(rows: torch.Tensor, format: str) -> torch.Tensor:
 
 
 def rows_that_fit(rows: int, nbytes: int) -> int:
-    """How many rows of such a matrix go into one part. A part can still be converted to a wider dtype."""
+    """Returns how many rows of such a matrix go into one part, which can still take a wider dtype."""
     largest = current_gpu().profile.limits["maxBufferSize"] // 16 * 16
     return rows if nbytes <= largest else max(largest // 4 // (nbytes // rows), 1)
 
 
-class Packed(torch.Tensor):
+class Packed(Tensor):
     """Products and lookups read its parts as they are. Any other op gets a float copy for its own use."""
 
-    parts: list[torch.Tensor]  # Runs of rows. Only a matrix past the GPU's largest buffer has several.
-    format: str | None  # None if the parts are floats.
+    parts: list[Tensor]  # Runs of rows. Only a matrix past the GPU's largest buffer has several.
+    format: str | None  # The format of the blocks, or None if the parts are floats.
     is_transposed: bool  # Whether the rows of the parts are its columns.
 
     def __new__(
-        cls, parts: list[torch.Tensor], format: str | None, dtype: torch.dtype, is_transposed: bool = False
+        cls, parts: list[Tensor], format: str | None, dtype: torch.dtype, is_transposed: bool = False
     ) -> "Packed":
         stack, order = parts[0].shape[:-2], -1 if is_transposed else 1
         rows = sum(part.shape[-2] for part in parts)
         width = FORMATS[format].width(parts[0]) if format else parts[0].shape[-1]
-        shape, strides = (
-            (*stack, *(rows, width)[::order]),
-            (*(rows * width for _ in stack), *(width, 1)[::order]),
-        )
+        shape = *stack, *(rows, width)[::order]
+        strides = *(rows * width for _ in stack), *(width, 1)[::order]
         weight: Packed = make_wrapper(cls, shape, strides, dtype=dtype, device=parts[0].device)
         weight.parts, weight.format, weight.is_transposed = parts, format, is_transposed
         vars(weight).update(zip(weight.__tensor_flatten__()[0], parts, strict=True))
@@ -73,14 +71,11 @@ class Packed(torch.Tensor):
         return f"Packed({self.format}, size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
     def __tensor_flatten__(self) -> tuple[list[str], _Options]:
-        return [f"part{index}" for index in range(len(self.parts))], (
-            self.format,
-            self.dtype,
-            self.is_transposed,
-        )
+        names = [f"part{index}" for index in range(len(self.parts))]
+        return names, (self.format, self.dtype, self.is_transposed)
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, torch.Tensor], options: _Options, *layout: object) -> "Packed":
+    def __tensor_unflatten__(inner: dict[str, Tensor], options: _Options, *layout: object) -> "Packed":
         return Packed(list(inner.values()), *options)
 
     @property
@@ -88,22 +83,23 @@ class Packed(torch.Tensor):
         """How far each part reaches along the first axis."""
         return [part.shape[0] for part in self.parts]
 
-    def with_parts(self, parts: Iterable[torch.Tensor], dtype: torch.dtype | None = None) -> "Packed":
+    def with_parts(self, parts: Iterable[Tensor], dtype: torch.dtype | None = None) -> "Packed":
         return Packed(list(parts), self.format, dtype or self.dtype, self.is_transposed)
 
-    def decoded(self, rows: torch.Tensor) -> torch.Tensor:
+    def decoded(self, rows: Tensor) -> Tensor:
         """The floats that these rows of a part stand for."""
         if self.format is None:
             return rows
-        floats: torch.Tensor = expand_blocks(rows.flatten(0, -2), self.format, self.dtype)
-        return floats.unflatten(0, rows.shape[:-1])
+        return expand_blocks(rows.flatten(0, -2), self.format, self.dtype).unflatten(0, rows.shape[:-1])
 
-    def expanded(self) -> torch.Tensor:
+    def expanded(self) -> Tensor:
         whole = _joined([self.decoded(part) for part in self.parts], 0)
         return whole.mT if self.is_transposed else whole
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: OpOverload, types: object, args: Sequence[object] = (), kwargs: Any = None
+    ) -> object:
         op, kwargs = SYNONYMS.get(op.name(), op), kwargs or {}
         if op in _OPS and (result := _OPS[op](*args, **kwargs)) is not None:
             return result
@@ -115,19 +111,17 @@ class Packed(torch.Tensor):
         return op(*args, **kwargs)
 
 
-def _joined(parts: list[torch.Tensor], axis: int) -> torch.Tensor:
+def _joined(parts: list[Tensor], axis: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
 
 
-def _product(
-    a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None, *, is_linear: bool = False
-) -> torch.Tensor | None:
+def _product(a: Tensor, b: Tensor, bias: Tensor | None = None, *, is_linear: bool = False) -> Tensor | None:
     is_plain = a.dtype == b.dtype and (bias is None or bias.shape == (b.shape[0 if is_linear else -1],))
     if isinstance(a, Packed) or not isinstance(b, Packed) or not is_plain or b.dim() > 2:
         return None
     parts, transposes = b.parts, b.is_transposed != is_linear
 
-    def times(left: torch.Tensor, part: torch.Tensor, addend: torch.Tensor | None) -> torch.Tensor:
+    def times(left: Tensor, part: Tensor, addend: Tensor | None) -> Tensor:
         if b.format is None:
             return torch.nn.functional.linear(left, part if transposes else part.t(), addend)
         return torch.ops.webgpu.quantized_matmul.default(left, part, b.format, addend, transposes)
@@ -146,48 +140,37 @@ def _product(
     return sum(terms, a.new_zeros(()) if bias is None else bias).to(a.dtype)
 
 
-def _wide_product(
-    a: torch.Tensor, weight: Packed, bias: torch.Tensor | None, _: None = None
-) -> torch.Tensor | None:
+def _wide_product(a: Tensor, weight: Packed, bias: Tensor | None, _: None = None) -> Tensor | None:
     if weight.is_transposed:
         return None
     biases = [bias] * len(weight.parts) if bias is None or len(weight.parts) == 1 else bias.split(weight.rows)
-    return _joined(
-        [wide_linear(a, *pair, weight.format) for pair in zip(weight.parts, biases, strict=True)], -1
-    )
+    products = [wide_linear(a, *pair, weight.format) for pair in zip(weight.parts, biases, strict=True)]
+    return _joined(products, -1)
 
 
 def _grouped_product(
-    a: torch.Tensor, b: torch.Tensor, offs: object = None, bias: object = None, out_dtype: object = None
-) -> torch.Tensor | None:
-    is_plain = offs is not None and bias is None and out_dtype in (None, a.dtype)
-    if (
-        isinstance(a, Packed)
-        or not isinstance(b, Packed)
-        or (b.dim(), b.dtype) != (3, a.dtype)
-        or not is_plain
-    ):
+    a: Tensor, b: Tensor, offs: object = None, bias: object = None, out_dtype: object = None
+) -> Tensor | None:
+    is_plain = offs is not None and bias is None and out_dtype in (None, a.dtype) and a.dtype == b.dtype
+    if isinstance(a, Packed) or not isinstance(b, Packed) or not is_plain or b.dim() != 3:
         return None
     return grouped_quantized_matmul(a, b.parts[0], offs, b.format, b.is_transposed)
 
 
-def _experts(stack: torch.Tensor, indices: list[torch.Tensor]) -> Packed | None:
+def _experts(stack: Tensor, indices: list[Tensor]) -> Packed | None:
     if isinstance(stack, Packed) and stack.dim() == 3 and len(indices) == 1 and indices[0].dim() <= 1:
         return stack.with_parts([stack.parts[0][indices[0]]])
     return None
 
 
-def _lookup(weight: Packed, indices: torch.Tensor, *training_options: object) -> torch.Tensor | None:
-    """Indices out of range reach the first part or the last, which report them."""
+def _lookup(weight: Packed, indices: Tensor, *training_options: object) -> Tensor | None:
+    """Gathers rows from each part. An index out of range reaches the first or the last, which reports it."""
     if weight.is_transposed:
         return None
     flat, rows, first, last = indices.reshape(-1), None, 0, len(weight.parts) - 1
     for number, (part, count) in enumerate(zip(weight.parts, weight.rows, strict=True)):
-        near = (
-            (flat - first).clamp(0 if number else None, None if number == last else count - 1)
-            if last
-            else flat
-        )
+        low, high = 0 if number else None, None if number == last else count - 1
+        near = (flat - first).clamp(low, high) if last else flat
         found = weight.decoded(aten.embedding(part, near))
         rows = found if rows is None else torch.where((flat >= first).unsqueeze(-1), found, rows)
         first += count
@@ -203,7 +186,7 @@ def _transposed(weight: Packed, first: int = 0, second: int = 1) -> Packed | Non
 
 def _converted(
     weight: Packed, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: object
-) -> torch.Tensor | None:
+) -> Tensor | None:
     if weight.format and dtype is not None and not dtype.is_floating_point:
         return None
     parts = (part.to(device or weight.device, None if weight.format else dtype) for part in weight.parts)
@@ -211,7 +194,7 @@ def _converted(
     return converted.expanded() if converted.is_cpu and weight.format is None else converted
 
 
-def _overwritten(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> Packed | None:
+def _overwritten(target: Tensor, source: Tensor, non_blocking: bool = False) -> Packed | None:
     if not isinstance(target, Packed):
         return None
     if isinstance(source, Packed) and (source.format, source.stride()) == (target.format, target.stride()):
@@ -229,7 +212,7 @@ def _overwritten(target: torch.Tensor, source: torch.Tensor, non_blocking: bool 
 
 
 # Each gives None for a call that it does not take.
-_OPS: dict[OpOverload, Callable[..., torch.Tensor | None]] = {
+_OPS: dict[OpOverload, Callable[..., Tensor | None]] = {
     aten.linear.default: functools.partial(_product, is_linear=True),
     wide_linear: _wide_product,
     aten.mm.default: _product,

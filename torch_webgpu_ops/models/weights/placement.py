@@ -1,7 +1,6 @@
 """Moves a model to the device, and packs or splits its weights on the way."""
 
 import operator
-from typing import Any
 
 import torch
 from transformers.pytorch_utils import Conv1D
@@ -13,17 +12,18 @@ from ..engine.attachment import speed_up
 from .packed import PACKABLE, Packed, pack, rows_that_fit
 from .saving import give_weight
 
+_LAYERS = torch.nn.Linear | torch.nn.Embedding
 
-def optimize_in_place(model: Any, quantize: str | None) -> None:
+
+def optimize_in_place(model: torch.nn.Module, quantize: str | None) -> None:
     if not isinstance(model, torch.nn.Module):
         raise InvalidArgumentError(f"optimize: model is a {type(model).__name__}; expected a torch.nn.Module")
     if quantize is not None and str(quantize).lower() not in PACKABLE:
         raise InvalidArgumentError(f"optimize: quantize is {quantize!r}; expected None, 'q8_0' or 'q4_0'")
-    if absent := next((name for name, weight in model.named_parameters() if weight.is_meta), None):
-        raise InvalidArgumentError(
-            f"optimize: {absent} is on the meta device; load the model's weights first"
-        )
-    if quantize and (others := _formats_in(model) - {quantize.lower()}):
+    if name := next((name for name, weight in model.named_parameters() if weight.is_meta), None):
+        raise InvalidArgumentError(f"optimize: {name} is on the meta device; load the model's weights first")
+    formats = {weight.format for weight in model.parameters() if isinstance(weight, Packed) and weight.format}
+    if quantize and (others := formats - {quantize.lower()}):
         raise InvalidArgumentError(
             f"optimize: quantize is {quantize!r}, but the model is packed as {', '.join(sorted(others))} "
             "already, and packing twice would lose more than either; load its float weights again"
@@ -34,12 +34,8 @@ def optimize_in_place(model: Any, quantize: str | None) -> None:
         speed_up(module)
 
 
-def _formats_in(model: torch.nn.Module) -> set[str]:
-    return {weight.format for weight in model.parameters() if isinstance(weight, Packed) and weight.format}
-
-
 def _weights_in_training(model: torch.nn.Module) -> set[int]:
-    """The ids of peft's adapters and of what it is to save; and of all that trains, if most is frozen."""
+    """Returns the ids of what peft adds or is to save, and of all that trains if most is frozen."""
     kept: set[int] = set()
     for module in model.modules():
         for name in getattr(module, "adapter_layer_names", ()):
@@ -52,8 +48,8 @@ def _weights_in_training(model: torch.nn.Module) -> set[int]:
 
 
 def _place_weights(model: torch.nn.Module, format: str | None) -> None:
-    """Those that are packed or split. The others move as they are."""
-    holders: dict[int, list[tuple[Any, str]]] = {}  # A tied weight has several.
+    """Uploads the weights that are to be packed or split. The others move later, as they are."""
+    holders: dict[int, list[tuple[torch.nn.Module, str]]] = {}  # A tied weight has several.
     for module in model.modules():
         for name, weight in module.named_parameters(recurse=False):
             holders.setdefault(id(weight), []).append((module, name))
@@ -61,12 +57,9 @@ def _place_weights(model: torch.nn.Module, format: str | None) -> None:
     for places in (places for key, places in holders.items() if key not in kept):
         weight, is_transposed = getattr(*places[0]), _is_transposed(places[0][0])
         if format and all(_can_pack(*place, format) for place in places):
-            placed = upload_packed(
-                pack(weight.mT if is_transposed else weight, format), format, weight.dtype, is_transposed
-            )
-        elif _must_be_split(weight) and all(
-            isinstance(own, torch.nn.Linear | torch.nn.Embedding) for own, _ in places
-        ):
+            rows = weight.mT if is_transposed else weight
+            placed = upload_packed(pack(rows, format), format, weight.dtype, is_transposed)
+        elif _must_be_split(weight) and all(isinstance(module, _LAYERS) for module, _ in places):
             placed = upload_packed(weight.detach(), None, weight.dtype)
         else:
             continue
@@ -87,16 +80,14 @@ def _must_be_split(weight: torch.Tensor) -> bool:
     return is_matrix and rows_that_fit(len(weight), weight.nbytes) < len(weight)
 
 
-def _is_transposed(module: Any) -> bool:
+def _is_transposed(module: torch.nn.Module) -> bool:
     return isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
 
 
-def _can_pack(module: Any, name: str, format: str) -> bool:
-    weight, has_experts = (
-        getattr(module, name),
-        hasattr(module, "is_transposed"),
-    )  # Transformers marks them so.
-    is_layer = name == "weight" and isinstance(module, torch.nn.Linear | torch.nn.Embedding | Conv1D)
+def _can_pack(module: torch.nn.Module, name: str, format: str) -> bool:
+    weight = getattr(module, name)
+    has_experts = hasattr(module, "is_transposed")  # Transformers marks them so.
+    is_layer = name == "weight" and isinstance(module, _LAYERS | Conv1D)
     if not ((is_layer and weight.dim() == 2) or (has_experts and weight.dim() == 3)):
         return False
     if type(weight) is not torch.nn.Parameter or not weight.is_floating_point():
