@@ -49,7 +49,7 @@ FOREIGN_STORAGE = (
     "slice the tensor instead, or go through .cpu()"
 )
 
-# What a kernel reports, by number.
+# A kernel reports a fault by one of these numbers.
 BAD_INDEX, ZERO_DIVISOR, BAD_VOCAB_SIZE, BAD_PROBABILITY, BAD_COUNT, BAD_RANGE, BAD_CHANCE = range(1, 8)
 FAULTS: dict[int, tuple[type[WebGPUError], str]] = {
     BAD_INDEX: (BadIndexError, "index out of range"),

@@ -8,11 +8,11 @@ from typing import Any
 class Record:
     """Lets a template read the public names of a class, which it spells in camelCase."""
 
-    def __getitem__(self, name: str) -> Any:
-        own = re.sub("[A-Z]", lambda capital: f"_{capital[0].lower()}", name)
-        if own.startswith("_") or not hasattr(self, own):
+    def __getitem__(self, name: str) -> object:
+        attribute = re.sub("[A-Z]", lambda capital: f"_{capital[0].lower()}", name)
+        if attribute.startswith("_") or not hasattr(self, attribute):
             raise KeyError(name)
-        return getattr(self, own)
+        return getattr(self, attribute)
 
 
 @dataclass(frozen=True, kw_only=True)

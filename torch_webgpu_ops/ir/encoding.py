@@ -38,7 +38,7 @@ def _rows_lie_side_by_side(job: Job) -> bool:
 
 
 class Encoding:
-    """Of the jobs of one kernel, or of one port. Their buffers are `sources`, and `targets` if written."""
+    """The code and numbers of a kernel's or a port's jobs. Buffers are `sources`, or `targets` if written."""
 
     def __init__(self, jobs: Iterable[Job], binding_limit: int) -> None:
         self._jobs = [job.simplified() for job in jobs]
@@ -46,13 +46,11 @@ class Encoding:
         written = {FAULT_SLOT, *(store.view.slot for store in self._stores)}
         self._buffers = bound_buffers(self._jobs)
         self._windows = {key: _binding(views, binding_limit) for key, views in self._buffers.items()}
-        self._groups = {
+        self._groups = groups = {
             "sources": [key for key in self._buffers if key[0] not in written],
             "targets": [key for key in self._buffers if key[0] in written],
         }
-        self._names = {
-            key: f"{group}{i}" for group, keys in self._groups.items() for i, key in enumerate(keys)
-        }
+        self._names = {key: f"{group}{i}" for group, keys in groups.items() for i, key in enumerate(keys)}
         self._constants: list[int] = []
         self._code = [self._job(number, job) for number, job in enumerate(self._jobs)]
 
@@ -62,8 +60,8 @@ class Encoding:
     def layouts(self, group: str) -> list[Layout]:
         return [self._windows[key] for key in self._groups[group]]
 
-    def attributes(self) -> dict[str, Any]:
-        """For a manifest that takes whole jobs. Users keep copies, so the names are a stored format."""
+    def attributes(self) -> dict[str, object]:
+        """The attributes of a manifest that takes whole jobs. Users keep copies, so the names must stay."""
         adding = {store.view.slot for store in self._stores if store.combines}
         scattered = {store.view.slot for store in self._stores if store.scatter}
         values = self._numbers("starts") | {
@@ -87,12 +85,10 @@ class Encoding:
         numbers = self._numbers("offsets") | {"count": self._jobs[0].numel}
         return Filling(self._code[0], buffers, numbers, self._row_lanes() == GROUP)
 
-    def _numbers(self, starts: str) -> dict[str, Any]:
+    def _numbers(self, starts: str) -> dict[str, object]:
         return {
             "sizes": [list(job.shape) for job in self._jobs],
-            "strides": [
-                [[step % _WORD for step in view.strides] for view in job.views] for job in self._jobs
-            ],
+            "strides": [[[n % _WORD for n in view.strides] for view in job.views] for job in self._jobs],
             starts: [[self._start(view) for view in job.views] for job in self._jobs],
             "constants": self._constants,
         }
@@ -108,7 +104,7 @@ class Encoding:
 
     def _job(self, number: int, job: Job) -> JobCode:
         code: dict[Node, Instruction] = {}
-        known: dict[tuple[Any, ...], Instruction] = {}
+        known: dict[tuple[object, ...], Instruction] = {}
         for node in job.nodes:
             args = tuple(f"v{code[arg].id}" for arg in node.args)
             # Equal constants stay apart, or the shader would change when two values happen to meet.
@@ -134,9 +130,8 @@ class Encoding:
                 )
                 for store in stores
             )
-            return Block(
-                needed_by(node for store in stores for node in (store.value, *store.scatter)), writes
-            )
+            roots = [node for store in stores for node in (store.value, *store.scatter)]
+            return Block(needed_by(roots), writes)
 
         def phase(nodes: Sequence[Node]) -> Phase:
             results = {code[node].id: replace(code[node], start=code[node.args[1]]) for node in nodes}
@@ -144,9 +139,8 @@ class Encoding:
 
         per_row = [store for store in job.stores if job.is_per_row(store.view)]
         per_element = [store for store in job.stores if not job.is_per_row(store.view)]
-        return JobCode(
-            number, job.outer_axes, tuple(map(phase, job.phases)), block(per_element), block(per_row)
-        )
+        phases = tuple(map(phase, job.phases))
+        return JobCode(number, job.outer_axes, phases, block(per_element), block(per_row))
 
     def _access(self, job: Job, view: View) -> dict[str, Any]:
         buffer = self._names.get((view.slot, view.dtype))

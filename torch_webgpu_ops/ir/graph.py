@@ -18,11 +18,8 @@ def _rounding_dtype(step: Step, declared: list[Tensor | None]) -> str | None:
     operand, result = step.inputs[0] if step.inputs else None, declared[-1]
     if not (operand and declared[0] and result) or result.widens or result.dtype != declared[0].dtype:
         return None
-    is_wider = [view.dtype for view in step.outputs] == ["float32"] and operand.dtype in (
-        "float16",
-        "bfloat16",
-    )
-    return operand.dtype if is_wider else None
+    wants_float32 = [view.dtype for view in step.outputs] == ["float32"]
+    return operand.dtype if wants_float32 and operand.dtype in ("float16", "bfloat16") else None
 
 
 class Graph:
@@ -51,7 +48,7 @@ class Graph:
         self.steps += split(Step.generated([job]), self.target.binding_limit)
 
     def _snapshot(self, view: View) -> View:
-        """The same view of a copy, for a job that overwrites what it reads."""
+        """Makes a copy and returns the same view of it, for a job that overwrites what it reads."""
         first, end = view.extent
         copy = self.add_tensor(view.dtype, (end - first,))
         self._copy(copy, copy._replace(slot=view.slot, offset=first))
@@ -60,8 +57,8 @@ class Graph:
     def add_kernel(self, step: Step, cuts: Iterable[Cut] = ()) -> None:
         """A tensor that the kernel cannot take where it lies goes through a copy."""
         manifest, declared = self.target.manifest(step.op), self.target.tensors(step)
-        for given in filter(None, step.tensors):
-            kind_of(given.dtype)  # Refuses a dtype that no kernel takes.
+        for operand in filter(None, step.tensors):
+            kind_of(operand.dtype)  # This refuses a dtype that no kernel takes.
         if dtype := _rounding_dtype(step, declared):
             rounded = self.add_tensor(dtype, step.outputs[0].shape)
             self.add_kernel(replace(step, outputs=(rounded,)), cuts)

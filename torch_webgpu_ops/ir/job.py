@@ -21,7 +21,7 @@ class Store:
     def of(
         cls, view: View, value: Node, scatter: tuple[Node, ...] = (), combines: str | None = None
     ) -> "Store":
-        """The value is converted to the view's dtype."""
+        """Makes a store that converts the value to the view's dtype."""
         stored = value.cast("bool") if view.dtype == "bool" else value.as_kind(kind_of(view.dtype))
         is_rounded_anyway = stored.op == "narrow" and stored.detail == view.dtype and not combines
         return cls(view, stored.args[0] if is_rounded_anyway else stored, scatter, combines)
@@ -115,9 +115,9 @@ class Job:
 
     def simplified(self) -> "Job":
         """The same work on the fewest axes, walked in the order of memory."""
-        lead = (
-            max(self.views, key=lambda view: sum(map(bool, view.steps))) if self.row_axes else self.views[0]
-        )
+        lead = self.views[0]
+        if self.row_axes:
+            lead = max(self.views, key=lambda view: sum(map(bool, view.steps)))
         outer = [axis for axis in lead.memory_order if axis < self.outer_axes]
         groups = [outer] + [[axis for axis in lead.memory_order if axis not in outer]] * (self.row_axes > 0)
         spaces = [

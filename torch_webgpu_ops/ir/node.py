@@ -10,9 +10,7 @@ from ..symbolic.numbers import as_number, as_numbers, traced
 from .view import NO_SLOT, View
 
 _FLOAT_OPS = frozenset(
-    """
-    abs divide power exp expm1 log log1p sqrt rsqrt sin cos tanh erf floor ceil trunc round is_nan
-    """.split()
+    "abs divide power exp expm1 log log1p sqrt rsqrt sin cos tanh erf floor ceil trunc round is_nan".split()
 )
 LOOPS = ("quotient", "shifted_remainder")
 _INTEGER_OPS = frozenset(["and", "or", "xor", "scramble", "shift_left", "shift_right", "whole_part", *LOOPS])
@@ -45,8 +43,8 @@ class Node:
     narrow    its argument as the dtype in `detail` would hold it
     checked   its first argument, and the fault in `detail` is reported unless the second is true
     reduce    its first argument over the row, combined by the op in `detail`, starting from the second
-    given     in a port: the value that the kernel stores
     bits      the 32 bits of its argument, as another kind
+    stored_value       in a port, the value that the kernel stores
     whole_part         the quotient of two 32-bit integers that are not negative
     shifted_remainder  its first argument times 2 to its second, modulo its third, which is under 2^24
     """
@@ -83,7 +81,7 @@ class Node:
         return self * -1
 
     def __invert__(self) -> "Node":
-        """Logical negation."""
+        """Negates a truth value, not its bits."""
         return self.equals(0)
 
     def as_kind(self, kind: str) -> "Node":
@@ -102,8 +100,8 @@ class Node:
         value = self.as_kind(kind_of(dtype))
         return value if dtype in _FULL_WIDTH else Node("narrow", value.kind, (value,), dtype)
 
-    def held_as(self, dtype: str) -> "Node":
-        """As `cast`, for a value that is fit to be stored, so that a bool is 0 or 1 already."""
+    def stored_as(self, dtype: str) -> "Node":
+        """Casts a value that is fit to be stored, so a bool is 0 or 1 already and stays as it is."""
         return self if dtype == "bool" else self.cast(dtype)
 
     def choose(self, if_true: "Node | float", if_false: "Node | float") -> "Node":
@@ -145,7 +143,7 @@ def apply(op: str, *values: Node | float) -> Node:
 
 
 def in_order(roots: Iterable[Node], stop_at: str | None = None) -> list[Node]:
-    """Each node that the roots need, once, after its arguments. Those of op `stop_at` count as known."""
+    """Lists each node that the roots need, once, after its arguments. Op `stop_at` counts as known."""
     seen: dict[Node, None] = {}
 
     def visit(node: Node) -> None:

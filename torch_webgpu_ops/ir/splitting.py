@@ -32,7 +32,7 @@ def split(step: Step, limit: int, cuts: Sequence[Cut] = (), least_itemsize: int 
 
 
 def _middle(size: int) -> int:
-    """It keeps tiles whole if it can, or else groups of four."""
+    """The place of a cut near the middle that keeps tiles whole if it can, or else groups of four."""
     return size // 128 * 64 or size // 8 * 4 or size // 2
 
 
@@ -90,9 +90,8 @@ def _within_reach(job: Job, view: View, first: int, end: int) -> Job:
     near = view._replace(offset=view.offset + first, reach=end - first - 1)
     moved, is_valid = target.scatter or (constant(0, "u32"), constant(1, "u32"))
     if target.view == view:
-        return Job(
-            (replace(target, view=near, scatter=(moved - first, is_valid & (moved - first < end - first))),)
-        )
+        scatter = moved - first, is_valid & (moved - first < end - first)
+        return Job((replace(target, view=near, scatter=scatter),))
     (gather,) = (node for node in job.loads if node.detail == view)
     index = gather.args[0] - first
     is_near = index < end - first

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from ..planner.layout import DTYPES
 from ..planner.profile import DeviceProfile
@@ -28,7 +27,7 @@ class Step:
     jobs: tuple[Job, ...] = ()
     inputs: tuple[View | None, ...] = ()
     outputs: tuple[View, ...] = ()
-    attrs: Mapping[str, Any] = field(default_factory=dict)
+    attrs: Mapping[str, object] = field(default_factory=dict)
     ports: Mapping[int, Job] = field(default_factory=dict)  # What stands in for some of `tensors`.
     sources: tuple[str, ...] = ()  # The ATen ops that it comes from.
 
@@ -72,9 +71,7 @@ class Step:
 
     def depends_on(self, other: "Step") -> bool:
         """Whether their order matters."""
-        return not (
-            self.writes.isdisjoint(other.reads | other.writes) and self.reads.isdisjoint(other.writes)
-        )
+        return bool(self.writes & (other.reads | other.writes) or self.reads & other.writes)
 
     def map_views(self, change: Callable[[View], View]) -> "Step":
         return replace(
@@ -101,7 +98,7 @@ class Step:
             and all(window_bytes(views) <= binding_limit(profile) for views in buffers)
             and sum(len(job.nodes) for job in jobs) <= _MAX_NODES
             and all(len(job.phases) <= MAX_PHASES for job in jobs)
-            # A loop within a row's could pass Mesa 22's limit on iterations.
+            # Mesa 22 silently stops after 65,535 iterations, which a loop within a row's could pass.
             and not any(node.op in LOOPS for job in jobs if job.row_axes for node in job.nodes)
         )
 
@@ -120,10 +117,10 @@ def _stored(views: Iterable[View | None]) -> list[View]:
 
 
 def unsafe_reads(job: Job, written: frozenset[int]) -> set[View]:
-    """Of a storage being written, a thread may read only the element that it writes itself."""
-    own = [] if job.row_axes else [store.view for store in job.stores if not store.scatter]
+    """The loads that race: of a storage being written, a thread may read only the element that it writes."""
+    targets = [] if job.row_axes else [store.view for store in job.stores if not store.scatter]
     read = (node.detail for node in job.loads)
-    return {view for view in read if view.slot in written and not any(map(view.same_elements, own))}
+    return {view for view in read if view.slot in written and not any(map(view.same_elements, targets))}
 
 
 def bound_buffers(jobs: Iterable[Job]) -> Buffers:
@@ -141,5 +138,5 @@ def window_bytes(views: list[View]) -> int:
 
 
 def binding_limit(profile: DeviceProfile) -> int:
-    """The bytes that a tensor may span, with room to round its binding to whole vectors."""
+    """The bytes that a tensor may span, so that its binding can still be rounded up to whole vectors."""
     return profile.limits["maxStorageBufferBindingSize"] // 32 * 32

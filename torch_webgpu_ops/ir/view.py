@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..planner.layout import BINDING_ALIGNMENT, DTYPES, Layout
 from ..planner.templates.functions import largest, least
 
-NO_SLOT = -1  # No storage: the view counts positions, is filled by a port, or is a result that is dropped.
-FAULT_SLOT = -2  # Where kernels report a bad index.
+NO_SLOT = -1  # Such a view counts positions, is filled by a port, or is a result that is dropped.
+FAULT_SLOT = -2  # The storage in which kernels report a bad index.
 
 
 class View(NamedTuple):
@@ -20,7 +20,7 @@ class View(NamedTuple):
     reach: int = 0  # The most that an index from another tensor adds to a position.
 
     def __hash__(self) -> int:
-        """Without its numbers, which hashing would pin if they are late."""
+        """Leaves out its numbers, since hashing a symbolic one would specialize it."""
         return hash((self.slot, self.dtype))
 
     @property
@@ -43,9 +43,8 @@ class View(NamedTuple):
     @property
     def steps(self) -> tuple[int, ...]:
         """The strides, with 0 for axes of one element, whose strides mean nothing."""
-        return tuple(
-            stride if size != 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)
-        )
+        axes = zip(self.shape, self.strides, strict=True)
+        return tuple(stride if size != 1 else 0 for size, stride in axes)
 
     @property
     def memory_order(self) -> list[int]:
@@ -71,7 +70,7 @@ class View(NamedTuple):
         return mine == theirs and not self.reach
 
     def apart_from(self, other: "View") -> bool:
-        """True only if they share no element, as the parts of a concatenation do not."""
+        """Returns True only if they share no element, as the parts of a concatenation do not."""
         if self.dtype != other.dtype or self.reach or other.reach or min((0, *self.steps, *other.steps)) < 0:
             return False
         for period in filter(None, (2**62, *self.steps, *other.steps)):
@@ -85,8 +84,8 @@ class View(NamedTuple):
         return self._replace(strides=strides, offset=self.offset % period).extent
 
 
-def views_in(value: Any) -> list[View]:
-    """Among nested lists, tuples and the values of dicts."""
+def views_in(value: object) -> list[View]:
+    """Finds the views among nested lists, tuples and the values of dicts."""
     if isinstance(value, View):
         return [value]
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..planner.layout import DTYPES
+from ..planner.ports import BufferView
 from .code import Access, Block, Instruction, Phase, Record, Write
 
 _SYMBOLS = {"add": "+", "subtract": "-", "multiply": "*"}
@@ -13,10 +14,10 @@ _BITWISE = {"and": "&", "or": "|", "xor": "^"}
 _TESTS = {"equal": "==", "less": "<", "less_equal": "<="}
 
 
-def _lanes_type(buffer: Mapping[str, Any]) -> str:
+def _lanes_type(buffer: BufferView) -> str:
     value, lanes = buffer["value"], buffer["lanes"]
     if lanes == 1:
-        return str(value)
+        return value
     return f"vec{lanes}<{value}>" if lanes <= 4 and buffer["bits"] < 64 else f"array<{value}, {lanes}>"
 
 
@@ -33,7 +34,7 @@ def _converted(value: str, origin: str, target: str) -> str:
 def _narrowed(value: str, dtype: str) -> str:
     spare = 32 - 8 * DTYPES[dtype].itemsize
     return {
-        "float16": f"rounded_to_float16({value})",
+        "float16": f"rounded_to_float16({value})",  # It rounds the bits, since Mesa 26 drops `f32(f16(x))`.
         "bfloat16": f"bitcast<f32>(bfloat16_bits({value}) << 16u)",
         "uint8": f"{value} & 0xffu",
     }.get(dtype, f"({value} << {spare}u) >> {spare}u")
@@ -54,9 +55,9 @@ def _lines(lines: Sequence[str], depth: int = 1) -> str:
 
 @dataclass(frozen=True)
 class Printer(Record):
-    """For one job, whose view n lies at `at<n>`. The sequences hold the names of its uniforms."""
+    """Prints one job, whose view n lies at `at<n>`. The sequences hold the names of its uniforms."""
 
-    buffers: Mapping[str, Mapping[str, Any]]
+    buffers: Mapping[str, BufferView]
     sizes: Sequence[str]
     strides: Sequence[Sequence[str]]
     offsets: Sequence[str]
@@ -81,6 +82,7 @@ class Printer(Record):
             return f"{op}({args[0]})"
         if op in ("shift_left", "shift_right"):
             return f"i64_{op}({args[0]}, {args[1]}.x)"
+        # These are our own, since WGSL leaves the accuracy and edge cases of its functions to the driver.
         return f"{kind}_{op}({', '.join(args)})"
 
     def locate(self, name: str, base: str | None, index: str, first: int = 0, last: int | None = None) -> str:
@@ -99,7 +101,7 @@ class Printer(Record):
         along_row = [f"{lane}u * {self.strides[access.view][-1]}"] if lane and access.moves else []
         return " + ".join([f"at{access.view}", *along_row, *moves])
 
-    def _buffer(self, access: Access) -> Mapping[str, Any]:
+    def _buffer(self, access: Access) -> BufferView:
         assert access.buffer is not None
         return self.buffers[access.buffer]
 
@@ -128,16 +130,14 @@ class Printer(Record):
                 return f"select({it.args[2]}, {it.args[1]}, {it.args[0]} != 0u)"
             case "checked":
                 return it.args[0]
-            case "given":
-                return f"given[{lane}]"
+            case "stored_value":
+                return f"stored_values[{lane}]"
         return self.operation(it.op, it.of, it.args)
 
     def each_lane(self, code: Sequence[Instruction], lanes: int, then: Callable[[int], str]) -> str:
         """Evaluates `code` for each lane, in a block that `then` completes."""
-        grouped = filter(self._is_grouped, code)
-        text = _lines(
-            [f"let group{i.id} = load_{self._buffer(i)['name']}(at{i.view} / 4u);" for i in grouped]
-        )
+        loads = filter(self._is_grouped, code)
+        text = _lines([f"let group{i.id} = load_{self._buffer(i)['name']}(at{i.view} / 4u);" for i in loads])
         for lane in range(lanes):
             lines = []
             for it in code:
@@ -152,9 +152,8 @@ class Printer(Record):
         return text
 
     def accumulate(self, phase: Phase, lanes: int) -> str:
-        sums = [
-            f"v{i.id} = {self.operation(i.detail, i.kind, [f'v{i.id}', i.args[0]])};" for i in phase.results
-        ]
+        joined = {i.id: self.operation(i.detail, i.kind, [f"v{i.id}", i.args[0]]) for i in phase.results}
+        sums = [f"v{number} = {value};" for number, value in joined.items()]
         return self.each_lane(phase.code, lanes, lambda _: _lines(sums, 2))
 
     def store(self, block: Block, lanes: int) -> str:
@@ -173,9 +172,8 @@ class Printer(Record):
     def _writes(self, write: Write, n: int, lanes: int) -> list[str]:
         buffer, values = self._buffer(write), [f"stored{n}[{lane}]" for lane in range(lanes)]
         if buffer["lanes"] > 1:
-            return [
-                f"store_{buffer['name']}(at{write.view} / 4u, {_lanes_type(buffer)}({', '.join(values)}));"
-            ]
+            vector = f"{_lanes_type(buffer)}({', '.join(values)})"
+            return [f"store_{buffer['name']}(at{write.view} / 4u, {vector});"]
         lines = []
         for lane, value in enumerate(values):
             at = self._place(write, lane, *[f"scatter{n}[{lane}].x"] * bool(write.scatter))
@@ -187,15 +185,15 @@ class Printer(Record):
             lines.append(f"if (scatter{n}[{lane}].y != 0u) {{ {line} }}" if write.scatter else line)
         return lines
 
-    def _combined(self, op: str, buffer: Mapping[str, Any], at: str, value: str) -> str:
-        """For elements of one word each."""
+    def _combined(self, op: str, buffer: BufferView, at: str, value: str) -> str:
+        """Prints a loop that joins the value atomically to an element, which must take one word."""
         word, kind = f"&{buffer['name']}[{at}]", buffer["value"]
         joined = f"bitcast<u32>({self.operation(op, kind, [f'bitcast<{kind}>(old)', value])})"
         swap = f"atomicCompareExchangeWeak({word}, old, {joined})"
         return f"loop {{ let old = atomicLoad({word}); if ({swap}.exchanged) {{ break; }} }}"
 
-    def port_load(self, block: Block, port: Mapping[str, Any], group: int, first: str, count: str) -> str:
-        name, lanes, held = port["name"], port["lanes"], _lanes_type(port)
+    def port_load(self, block: Block, port: BufferView, group: int, first: str, count: str) -> str:
+        name, lanes, vector = port["name"], port["lanes"], _lanes_type(port)
         values, starts = f"array<{port['value']}, {group}>", range(0, lanes, group)
         kept = self.each_lane(block.code, group, lambda i: f"    values[{i}] = v{block.stores[0].value};\n")
         body = f"{self.locate('at', None, 'element')}  var values = {values}();\n{kept}  return values;\n"
@@ -203,44 +201,45 @@ class Printer(Record):
         for at in starts:  # A kernel's last vector may reach past the end of the tensor.
             place = f"min(first + {at}u, {count} - {group}u)" if at else "first"
             lines.append(f"let part{at} = {name}_port({place});")
-        lines.append(f"return {held}({', '.join(f'part{at}[{i}]' for at in starts for i in range(group))});")
+        parts = ", ".join(f"part{at}[{i}]" for at in starts for i in range(group))
+        lines.append(f"return {vector}({parts});")
         return (
             f"fn {name}_port(element: u32) -> {values} {{\n{body}}}\n\n"
-            f"fn load_{name}(index: u32) -> {held} {{\n{_lines(lines)}}}\n"
+            f"fn load_{name}(index: u32) -> {vector} {{\n{_lines(lines)}}}\n"
         )
 
-    def port_store(self, block: Block, port: Mapping[str, Any], group: int, first: str, count: str) -> str:
+    def port_store(self, block: Block, port: BufferView, group: int, first: str, count: str) -> str:
         name, lanes, values = port["name"], port["lanes"], f"array<{port['value']}, {group}>"
         body = self.locate("at", None, "element") + self.store(block, group)
         lines = [f"let first = {first} + index * {lanes}u;"]
         for at in range(0, lanes, group):
-            given = ", ".join(f"value[{at + lane}]" if lanes > 1 else "value" for lane in range(group))
-            call = f"{name}_port(first + {at}u, {values}({given}));"
+            parts = ", ".join(f"value[{at + lane}]" if lanes > 1 else "value" for lane in range(group))
+            call = f"{name}_port(first + {at}u, {values}({parts}));"
             lines.append(f"if (first + {at}u < {count}) {{ {call} }}" if at else call)
         return (
-            f"fn {name}_port(element: u32, given: {values}) {{\n{body}}}\n\n"
+            f"fn {name}_port(element: u32, stored_values: {values}) {{\n{body}}}\n\n"
             f"fn store_{name}(index: u32, value: {_lanes_type(port)}) {{\n{_lines(lines)}}}\n"
         )
 
 
 @dataclass(frozen=True)
 class JobCode(Record):
-    number: int  # Among the jobs of its kernel.
+    number: int  # Its place among the jobs of its kernel.
     outer_axes: int
     phases: tuple[Phase, ...]
     per_element: Block
     per_row: Block
 
     def printer(self, wgsl: Mapping[str, Any]) -> Printer:
-        """It takes a template's `env.wgsl`."""
+        """Makes this job's printer from a template's `env.wgsl`."""
         uniforms = wgsl["uniforms"]
-        own = (uniforms[name][self.number] for name in ("sizes", "strides", "offsets"))
-        return Printer(wgsl["buffers"], next(own), next(own), next(own), uniforms["constants"])
+        sizes, strides, offsets = (uniforms[name][self.number] for name in ("sizes", "strides", "offsets"))
+        return Printer(wgsl["buffers"], sizes, strides, offsets, uniforms["constants"])
 
     def accessor(
-        self, port: Mapping[str, Any], group: int, buffers: Mapping[str, Any], uniforms: Mapping[str, Any]
+        self, port: BufferView, group: int, buffers: Mapping[str, BufferView], uniforms: Mapping[str, Any]
     ) -> str:
-        """As the filling of a port: position n of the job is element n of the storage that it stands for."""
+        """Prints the job as a port, in which position n is element n of the storage that it stands for."""
         printer = self.printer({"buffers": buffers, "uniforms": uniforms})
         printed = printer.port_store if port["writable"] else printer.port_load
         return printed(self.per_element, port, group, uniforms["first"], uniforms["count"])

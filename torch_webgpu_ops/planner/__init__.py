@@ -1,1 +1,1 @@
-"""Manifest + shapes + device profile -> plan. Pure: no torch, no wgpu."""
+"""Makes a plan from a manifest, layouts and a device profile. It imports neither torch nor wgpu."""

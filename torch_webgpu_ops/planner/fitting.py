@@ -23,14 +23,13 @@ _SCALAR_DTYPES = {"f32": "float32", "f16": "float16", "i32": "int32", "u32": "ui
 @functools.lru_cache(maxsize=16)
 def _device_scope(profile: DeviceProfile, packed: bool) -> Scope:
     configs = [asdict(config) for config in profile.matrix_configs]
-    info: dict[str, Any] = {"subgroupMatrixConfigs": configs, "vendor": profile.vendor}
+    info: dict[str, object] = {"subgroupMatrixConfigs": configs, "vendor": profile.vendor}
     if profile.subgroup_sizes:
         info["subgroupMinSize"], info["subgroupMaxSize"] = profile.subgroup_sizes
 
-    def matrix_config(component: str, result: str) -> dict[str, Any] | None:
-        fitting = [
-            c for c in configs if (c["componentType"], c["resultComponentType"]) == (component, result)
-        ]
+    def matrix_config(component: str, result: str) -> dict[str, str | int] | None:
+        types = component, result
+        fitting = [c for c in configs if (c["componentType"], c["resultComponentType"]) == types]
         return max(fitting, key=lambda config: config["M"] * config["N"] * config["K"], default=None)
 
     def dtype_bytes(dtype: str) -> int:
@@ -48,12 +47,11 @@ def _device_scope(profile: DeviceProfile, packed: bool) -> Scope:
 
 
 @functools.lru_cache(maxsize=256)
-def tuned(manifest: Manifest, profile: DeviceProfile) -> Mapping[str, Any]:
-    """Only values that the manifest itself offers count, so nothing in a file can become shader text."""
+def tuned(manifest: Manifest, profile: DeviceProfile) -> Mapping[str, object]:
+    """The saved tunables. Only the manifest's `choices` count, so nothing in a file becomes shader text."""
     digest, values = profile.tunings.get(manifest.full_name, (manifest.digest, {}))
-    offered = {
-        name: own for name, value in values.items() for own in manifest.choices.get(name, ()) if own == value
-    }
+    choices = [(name, choice) for name in values for choice in manifest.choices.get(name, ())]
+    offered = {name: choice for name, choice in choices if choice == values[name]}
     if digest == manifest.digest and len(offered) == len(values):
         return offered
     if manifest.is_builtin:  # A replacement has simply not been tuned.
@@ -68,12 +66,12 @@ def _warn_outdated(profile: DeviceProfile) -> None:
     )
 
 
-def _attributes(manifest: Manifest, given: Mapping[str, Any]) -> dict[str, Any]:
-    for name in given.keys() - manifest.attributes.keys():
+def _attributes(manifest: Manifest, passed: Mapping[str, object]) -> dict[str, object]:
+    for name in passed.keys() - manifest.attributes.keys():
         raise NoVariantError(f"the manifest has no attribute {name}")
     attrs = {}
     for name, attribute in manifest.attributes.items():
-        value = given.get(name, attribute.default)
+        value = passed.get(name, attribute.default)
         if value is None:
             if attribute.required:
                 raise InvalidArgumentError(f"the attribute {name} is required")
@@ -90,7 +88,7 @@ def count(expression: Expression, scope: Scope) -> int:
     return _count(expression, expression(scope))
 
 
-def _count(expression: Expression, value: Any) -> int:
+def _count(expression: Expression, value: object) -> int:
     try:
         if whole(value) < 0:
             raise ValueError(f"{value} is negative")
@@ -104,10 +102,10 @@ class FittedCall:
     manifest: Manifest
     profile: DeviceProfile
     scope: Scope
-    layouts: dict[str, Layout | None]  # Inputs, then outputs.
+    layouts: dict[str, Layout | None]  # The inputs, then the outputs.
     types: dict[str, str]
     members: dict[str, list[str]]  # The names of the tensors that a variadic one stands for.
-    fillings: Mapping[str, Filling]  # By the tensor whose port they fill.
+    fillings: Mapping[str, Filling]  # The filling of each tensor that has one in its port.
 
     @classmethod
     def fit(
@@ -115,16 +113,16 @@ class FittedCall:
         manifest: Manifest,
         profile: DeviceProfile,
         inputs: Sequence[Layout | None],
-        attrs: Mapping[str, Any],
-        outputs: Sequence[Layout] = (),
+        attrs: Mapping[str, object],
+        outputs: Sequence[Layout | None] = (),
         fillings: Mapping[str, Filling] | None = None,
     ) -> "FittedCall":
-        """Outputs that are not given get the shape that the manifest infers."""
+        """Checks the call against the manifest. An output that is left out gets an inferred shape."""
         if any(inputs[len(manifest.inputs) :]) and not any(tensor.variadic for tensor in manifest.inputs):
             raise NoVariantError(f"the manifest takes only {len(manifest.inputs)} tensors")
         start_meter(manifest.path, manifest.is_builtin)
         tunables = {**manifest.tunables, **tuned(manifest, profile)}
-        values: dict[str, Any] = {group: {} for group in (*TENSOR_GROUPS, "dtypes")}
+        values: dict[str, object] = {group: {} for group in (*TENSOR_GROUPS, "dtypes")}
         values |= {"attrs": _attributes(manifest, attrs), "tunables": tunables}
         scope = Scope(manifest.derive, _device_scope(profile, manifest.packed), values)
         call = cls(manifest, profile, scope, {}, {}, {}, fillings or {})
@@ -132,15 +130,11 @@ class FittedCall:
             call._admit(tensor, inputs[index:])
         try:
             for tensor in manifest.inputs:
+                call._check_rank(tensor)
                 call._check_shape(tensor)
-                layout = call.layouts.get(tensor.name)
-                if layout and tensor.shape and layout.shape != (shape := call.infer(tensor, scope).shape):
-                    raise InvalidArgumentError(
-                        f"{tensor.name} is {list(layout.shape)}; expected {list(shape)}"
-                    )
             for index, tensor in enumerate(manifest.outputs):
                 call._admit(tensor, outputs[index:] or [call.infer(tensor, scope)])
-                call._check_shape(tensor)
+                call._check_rank(tensor)
         except ExpressionError as fault:
             raise InvalidArgumentError(f"the shapes do not fit: {fault}") from None
         return call
@@ -148,10 +142,8 @@ class FittedCall:
     @property
     def has_halves_in_words(self) -> bool:
         """Whether its shaders unpack float16 themselves, because the device has no such type."""
-        return (
-            Capability.HALVES_IN_WORDS in self.manifest.capabilities
-            and "shader-f16" not in self.profile.features
-        )
+        can_unpack = Capability.HALVES_IN_WORDS in self.manifest.capabilities
+        return can_unpack and "shader-f16" not in self.profile.features
 
     def layouts_of(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
         names = [name for tensor in tensors for name in self.members.get(tensor.name, [tensor.name])]
@@ -201,8 +193,12 @@ class FittedCall:
         if layout.dtype not in allowed:
             raise NoVariantError(f"{name} is {layout.dtype}, and the kernels take {', '.join(allowed)}")
 
+    def _check_rank(self, tensor: Tensor) -> None:
+        layout = self.layouts.get(tensor.name)
+        if layout and tensor.rank and len(layout.shape) != (rank := tensor.rank(self.scope)):
+            raise InvalidArgumentError(f"{tensor.name} is {list(layout.shape)}; expected rank {rank}")
+
     def _check_shape(self, tensor: Tensor) -> None:
         layout = self.layouts.get(tensor.name)
-        if layout is not None and tensor.rank is not None and len(layout.shape) != tensor.rank(self.scope):
-            rank = tensor.rank(self.scope)
-            raise InvalidArgumentError(f"{tensor.name} is {list(layout.shape)}; expected rank {rank}")
+        if layout and tensor.shape and layout.shape != (shape := self.infer(tensor, self.scope).shape):
+            raise InvalidArgumentError(f"{tensor.name} is {list(layout.shape)}; expected {list(shape)}")

@@ -20,7 +20,7 @@ DTYPES = {
     "float32": DType(4, "f32", "f32"),
     "float16": DType(2, "f16", "f32"),
     "bfloat16": DType(2, "f32", "f32"),
-    "int64": DType(8, "vec2<u32>", "vec2<u32>"),
+    "int64": DType(8, "vec2<u32>", "vec2<u32>"),  # Dawn and many adapters lack `shader-int64`.
     "int32": DType(4, "i32", "i32"),
     "int16": DType(2, "i32", "i32"),
     "int8": DType(1, "i32", "i32"),
@@ -44,7 +44,7 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 class Layout(NamedTuple):
-    """A tensor without its data. A tuple, because every call hashes a few of these."""
+    """A tensor without its data. It is a tuple, because every call hashes a few of these."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -80,6 +80,6 @@ class Layout(NamedTuple):
         return self.offset % (BINDING_ALIGNMENT // DTYPES[self.dtype].itemsize)
 
     def from_zero(self, limit: int) -> "Layout":
-        """Bound from the start of its buffer if that fits, so that a new offset needs no new bind group."""
+        """Binds it from its buffer's start if that fits, so that a new offset needs no new bind group."""
         fits = (self.offset + self.span) * DTYPES[self.dtype].itemsize <= limit
         return self._replace(is_bound_from_zero=True) if fits else self

@@ -17,7 +17,7 @@ class Window(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """One pass. Tuples, so that a trace can make them again for other numbers."""
+    """One pass. It is made of tuples, so that a trace can make it again for other numbers."""
 
     shader: Shader
     windows: tuple[Window, ...]

@@ -1,16 +1,31 @@
 """Ports: tensors that a kernel reads or writes through a function, so that an expression may stand in."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypedDict
 
 from .layout import Layout
 
 GROUP = 4  # The neighbours that an expression takes at a time, where it can.
 
 
+class BufferView(TypedDict):
+    """What templates see of a storage binding."""
+
+    name: str
+    dtype: str
+    logicalDtype: str
+    bits: int
+    lanes: int
+    value: str
+    writable: bool
+    atomic: bool
+    inWords: bool
+    isPort: bool
+
+
 class PortCode(Protocol):
     def accessor(
-        self, port: Mapping[str, Any], group: int, buffers: Mapping[str, Any], uniforms: Mapping[str, Any]
+        self, port: BufferView, group: int, buffers: Mapping[str, BufferView], uniforms: Mapping[str, Any]
     ) -> str:
         """The WGSL of `load_x` or `store_x`, for the binding that `port` describes."""
 
@@ -27,5 +42,5 @@ class Filling(NamedTuple):
 
     code: PortCode
     buffers: tuple[PortBuffer, ...]
-    numbers: dict[str, Any]  # Words, or nested lists of them.
+    numbers: dict[str, object]  # Words, or nested lists of them.
     has_whole_groups: bool

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-# What WebGPU guarantees.
+# WebGPU guarantees these.
 MINIMUM_LIMITS = {
     "maxBufferSize": 256 << 20,
     "maxStorageBufferBindingSize": 128 << 20,
@@ -33,7 +33,7 @@ class Tuning(NamedTuple):
     """Values for a manifest's tunables, and the digest of the manifest that they were timed with."""
 
     digest: str
-    tunables: Mapping[str, Any]
+    tunables: Mapping[str, object]
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,5 +43,5 @@ class DeviceProfile:
     subgroup_sizes: tuple[int, int] | None = None  # The least and the most, where the adapter tells.
     matrix_configs: tuple[MatrixConfig, ...] = ()
     vendor: str = ""  # "amd", "apple", "intel" or "nvidia", if it is one of them.
-    tunings: Mapping[str, Tuning] = field(default_factory=dict)  # By a manifest's full name.
+    tunings: Mapping[str, Tuning] = field(default_factory=dict)  # The keys are manifests' full names.
     disabled: frozenset[str] = frozenset()  # Variants, as "op.variant".

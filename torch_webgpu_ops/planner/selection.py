@@ -5,11 +5,11 @@ from dataclasses import asdict, dataclass, replace
 
 from ..errors import ManifestError, NoVariantError, unknown
 from ..symbolic.numbers import hint, specialized
-from . import bindings
+from .bindings import Bindings
 from .fitting import FOLD_WIDTH, FittedCall, count
 from .layout import Layout
 from .manifest.model import Capability, Pass, Requirements, StorageBinding, UniformBinding, Variant
-from .plan import Launch, Plan, Verdict, Window
+from .plan import Launch, Plan, Verdict
 from .profile import DeviceProfile
 from .templates.expression import Expression, ExpressionError, Scope
 from .templates.limits import MAX_ROUNDS
@@ -28,7 +28,7 @@ class _Rejection(Exception):
 class _BoundPass:
     spec: Pass
     scope: Scope
-    bindings: bindings.Bindings
+    bindings: Bindings
     grid: tuple[int, int, int]
     cost: int
 
@@ -42,7 +42,7 @@ class _Candidate:
 
 
 def plan_call(call: FittedCall, forced: str | None = None) -> Plan:
-    """Raises NoVariantError, with each variant's reason, if none applies."""
+    """Plans the first variant that applies, or raises NoVariantError with each variant's reason."""
     rejections = []
     for variant, _ in _in_order(call, forced):
         try:
@@ -54,7 +54,7 @@ def plan_call(call: FittedCall, forced: str | None = None) -> Plan:
 
 
 def judge(call: FittedCall, forced: str | None = None) -> tuple[Verdict, ...]:
-    """Why each variant won or lost, in the order that they are tried."""
+    """Tells why each variant won or lost, in the order that they are tried."""
     verdicts = []
     winner = None
     for variant, demotion in _in_order(call, forced):
@@ -87,7 +87,7 @@ def missing_requirement(requires: Requirements, profile: DeviceProfile) -> str |
 
 
 def _in_order(call: FittedCall, forced: str | None) -> Iterator[tuple[Variant, Expression | None]]:
-    """Each variant with the clause that demoted it, if one did."""
+    """Yields the variants as they are tried, each with the clause that demoted it, if one did."""
     variants = call.manifest.variants
     if forced is not None:
         ids = [variant.id for variant in variants]
@@ -125,12 +125,8 @@ def _admit(call: FittedCall, variant: Variant) -> _Candidate:
         scope = Scope(variant.derive, call.scope)
         scratch = {tensor.name: call.infer(tensor, scope) for tensor in variant.intermediates}
         has_work = any(layout and layout.numel for layout in call.layouts_of(call.manifest.outputs))
-        passes = [
-            _bind(call, spec, own, scratch)
-            for spec in variant.passes
-            if has_work
-            for own in _rounds(spec, scope)
-        ]
+        specs = variant.passes if has_work else ()
+        passes = [_bind(call, spec, inner, scratch) for spec in specs for inner in _rounds(spec, scope)]
     except ExpressionError as fault:
         raise _Rejection(fault.__str__) from None
     return _Candidate(variant, scope, tuple(scratch.values()), [p for p in passes if 0 not in p.grid])
@@ -149,14 +145,12 @@ def _require(complaint: str | None) -> None:
         raise _Rejection(lambda: complaint)
 
 
-def _within(profile: DeviceProfile, limit: str, what: str, amount: int) -> None:
-    if amount > profile.limits[limit]:
-        _require(f"{what} is {hint(amount)}, past the device's {limit} of {profile.limits[limit]}")
+def _within(call: FittedCall, limit: str, what: str, amount: int) -> None:
+    if amount > (most := call.profile.limits[limit]):
+        _require(f"{what} is {hint(amount)}, past the device's {limit} of {most}")
 
 
-def _each_tensor(
-    call: FittedCall, binding: StorageBinding, scope: Scope
-) -> list[tuple[StorageBinding, Scope]]:
+def _members(call: FittedCall, binding: StorageBinding, scope: Scope) -> list[tuple[StorageBinding, Scope]]:
     """A variadic tensor has a binding for each member, whose number is `item`."""
     if binding.tensor not in call.members:
         return [(binding, scope)]
@@ -167,38 +161,31 @@ def _each_tensor(
 
 
 def _bind(call: FittedCall, spec: Pass, outer: Scope, scratch: dict[str, Layout]) -> _BoundPass:
-    scope, bound, layouts = (
-        Scope(spec.derive, outer),
-        bindings.Bindings(call.has_halves_in_words),
-        call.layouts | scratch,
-    )
+    scope, layouts = Scope(spec.derive, outer), call.layouts | scratch
+    bound = Bindings(call.has_halves_in_words)
     in_ports = [(name, buffer.name) for name, filling in call.fillings.items() for buffer in filling.buffers]
     order: list[object] = [*call.layouts, *in_ports, *scratch]
     for binding in spec.bindings:
         if isinstance(binding, UniformBinding):
-            bound.add(bindings.uniform(binding, scope))
+            bound.add_uniform(binding, scope)
             continue
-        for member, own_scope in _each_tensor(call, binding, scope):
+        for member, member_scope in _members(call, binding, scope):
             name = member.tensor
             if (layout := layouts[name]) is None:
                 continue
-            resource = bound.storage(member, order.index(name), layout, call.manifest.packed, own_scope)
-            assert isinstance(resource.content, Window)
-            _within(
-                call.profile, "maxStorageBufferBindingSize", f"the byte size of {name}", resource.content.size
-            )
+            buffer = bound.storage(member, order.index(name), layout, call.manifest.packed, member_scope)
+            _within(call, "maxStorageBufferBindingSize", f"the byte size of {name}", buffer.window.size)
             if filling := call.fillings.get(name):
                 first = order.index((name, filling.buffers[0].name)) if filling.buffers else 0
-                bound.add_port(resource, layout, filling, first)
+                bound.add_port(buffer.view, layout, filling, first)
             else:
-                bound.add(resource)
-    buffers = sum(isinstance(resource.content, Window) for resource in bound.resources)
-    _within(call.profile, "maxStorageBuffersPerShaderStage", "the number of buffers", buffers)
+                bound.add_buffer(buffer)
+    _within(call, "maxStorageBuffersPerShaderStage", "the number of buffers", len(bound.windows))
     axes = [count(axis, scope) for axis in spec.dispatch.axes]
     if spec.dispatch.folded:
         axes = [axes[0], 1, 1] if axes[0] <= FOLD_WIDTH else [FOLD_WIDTH, -(-axes[0] // FOLD_WIDTH), 1]
     for axis in axes:
-        _within(call.profile, "maxComputeWorkgroupsPerDimension", "the grid", axis)
+        _within(call, "maxComputeWorkgroupsPerDimension", "the grid", axis)
     cost = count(spec.cost, scope) if spec.cost else 0
     return _BoundPass(spec, scope, bound, (axes[0], axes[1], axes[2]), cost)
 
@@ -212,8 +199,7 @@ def _render(call: FittedCall, candidate: _Candidate) -> Plan:
             source = manifest.templates.render(bound.spec.shader, Scope({}, bound.scope, extras))
         except ManifestError as fault:
             raise ManifestError(f"{manifest.path}: variant {candidate.variant.id}: {fault}") from None
-        resources = bound.bindings.resources
-        module = parse(source, tuple(item.binding for item in resources))
+        module = parse(source, tuple(bound.bindings.declared))
         if "f16" in module.extensions and "shader-f16" not in call.profile.features:
             _require("the device lacks shader-f16")
         is_unfolded = bound.spec.dispatch.folded and FIRST_OF_RUN in module.names
@@ -222,8 +208,7 @@ def _render(call: FittedCall, candidate: _Candidate) -> Plan:
         sharing = Sharing(*needs) if needs else None
         is_whole = Capability.WHOLE_BUFFERS in manifest.capabilities
         shader = Shader(bound.spec.name, module, manifest.is_builtin, is_whole, can_be_cut, sharing)
-        windows = tuple(item.content for item in resources if isinstance(item.content, Window))
-        uniforms = tuple(item.content for item in resources if not isinstance(item.content, Window))
+        windows, uniforms = tuple(bound.bindings.windows), tuple(bound.bindings.uniform_bytes)
         launches.append(Launch(shader, windows, uniforms, bound.grid, bound.cost))
     loads = {
         tensor.name: count(tensor.loads, candidate.scope) if tensor.loads else layout.numel

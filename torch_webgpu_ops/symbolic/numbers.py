@@ -1,8 +1,11 @@
-"""Numbers that bind late.
+"""Symbolic numbers, and the trace of what is computed from them.
 
-A `Symbolic` has this call's value, and writes down what is computed from it. Whatever looks at the value, such as
-a comparison, leaves a guard. So the trace becomes a function that does the same arithmetic for other numbers,
-and refuses those for which the code that was traced would have gone another way.
+A `Symbolic` has this call's value, and writes down what is computed from it. Whatever looks at the value,
+such as a comparison, leaves a guard. So the trace becomes a function that does the same arithmetic for other
+numbers, and refuses those for which the code that was traced would have gone another way.
+
+Guards are traced, not declared, so that no clause of a manifest or check of a lowering can be left out of a
+key. Torch's `ShapeEnv` is not used, so that the planner stays free of torch and nothing passes through SymPy.
 
 A dynamic number, such as the length of a text that grows, is new at nearly every call. So nothing is gained
 by asking whether it happens to be aligned or small, and a trace that needs its very value is refused.
@@ -18,7 +21,10 @@ from typing import Any, NamedTuple, TypeVar
 from ..errors import NoVariantError
 from ..signals import reraise_if_from_handler
 
-F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., object])
+Operator = Callable[[Any, Any], Any]
+Method = Callable[["Symbolic", object], "float | Symbolic"]
 
 _FAR = 2**61 - 1
 
@@ -34,11 +40,12 @@ class SymbolicTrace:
 
     def __init__(self) -> None:
         self._lines: list[str] = []
-        self._known: dict[str, Any] = {}  # By expression, so that each is computed or guarded once.
-        self._constants: dict[str, Any] = {}
+        self._computed: dict[str, Symbolic] = {}  # Each expression's result, so that it is computed once.
+        self._guards: set[str] = set()
+        self._constants: dict[str, object] = {}
         self._bytes: dict[bytes, bytes] = {}
 
-    def bind(self, values: Sequence[Any], roles: Sequence[Hashable | None]) -> list[Any]:
+    def bind(self, values: Sequence[object], roles: Sequence[Hashable | None]) -> list[Any]:
         """The numbers for the traced code. One without a role is fixed, and those of one role are equal."""
         bound, by_role = list(values), dict[Hashable, Symbolic]()
         if fixed := [index for index, role in enumerate(roles) if role is None]:
@@ -49,9 +56,9 @@ class SymbolicTrace:
                 number = self.compute(f"numbers[{index}]", values[index])
                 if isinstance(role, Dynamic):
                     number.factor, number.probe = 1, (index + 1) * _FAR + number.value
-                bound[index] = by_role.setdefault(role, number)
-                if bound[index] is not number:
-                    self.guard(f"{number.name} == {bound[index].name}")
+                bound[index] = first = by_role.setdefault(role, number)
+                if first is not number:
+                    self.guard(f"{number.name} == {first.name}")
         return bound
 
     def name(self, value: Any) -> str:
@@ -66,36 +73,36 @@ class SymbolicTrace:
         self._constants[name := f"c{id(value)}"] = value
         return name
 
-    def _sequence(self, items: Sequence[Any]) -> "Symbolic":
+    def _sequence(self, items: Sequence[object]) -> "Symbolic":
         listed = "".join(f"{self.name(item)}, " for item in items)
         if type(items) in (list, tuple):
             return self.compute(f"[{listed}]" if isinstance(items, list) else f"({listed})", None)
         return self.compute(f"{self.name(tuple.__new__)}({self.name(type(items))}, ({listed}))", None)
 
-    def compute(self, expression: str, value: Any) -> "Symbolic":
-        if expression not in self._known:
-            self._known[expression] = number = Symbolic(self, f"v{len(self._lines)}", value)
+    def compute(self, expression: str, value: object) -> "Symbolic":
+        if expression not in self._computed:
+            self._computed[expression] = number = Symbolic(self, f"v{len(self._lines)}", value)
             self._lines.append(f"{number.name} = {expression}")
-        return self._known[expression]  # type: ignore[no-any-return]
+        return self._computed[expression]
 
     def guard(self, condition: str) -> None:
-        if (line := f"if not ({condition}): return None") not in self._known:
-            self._known[line] = None
-            self._lines.append(line)
+        if condition not in self._guards:
+            self._guards.add(condition)
+            self._lines.append(f"if not ({condition}): return None")
 
-    def function(self, result: Any) -> Callable[[Sequence[Any]], Any]:
-        """It gives `result` for other numbers, or None if they fail a guard or make a traced call raise."""
+    def function(self, result: T) -> Callable[[Sequence[object]], T | None]:
+        """A function that gives `result` for other numbers, or None if they fail a guard or raise."""
         returned = f"return {self.name(result)}"
         body = "\n        ".join([*self._lines, returned])
         refusal = "except Exception as fault:\n        return reraise_if_from_handler(fault)"
         source = f"def evaluate(numbers):\n    try:\n        {body}\n    {refusal}"
         namespace: dict[str, Any] = dict(self._constants, reraise_if_from_handler=reraise_if_from_handler)
         exec(source, namespace)
-        return namespace.pop("evaluate")  # type: ignore[no-any-return]
+        return namespace.pop("evaluate")
 
 
-def _arithmetic(symbol: str, function: Callable[..., Any], neutral: int | None = None) -> tuple[Any, Any]:
-    def apply(left: Any, right: Any) -> Any:
+def _arithmetic(symbol: str, function: Operator, neutral: int | None = None) -> tuple[Method, Method]:
+    def apply(left: object, right: object) -> "float | Symbolic":
         if not (isinstance(left, _NUMBERS) and isinstance(right, _NUMBERS)):
             return NotImplemented
         number: Any = left if isinstance(left, Symbolic) else right
@@ -106,22 +113,21 @@ def _arithmetic(symbol: str, function: Callable[..., Any], neutral: int | None =
             if other == 0 and symbol == "*":
                 return 0
         trace = number.trace
-        result: Symbolic = trace.compute(
-            f"{trace.name(left)} {symbol} {trace.name(right)}", _attempt(function, left, right)
-        )
+        expression = f"{trace.name(left)} {symbol} {trace.name(right)}"
+        result = trace.compute(expression, _attempt(function, left, right))
         is_dynamic = number.factor or getattr(other, "factor", 0)
         return _dynamic(result, symbol, function, left, right) if is_dynamic else result
 
-    def forward(self: "Symbolic", other: Any) -> Any:
+    def forward(self: "Symbolic", other: object) -> "float | Symbolic":
         return apply(self, as_number(other))
 
-    def reflected(self: "Symbolic", other: Any) -> Any:
+    def reflected(self: "Symbolic", other: object) -> "float | Symbolic":
         return apply(as_number(other), self)
 
     return forward, reflected
 
 
-def _dynamic(result: "Symbolic", symbol: str, function: Callable[..., Any], left: Any, right: Any) -> Any:
+def _dynamic(result: "Symbolic", symbol: str, function: Operator, left: Any, right: Any) -> Any:
     """Where the length cancels out, as in the size that `view` infers, the result is a plain number again."""
     result.factor = 1
     if type(result.value) is not int or symbol == "**":
@@ -141,8 +147,8 @@ def _dynamic(result: "Symbolic", symbol: str, function: Callable[..., Any], left
     return result
 
 
-def _comparison(symbol: str, function: Callable[..., bool]) -> Any:
-    def compare(self: "Symbolic", other: Any) -> Any:
+def _comparison(symbol: str, function: Callable[..., bool]) -> Callable[["Symbolic", object], bool]:
+    def compare(self: "Symbolic", other: object) -> bool:
         if not isinstance(other := as_number(other), _NUMBERS):
             return NotImplemented
         outcome = function(self.value, hint(other))
@@ -153,23 +159,23 @@ def _comparison(symbol: str, function: Callable[..., bool]) -> Any:
     return compare
 
 
-def _specializing(function: Any) -> Any:
+def _specializing(function: Callable[..., object]) -> Callable[..., Any]:
     return lambda self, *args: function(specialized(self), *args)
 
 
-def _following(function: Any) -> Any:
+def _following(function: Any) -> Callable[..., "Symbolic"]:
     return lambda self, *args: _call(function, self, *args)
 
 
 class Symbolic:
-    """It is no subclass of int, whose value C code would take without leaving a guard."""
+    """A traced number. It is no subclass of int, whose value C code would take without leaving a guard."""
 
     __slots__ = ("factor", "name", "probe", "trace", "value")
 
     def __init__(self, trace: SymbolicTrace, name: str, value: Any) -> None:
         self.trace, self.name, self.value = trace, name, value
-        self.factor = 0  # If it comes from a dynamic number: what is sure to divide it.
-        self.probe: int | None = None  # And what it would be for a far greater length, if that is known.
+        self.factor = 0  # What is sure to divide it, if it comes from a dynamic number.
+        self.probe: int | None = None  # What it would be for a far greater length, if that is known.
 
     __add__, __radd__ = _arithmetic("+", operator.add, 0)
     __sub__, __rsub__ = _arithmetic("-", operator.sub, 0)
@@ -186,16 +192,16 @@ class Symbolic:
     __index__, __int__, __float__, __hash__ = map(_specializing, (operator.index, int, float, hash))
     __repr__, __format__ = map(_specializing, (repr, format))
 
-    def __abs__(self) -> Any:
+    def __abs__(self) -> "Symbolic":
         return self if type(self.value) is int and self >= 0 else _call(abs, self)
 
     def __bool__(self) -> bool:
         return bool(self != 0)
 
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+    def __divmod__(self, other: int) -> "tuple[float | Symbolic, ...]":
         return self // other, self % other
 
-    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+    def __rdivmod__(self, other: int) -> "tuple[float | Symbolic, ...]":
         return other // self, other % self
 
 
@@ -204,24 +210,24 @@ numbers.Number.register(Symbolic)
 
 
 @functools.singledispatch
-def as_number(value: Any) -> Any:
-    """A library that carries late numbers in a type of its own registers how to take them out."""
+def as_number(value: object) -> Any:
+    """Takes a symbolic number out of a library's type that is registered here. Other values stay."""
     return value
 
 
-def as_numbers(values: Iterable[Any]) -> tuple[Any, ...]:
+def as_numbers(values: Iterable[object]) -> tuple[int, ...]:
     return tuple(value if type(value) is int else as_number(value) for value in values)
 
 
-def holds_symbolic(value: Any) -> bool:
+def holds_symbolic(value: object) -> bool:
     if isinstance(value, list | tuple):
         return any(map(holds_symbolic, value))
-    return isinstance(value, Symbolic) or (
-        isinstance(value, dict) and any(map(holds_symbolic, value.values()))
-    )
+    if isinstance(value, dict):
+        return any(map(holds_symbolic, value.values()))
+    return isinstance(value, Symbolic)
 
 
-def _map_symbolic(change: Callable[[Symbolic], Any], value: Any) -> Any:
+def _map_symbolic(change: Callable[[Symbolic], object], value: Any) -> Any:
     if isinstance(value, Symbolic):
         return change(value)
     if not holds_symbolic(value):
@@ -233,30 +239,30 @@ def _map_symbolic(change: Callable[[Symbolic], Any], value: Any) -> Any:
 
 
 def hint(value: Any) -> Any:
-    """With this call's numbers, and no guard. It may steer a choice only if either way is right."""
+    """Puts in this call's numbers, with no guard, so it may steer a choice only if either way is right."""
     if type(value) is Symbolic:
         return value.value
     return value if type(value) is int else _map_symbolic(operator.attrgetter("value"), value)
 
 
-def usual(value: Any, instead: Any = None) -> Any:
-    """For a choice that is right either way: a dynamic number counts as `instead`, or as this call's."""
+def usual(value: T, instead: T | None = None) -> T:
+    """Replaces a dynamic number by `instead`, or by this call's, for a choice that is right either way."""
     if isinstance(value, Symbolic) and value.factor:
         return value.value if instead is None else instead
     return value
 
 
-def sure_factor(value: Any) -> Any:
-    """To ask about alignment with."""
+def sure_factor(value: int) -> int:
+    """Replaces a dynamic number by what is sure to divide it, so that its alignment needs no guard."""
     return usual(value, getattr(value, "factor", None))
 
 
-def specialized(value: Any) -> Any:
-    """With this call's numbers, which every later call must then have too."""
+def specialized(value: T) -> T:
+    """Puts in this call's numbers, which every later call must then have too."""
     return _map_symbolic(_specialize, value)
 
 
-def _specialize(number: Symbolic) -> Any:
+def _specialize(number: Symbolic) -> float:
     trace, value = number.trace, number.value
     if number.probe is not None:
         raise NoVariantError("it would need a new program for each length")
@@ -267,8 +273,8 @@ def _specialize(number: Symbolic) -> Any:
     return value
 
 
-def fingerprint(value: Any) -> Hashable:
-    """Equal for values that are equal in every call of one trace. It leaves no guard."""
+def fingerprint(value: object) -> Hashable:
+    """A key that is equal for values that are equal in every call of one trace. It leaves no guard."""
     if isinstance(value, list | tuple):
         return type(value), *map(fingerprint, value)
     if isinstance(value, dict):
@@ -278,7 +284,7 @@ def fingerprint(value: Any) -> Hashable:
     return value if type(value) in (int, str) else repr(value)
 
 
-def _attempt(function: Callable[..., Any], *args: Any) -> Any:
+def _attempt(function: Callable[..., T], *args: object) -> T:
     try:
         return function(*hint(args))
     except Exception:
@@ -286,7 +292,7 @@ def _attempt(function: Callable[..., Any], *args: Any) -> Any:
         raise
 
 
-def _call(function: Callable[..., Any], *args: Any) -> Any:
+def _call(function: Callable[..., object], *args: object) -> Any:
     found: list[Symbolic] = []
     _map_symbolic(found.append, args)
     trace, value = found[0].trace, _attempt(function, *args)
@@ -296,9 +302,9 @@ def _call(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def traced(function: F) -> F:
-    """For a pure function that gives one number, or bytes. Every call runs it again, checks and all."""
+    """Wraps a pure function that gives one number, or bytes, so that every call runs it, checks and all."""
 
-    def either(*args: Any) -> Any:
+    def either(*args: object) -> object:
         return _call(function, *args) if holds_symbolic(args) else function(*args)
 
     return either  # type: ignore[return-value]

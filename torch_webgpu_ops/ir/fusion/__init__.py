@@ -1,4 +1,4 @@
-"""Passes that turn a list of steps into a shorter one with the same effect. One file each."""
+"""Passes that turn a list of steps into a shorter one with the same effect. Each has a file."""
 
 from ..graph import Graph
 from ..step import Step
@@ -18,16 +18,16 @@ _PASSES = (
     forward_copies,
     drop_dead_work,
     write_in_place,
-    fill_output_ports,  # Before the inputs', because a kernel stores each element only once.
+    fill_output_ports,  # It precedes the inputs', because a kernel stores each element only once.
     fill_input_ports,
-    inline_producers,  # Last, because a reduction computes what it takes in once for each phase.
+    inline_producers,  # It comes last, because a reduction computes what it takes in once for each phase.
     drop_dead_work,
     merge_small_steps,
 )
 
 
 def fuse(graph: Graph, kept: set[int], doubted: frozenset[str] = frozenset()) -> list[Step]:
-    """`kept` are the storages that others see afterwards.
+    """Returns the fused steps. `kept` are the storages that others see afterwards.
 
     Planning every candidate would be slow, so only those for the `doubted` manifests are planned.
     """

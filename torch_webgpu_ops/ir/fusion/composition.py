@@ -10,7 +10,7 @@ class Part(NamedTuple):
     """One of the factors into which an axis of the reader splits."""
 
     size: int
-    axis: int  # Of the reader.
+    axis: int  # The axis of the reader.
     scale: int  # How many of the reader's steps one of its own is.
     along: int | None  # The axis of the writer on which it moves, if it moves.
     step: int
@@ -36,7 +36,7 @@ class Composition:
 
 
 def compose(read: View, written: View) -> Composition | None:
-    """None unless strides can say which written element each read one is."""
+    """Returns None unless strides can say which written element each read one is."""
     if read.dtype != written.dtype or read.reach or not written.is_block or not read.numel * written.numel:
         return None
     digits = [axis for axis in written.memory_order if written.shape[axis] > 1]

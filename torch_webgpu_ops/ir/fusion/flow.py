@@ -10,7 +10,7 @@ from ..step import Step
 class Flow:
     def __init__(self, graph: Graph, kept: set[int], doubted: frozenset[str]) -> None:
         self.target, self.sizes, self.kept, self._doubted = graph.target, graph.sizes, kept, doubted
-        self.steps: dict[int, Step] = {}  # By their places in the order, which they keep.
+        self.steps: dict[int, Step] = {}  # The keys are places in the order, which steps keep.
         self.readers: defaultdict[int, set[int]] = defaultdict(set)
         self.writers: defaultdict[int, set[int]] = defaultdict(set)
         for place, step in enumerate(graph.steps):

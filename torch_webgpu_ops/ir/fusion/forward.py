@@ -35,8 +35,8 @@ def _source_view(read: View, copy: Job, grouped_axis: int | None) -> View | None
     source = composition.of_writer(copy.loads[0].detail)
     shape, strides = [], []
     for axis in range(len(read.shape)):
-        own = [index for index, part in enumerate(composition.parts) if part.axis == axis]
-        merged = collapse([source.shape[i] for i in own], [[source.strides[i] for i in own]])
+        parts = [index for index, part in enumerate(composition.parts) if part.axis == axis]
+        merged = collapse([source.shape[i] for i in parts], [[source.strides[i] for i in parts]])
         sizes, steps = merged["shape"], merged["strides"][0]
         if steps[0] < 0 or (len(sizes) > 1 and not (axis == grouped_axis and steps[1:] == [0])):
             return None

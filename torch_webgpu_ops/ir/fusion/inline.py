@@ -23,7 +23,7 @@ def inline_into_elementwise(flow: Flow) -> None:
 
 
 def inline_producers(flow: Flow, into_reductions: bool = True) -> None:
-    # Backwards, so that the branches of a diamond have met when their common source comes up.
+    # It goes backwards, so that the branches of a diamond have met when their common source comes up.
     for place in reversed(list(flow.steps)):
         step, consumers = flow.steps[place], flow.sole_consumers(place)
         if not consumers or not step.job or step.job.stores[0].scatter:
@@ -50,10 +50,9 @@ def _absorb(consumer: Step, producer: Job, sources: tuple[str, ...]) -> Step | N
     job, slot = consumer.job, producer.stores[0].view.slot
     if job is None or not _read_of(job, slot):
         return None
+    inline = _inline_rows if producer.row_axes else _inline_elements
     while job and (read := _read_of(job, slot)):
-        job = (
-            _inline_rows(job, read, producer) if producer.row_axes else _inline_elements(job, read, producer)
-        )
+        job = inline(job, read, producer)
     return Step.generated([job], sources + consumer.sources) if job else None
 
 
@@ -83,20 +82,17 @@ def _inline_rows(job: Job, read: View, producer: Job) -> Job | None:
         return None
     spread = read
     if producer.is_per_row(written):
-        if not job.row_axes and all(
-            step or size == 1 for size, step in zip(read.shape, read.steps, strict=True)
-        ):
-            job, read = (
-                replace(job.map_views(lambda view: _repeated(view, length)), row_axes=1),
-                _repeated(read, length),
-            )
+        axes = zip(read.shape, read.steps, strict=True)
+        if not job.row_axes and all(step or size == 1 for size, step in axes):
+            job = replace(job.map_views(lambda view: _repeated(view, length)), row_axes=1)
+            read = _repeated(read, length)
         written, spread = _spread(written, length), _spread(read, length)
     composition = compose(spread, written)
     if composition is None or not spread.is_block or spread.numel != written.numel:
         return None
-    parts = [(index, part) for index, part in enumerate(composition.parts) if part.along is not None]
-    row = [index for index, part in parts if part.along >= producer.outer_axes]  # type: ignore[operator]
-    if job.row_axes and row != [index for index, part in parts if part.axis >= job.outer_axes]:
+    along = {index: part.along for index, part in enumerate(composition.parts) if part.along is not None}
+    row = [index for index in along if along[index] >= producer.outer_axes]
+    if job.row_axes and row != [index for index in along if composition.parts[index].axis >= job.outer_axes]:
         return None
     order = [index for index in range(len(composition.parts)) if index not in row] + row
     refined = replace(job.map_views(composition.of_reader).permute(order), row_axes=len(row))
@@ -112,6 +108,6 @@ def _spread(view: View, length: int) -> View:
     """A view of one value a row, as if the value had been stored once for each element of the row."""
     still = [size if step == 0 else 1 for size, step in zip(view.shape, view.steps, strict=True)]
     if math.prod(still) != length:
-        return view._replace(reach=1)  # Composes with nothing.
-    strides = tuple(step * length or own for step, own in zip(view.steps, dense_strides(still), strict=True))
+        return view._replace(reach=1)  # Such a view composes with nothing.
+    strides = tuple(step * length or gap for step, gap in zip(view.steps, dense_strides(still), strict=True))
     return view._replace(strides=strides, offset=view.offset * length)

@@ -16,8 +16,8 @@ from .flow import Flow
 _MEMORY_BYTE, _CACHED_BYTE = 10.0, 2.5  # GPUs of all sizes do about ten instructions for each byte of memory.
 _SECTOR = 32  # The bytes that a lone element brings with it.
 _CROWDING = 1.5  # A large kernel has fewer threads to hide latency with than an elementwise one.
-_AXIS = 12  # A division, to find a coordinate.
-_MAX_AXES = 3  # With the windows of a convolution in its ports, ConvNeXt took a third longer.
+_AXIS = 12  # The cost of the division that finds a coordinate.
+_MAX_AXES = 3  # More axes, as a convolution's windows have, slow a kernel more than a port saves.
 _DEAR = {"divide": 8, "sqrt": 8, "exp": 4, "rsqrt": 4, "narrow": 4, "constant": 0}
 _DEAR |= dict.fromkeys(["expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "power", "scramble"], 30)
 
@@ -33,11 +33,8 @@ def fill_input_ports(flow: Flow) -> None:
                 break
             joined[at], loads = outcome[0], loads + outcome[1]
         else:
-            if (
-                len(job.shape) <= _MAX_AXES
-                and _is_cheaper(job, loads)
-                and all(map(flow.fits, joined.values()))
-            ):
+            pays_off = len(job.shape) <= _MAX_AXES and _is_cheaper(job, loads)
+            if pays_off and all(map(flow.fits, joined.values())):
                 flow.remove(place)
                 for at, kernel in joined.items():
                     flow.put(at, kernel)
@@ -49,7 +46,7 @@ def _joined(flow: Flow, kernel: Step, job: Job, sources: tuple[str, ...]) -> tup
     if not kernel.outputs or written.offset or not written.layout.is_dense:
         return None
     # The value is rounded as storing it would, so fusion changes no result.
-    filling = Job((Store(written._replace(slot=NO_SLOT), job.stores[0].value.held_as(written.dtype)),))
+    filling = Job((Store(written._replace(slot=NO_SLOT), job.stores[0].value.stored_as(written.dtype)),))
     inputs, ports, names = list(kernel.inputs), dict(kernel.ports), []
     for index, (view, declared) in enumerate(zip(inputs, flow.target.tensors(kernel), strict=False)):
         if view and view.slot == written.slot:
@@ -74,8 +71,8 @@ def _is_cheaper(job: Job, loads: int) -> bool:
     group = GROUP if sure_factor(job.shape[-1]) % GROUP == 0 else 1
     work = sum(_DEAR.get(node.op, 1) for node in job.nodes) + _AXIS * (len(job.shape) - 1) / group
     read = sum(_bytes_moved(node.detail) for node in job.loads)
-    own = DTYPES[job.stores[0].view.dtype].itemsize
+    itemsize = DTYPES[job.stores[0].view.dtype].itemsize
     repeats = loads - job.numel
     in_port = loads * work * _CROWDING + repeats * read * _CACHED_BYTE
-    written_out = job.numel * (work + 2 * own * _MEMORY_BYTE) + repeats * own * _CACHED_BYTE
-    return bool(usual(in_port) <= usual(written_out))
+    written_out = job.numel * (work + 2 * itemsize * _MEMORY_BYTE) + repeats * itemsize * _CACHED_BYTE
+    return usual(in_port) <= usual(written_out)

@@ -37,5 +37,5 @@ def _filling(result: View, job: Job) -> Job | None:
             return None
     if not reads or not result.is_block or result.offset:
         return None
-    given = Node("given", kind_of(result.dtype)).held_as(result.dtype)
-    return job.rewrite(lambda node: given if node.op == "load" and node.detail.slot == result.slot else node)
+    value = Node("stored_value", kind_of(result.dtype)).stored_as(result.dtype)
+    return job.rewrite(lambda node: value if node.op == "load" and node.detail.slot == result.slot else node)

@@ -13,7 +13,7 @@ from .document import JsonNode
 from .loader import load_manifest
 from .model import BUILTIN_FOLDER, Manifest
 
-USER_MANIFESTS: dict[str, Manifest] = {}  # By op, from `load_kernel`.
+USER_MANIFESTS: dict[str, Manifest] = {}  # The manifest of each op that `load_kernel` has added.
 
 
 @functools.cache
@@ -36,7 +36,7 @@ class Catalog:
         return self._replacements.get((ours.domain, ours.name), ours)
 
     def decide(self, op: str, decision: str, **facts: object) -> bool:
-        """The answer of the op's manifest to one of its `decisions`. Ours gives it if a replacement has none."""
+        """Asks the op's manifest for one of its `decisions`, or ours if a replacement lacks that one."""
         manifest = self.manifest(op) if decision in self.manifest(op).decisions else builtin_manifest(op)
         start_meter(manifest.path, manifest.is_builtin)
         scope = Scope(manifest.decisions, None, {**FUNCTIONS, "tunables": manifest.tunables, "facts": facts})
@@ -47,13 +47,12 @@ BUILTIN = Catalog({})
 
 
 def open_catalog(folder: Path) -> Catalog:
-    """The same object, and so the same cached plans, until a file in the folder changes."""
+    """Returns the same catalog, and so the same cached plans, until a file in the folder changes."""
     if not folder.is_dir():
         raise ManifestError(f"specs: {folder} is not a folder")
     files = sorted([*folder.glob("*.json"), *folder.rglob("*.jinja"), *folder.glob("*.wgsl")])
-    return _load_catalog(
-        folder.resolve(), tuple((file.name, _content(file)) for file in files if file.is_file())
-    )
+    contents = tuple((file.name, _content(file)) for file in files if file.is_file())
+    return _load_catalog(folder.resolve(), contents)
 
 
 def _content(file: Path) -> bytes:

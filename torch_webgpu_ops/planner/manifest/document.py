@@ -15,7 +15,7 @@ T = TypeVar("T")
 _KINDS = {dict: "an object", list: "a list", str: "text", bool: "true or false", int: "a whole number"}
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     entries = dict(pairs)
     if len(entries) < len(pairs):
         raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is there twice")
@@ -39,12 +39,8 @@ class JsonNode:
             raise ManifestError(f"{file}: cannot be read as JSON: {fault}") from None
         level = [root.value]
         for _ in range(MAX_NESTING):
-            nested = (
-                value.values() if isinstance(value, dict) else value
-                for value in level
-                if isinstance(value, dict | list)
-            )
-            level = [item for items in nested for item in items]
+            nested = [value for value in level if isinstance(value, dict | list)]
+            level = [item for part in nested for item in (part.values() if isinstance(part, dict) else part)]
         if level:
             root.fail(f"it nests deeper than the limit of {MAX_NESTING}")
         return root
@@ -60,7 +56,7 @@ class JsonNode:
         return self.value
 
     def only(self, keys: str) -> "JsonNode":
-        """Refuse keys other than these, and `description`, which is welcome anywhere."""
+        """Refuses keys other than these, and `description`, which is welcome anywhere."""
         known = [*keys.split(), "description"]
         for key in self.expect(dict):
             if key not in known:
@@ -75,7 +71,7 @@ class JsonNode:
             self.fail(f"the key {key!r} is missing")
         return self.get(key, None)
 
-    def get(self, key: str, default: Any) -> "JsonNode":
+    def get(self, key: str, default: object) -> "JsonNode":
         return JsonNode(self.expect(dict).get(key, default), self.file, f"{self.path}.{key}".lstrip("."))
 
     def __iter__(self) -> Iterator["JsonNode"]:
@@ -91,7 +87,7 @@ class JsonNode:
         return self.value
 
     def identifier(self, name: str | None = None) -> str:
-        """This text, or the given key of this node, if it can name something in WGSL and in Jinja."""
+        """Returns this text, or else the key `name`, if it can name something in WGSL and in Jinja."""
         name = self.expect(str) if name is None else name
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             self.fail(f"{name!r} is not a name: use letters, digits and underscores")

@@ -1,10 +1,9 @@
-"""Fills in what a manifest takes from the one that it `extends`, so that tiles are chosen in one place."""
+"""Fills in what a manifest takes from the one that it `extends`, so tiles are written and tuned once."""
 
 import contextlib
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
@@ -68,7 +67,7 @@ def _retuned(root: JsonNode, base: JsonNode) -> JsonNode:
     return replace(root, value=base.value | changes | {"tunables": tunables | changes.get("tunables", {})})
 
 
-def _meaningless(derive: dict[str, Any], known: dict[str, set[str]]) -> set[str]:
+def _meaningless(derive: dict[str, object], known: dict[str, set[str]]) -> set[str]:
     """The derived names that come from a tensor or an attribute that the heir lacks."""
     expressions = {}
     for name, source in derive.items():
@@ -88,17 +87,15 @@ def _meaningless(derive: dict[str, Any], known: dict[str, set[str]]) -> set[str]
     return set(dropped)
 
 
-def _variant(node: JsonNode, base: JsonNode, absent: list[str], added: list[Any]) -> Any:
-    """One that is `like` a variant of the base has its keys, unless it gives its own."""
+def _variant(node: JsonNode, base: JsonNode, absent: list[str], added: list[object]) -> dict[str, object]:
+    """A variant that is `like` one of the base has that one's keys, unless it gives its own."""
     if "like" not in node:
         return node.value
     models = {variant["id"].expect(str): variant for variant in base["variants"]}
     model = models[node["like"].choice("variant", models)]
-    passes = [
-        item.expect(dict)
-        | {"bindings": [b for b in item["bindings"].expect(list) if b not in absent] + added}
-        for item in model["passes"]
-    ]
-    return (
-        model.value | {"passes": passes} | {key: value for key, value in node.value.items() if key != "like"}
-    )
+    passes = []
+    for item in model["passes"]:
+        kept = [binding for binding in item["bindings"].expect(list) if binding not in absent]
+        passes.append(item.value | {"bindings": kept + added})
+    changes = {key: value for key, value in node.value.items() if key != "like"}
+    return model.value | {"passes": passes} | changes

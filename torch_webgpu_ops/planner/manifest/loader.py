@@ -3,7 +3,6 @@
 import hashlib
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from ...errors import ManifestError, unknown
 from ..layout import DTYPES
@@ -31,6 +30,7 @@ _MANIFEST_KEYS = (
     "bindingSets variants decisions fusesAs"
 )
 _ACCESSORS = "common/storage.wgsl.jinja"
+_CAPABILITIES = [str(capability) for capability in Capability]
 _ACCESS = ("uniform", "read-only-storage", "storage")
 
 
@@ -45,13 +45,13 @@ def _tensor_nodes(section: JsonNode) -> dict[str, JsonNode]:
     return {node.identifier(name): node for name, node in section.items()}
 
 
-def _default(node: JsonNode) -> Any:
+def _default(node: JsonNode) -> object:
     return node.only("default choices").value.get("default") if isinstance(node.value, dict) else node.value
 
 
-def _choices(tunables: JsonNode) -> dict[str, list[Any]]:
+def _choices(tunables: JsonNode) -> dict[str, list[object]]:
     return {
-        name: [_default(node), *(own for own in node["choices"].expect(list) if own != _default(node))]
+        name: [_default(node), *(value for value in node["choices"].expect(list) if value != _default(node))]
         for name, node in tunables.items()
         if isinstance(node.value, dict) and "choices" in node
     }
@@ -71,9 +71,8 @@ def _attributes(root: JsonNode) -> dict[str, Attribute]:
 
 
 def _refuse_text_as_number(root: JsonNode, manifest: Manifest) -> None:
-    uniforms = (
-        b for v in manifest.variants for p in v.passes for b in p.bindings if isinstance(b, UniformBinding)
-    )
+    passes = [spec for variant in manifest.variants for spec in variant.passes]
+    uniforms = [item for spec in passes for item in spec.bindings if isinstance(item, UniformBinding)]
     passed = {field.value.source.strip() for uniform in uniforms for field in uniform.fields}
     for section, group in (("attributes", "attrs"), ("tunables", "tunables")):
         for name, node in root.get(section, {}).items():
@@ -87,9 +86,7 @@ def _requirements(node: JsonNode) -> Requirements:
     return Requirements(
         features=tuple(feature.expect(str) for feature in node.get("features", [])),
         limits={name: limit.expect(int) for name, limit in node.get("limits", {}).items()},
-        matrix_configs=tuple(
-            config.only("componentType resultComponentType M N K").value for config in configs
-        ),
+        matrix_configs=tuple(item.only("componentType resultComponentType M N K").value for item in configs),
     )
 
 
@@ -150,23 +147,20 @@ class _Loader:
         attributes = _attributes(root)
         tunables = {name: _default(node) for name, node in root.get("tunables", {}).items()}
         groups = dict.fromkeys(TENSOR_GROUPS, self.tensors)
-        names, derive = Names(
-            GLOBAL_NAMES, {**groups, "attrs": attributes, "tunables": tunables, "dtypes": self.types}
-        ).inner(root.get("derive", {}), root.get("constants", {}))
+        top = Names(GLOBAL_NAMES, {**groups, "attrs": attributes, "tunables": tunables, "dtypes": self.types})
+        names, derive = top.inner(root.get("derive", {}), root.get("constants", {}))
         variants = [self._variant(node, names) for node in root["variants"]]
         _refuse_repeats(root["variants"], "variant id", [variant.id for variant in variants])
         if not variants or not self.outputs:
             root.fail("a manifest needs at least one output and one variant")
+        promised = root.get("capabilities", [])
         manifest = Manifest(
             path=root.file,
             op=self.origin.stem,
             domain=root.get("domain", "").expect(str),
             name=root["name"].expect(str),
             packed=root.get("packed", False).expect(bool),
-            capabilities=frozenset(
-                Capability(node.choice("capability", list(map(str, Capability))))
-                for node in root.get("capabilities", [])
-            ),
+            capabilities=frozenset(Capability(node.choice("capability", _CAPABILITIES)) for node in promised),
             inputs=tuple(self._tensor(name, node, names) for name, node in self.inputs.items()),
             outputs=tuple(self._tensor(name, node, names) for name, node in self.outputs.items()),
             attributes=attributes,
@@ -218,9 +212,8 @@ class _Loader:
         tensors = [*self.tensors, *(tensor.name for tensor in intermediates)]
         _refuse_repeats(scratch, "tensor name", tensors)
         passes = tuple(self._pass(item, names, tensors) for item in node["passes"])
-        written = {
-            b.tensor for p in passes for b in p.bindings if isinstance(b, StorageBinding) and b.writable
-        }
+        bindings = [binding for spec in passes for binding in spec.bindings]
+        written = {item.tensor for item in bindings if isinstance(item, StorageBinding) and item.writable}
         for name in self.outputs.keys() - written:
             node["passes"].fail(f"no pass writes the output {name!r}")
         return Variant(
@@ -257,10 +250,8 @@ class _Loader:
         _refuse_repeats(listed, "binding name", [binding.name for binding in bindings])
         buffers = [binding for binding in bindings if isinstance(binding, StorageBinding)]
         written = {buffer.tensor for buffer in buffers if buffer.writable}
-        _refuse_repeats(
-            listed, "writable tensor", [buffer.tensor for buffer in buffers if buffer.tensor in written]
-        )
-        needs = node["shares"].only("threads memory") if "shares" in node else None
+        _refuse_repeats(listed, "writable tensor", [b.tensor for b in buffers if b.tensor in written])
+        shares = node.get("shares", {}).only("threads memory")
         return Pass(
             name=node.get("name", shader_name).expect(str),
             shader=shader_name,
@@ -269,9 +260,7 @@ class _Loader:
             dispatch=_dispatch(node["dispatch"], names),
             repeat=repeat,
             cost=names.optional(node, "cost"),
-            shares=tuple(names.expression(needs[key]) for key in ("threads", "memory"))
-            if needs is not None
-            else (),
+            shares=tuple(names.expression(shares[key]) for key in ("threads", "memory") if "shares" in node),
         )
 
     def _binding(self, node: JsonNode, names: Names, tensors: list[str]) -> StorageBinding | UniformBinding:

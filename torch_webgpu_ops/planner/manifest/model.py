@@ -31,16 +31,16 @@ class Tensor:
     strided: bool = False  # Its kernels honour `strides` and `offsets`; other tensors arrive dense.
     variadic: bool = False  # It stands for all remaining tensors, which are numbered from 0.
     port: bool = False  # Its kernels reach it only through `load_x` or `store_x`.
-    loads: Expression | None = None  # Of a port: how many elements a variant reads in all, repeats included.
+    loads: Expression | None = None  # How many elements a variant reads through its port, with repeats.
     grouped_axis: int | None = None  # Each entry along it may serve several of the first input's in a row.
     widens: bool = False  # It may also be float32, whatever its type variable is.
 
 
 @dataclass(frozen=True)
 class Attribute:
-    default: Any
+    default: object
     required: bool
-    values: tuple[Any, ...] | None
+    values: tuple[object, ...] | None
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Pass:
 class Requirements:
     features: tuple[str, ...]
     limits: Mapping[str, int]
-    matrix_configs: tuple[Mapping[str, Any], ...]
+    matrix_configs: tuple[Mapping[str, str | int], ...]
 
 
 @dataclass(frozen=True)
@@ -122,13 +122,11 @@ class Manifest:
     tunables: Mapping[str, Any]
     derive: Derive
     decisions: Derive  # What a lowering asks before it lays the tensors out.
-    fuses_as: (
-        str | None
-    )  # The elementwise operation that the op equals, so that fusion may take that instead.
-    variants: tuple[Variant, ...]  # By descending priority.
+    fuses_as: str | None  # The elementwise operation that the op equals, which fusion may take instead.
+    variants: tuple[Variant, ...]  # The highest priority comes first.
     templates: Templates
-    choices: Mapping[str, list[Any]]  # For some tunables, the values that are worth a try, the default first.
-    digest: str  # Of its content and its templates.
+    choices: Mapping[str, list[object]]  # The values of some tunables that are worth a try, default first.
+    digest: str  # The hash of its content and its templates.
 
     @property
     def full_name(self) -> str:

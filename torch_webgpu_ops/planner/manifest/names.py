@@ -4,7 +4,6 @@ import graphlib
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
@@ -22,7 +21,7 @@ GLOBAL_NAMES = frozenset(
 DECISION_NAMES = frozenset({*FUNCTIONS, "tunables", "facts"})
 
 
-def _source(value: Any) -> str:
+def _source(value: object) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_source, value))}]"
     return value if isinstance(value, str) else json.dumps(value)
@@ -50,7 +49,7 @@ class Names:
         return self.expression(node[key]) if key in node else None
 
     def reference(self, node: JsonNode, key: str) -> Expression | None:
-        """A literal, or `$name` for a derived value or a type variable."""
+        """Reads a literal, or `$name` for a derived value or a type variable."""
         if key not in node:
             return None
         value = node[key].value

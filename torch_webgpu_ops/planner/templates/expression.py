@@ -13,16 +13,8 @@ from .limits import MAX_EXPRESSION_LENGTH
 from .sandbox import Sandbox, check_syntax
 
 _SANDBOX = Sandbox()
-EVALUATION_FAULTS = (
-    TemplateError,
-    ArithmeticError,
-    LookupError,
-    TypeError,
-    ValueError,
-    RecursionError,
-    AttributeError,
-    SyntaxError,
-)
+_BAD_OPERAND = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+EVALUATION_FAULTS = (TemplateError, RecursionError, SyntaxError, *_BAD_OPERAND)
 
 
 class ExpressionError(ManifestError):
@@ -126,9 +118,8 @@ class Scope:
         return value
 
     def __contains__(self, name: str) -> bool:
-        return (
-            name in self._values or name in self._derive or (self._outer is not None and name in self._outer)
-        )
+        is_local = name in self._values or name in self._derive
+        return is_local or (self._outer is not None and name in self._outer)
 
     def __repr__(self) -> str:
         return "scope"

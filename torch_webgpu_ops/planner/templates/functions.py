@@ -4,11 +4,12 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
-from typing import Any
+from typing import Any, TypeVar
 
 from ...symbolic.numbers import Symbolic, sure_factor, traced, usual
 from ..layout import DTYPES, dense_strides
 
+N = TypeVar("N", int, float)
 Shape = list[int]
 
 
@@ -17,7 +18,7 @@ def whole(value: Any) -> int:
     if isinstance(value, Symbolic) and type(value.value) is not int:
         return traced(whole)(value)
     if not isinstance(value, int) and hasattr(value, "__index__"):
-        return value  # type: ignore[no-any-return]  # A late number, or a size of torch.compile's, stays one.
+        return value  # A symbolic number, or a size of torch.compile's, stays one.
     if not isinstance(value, int | float) or value != int(value):
         raise ValueError(f"{value!r} is not a whole number")
     return int(value)
@@ -54,12 +55,12 @@ def _move_axis(shape: Shape, source: int, destination: int) -> Shape:
 
 
 def _broadcast_strides(shape: Shape, strides: Shape, target: Shape) -> Shape:
-    own = [0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)]
-    return [0] * (len(target) - len(shape)) + own
+    steps = [0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)]
+    return [0] * (len(target) - len(shape)) + steps
 
 
 def collapse(shape: Shape, strides: list[Shape]) -> dict[str, Any]:
-    """Merge the axes that every operand steps through evenly. At least one axis remains."""
+    """Merges the axes that every operand steps through evenly. At least one axis remains."""
     sizes: Shape = []
     steps: list[Shape] = []
     for axis, size in enumerate(shape):
@@ -79,16 +80,16 @@ def collapse(shape: Shape, strides: list[Shape]) -> dict[str, Any]:
 gcd = traced(math.gcd)
 
 
-def least(*values: Any) -> Any:
-    """As `min`, but it leaves no guard on late numbers."""
+def least(*values: N | list[N]) -> N:
+    """Works as `min` does, but leaves no guard on symbolic numbers."""
     return _extreme(min, values)
 
 
-def largest(*values: Any) -> Any:
+def largest(*values: N | list[N]) -> N:
     return _extreme(max, values)
 
 
-def _extreme(choose: Callable[..., Any], values: Sequence[Any]) -> Any:
+def _extreme(choose: Callable[..., N], values: Sequence[N | list[N]]) -> N:
     if len(values) == 1 and isinstance(values[0], list) and len(values[0]) == 1:
         return values[0][0]
     return traced(choose)(*values)
@@ -99,7 +100,7 @@ def _log2ceil(value: float) -> int:
 
 
 @traced
-def float_bits(value: float) -> int:
+def float_bits(value: object) -> int:
     """The bits of the nearest float32."""
     if not isinstance(value, int | float):
         raise ValueError(f"{value!r} is not a number")
@@ -109,7 +110,7 @@ def float_bits(value: float) -> int:
         return float_bits(math.copysign(math.inf, value))
 
 
-FUNCTIONS: dict[str, Callable[..., Any]] = {
+FUNCTIONS: dict[str, Callable[..., object]] = {
     "dim": lambda shape, axis: shape[whole(axis) % len(shape)],
     "numel": lambda shape: math.prod(map(whole, shape)),
     "prefix": lambda shape, count: shape[: whole(count)],

@@ -3,18 +3,19 @@
 import math
 import threading
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ...errors import ManifestError
 from ...symbolic.numbers import Symbolic
 
+T = TypeVar("T")
 MAX_FILE_BYTES = 1 << 20
-MAX_NESTING = 64  # Of JSON, and of an expression or a template.
+MAX_NESTING = 64  # The depth of JSON, and of an expression or a template.
 MAX_EXPRESSION_LENGTH = 8192
-MAX_ROUNDS = 256  # Of a pass that repeats.
+MAX_ROUNDS = 256  # How often a pass may repeat.
 MAX_INTEGER_BITS = 256
 _TOO_LARGE = 2**MAX_INTEGER_BITS
-MAX_COST = 1_000_000  # Of planning one call: about one for each operation, list entry or eight characters.
+MAX_COST = 1_000_000  # Planning a call costs about one for each operation, list entry or eight characters.
 
 
 def check_file(path: Path) -> None:
@@ -39,14 +40,13 @@ def start_meter(path: Path, is_trusted: bool) -> None:
 def charge(cost: float) -> None:
     _meter.left -= abs(cost)
     if not _meter.left >= 0:
-        raise ManifestError(
-            f"{_meter.path}: its expressions and templates are past the limit of {MAX_COST:,} steps"
-        )
+        cause = f"its expressions and templates are past the limit of {MAX_COST:,} steps"
+        raise ManifestError(f"{_meter.path}: {cause}")
 
 
-def charged(value: Any) -> Any:
-    """The value, once its size is paid for. A part that it holds twice counts twice, as it would in print."""
-    waiting = [value] if _meter.left != math.inf else []
+def charged(value: T) -> T:
+    """Pays for the value's size and returns it. A part that it holds twice counts twice, as in print."""
+    waiting: list[Any] = [value] if _meter.left != math.inf else []
     while waiting:
         item = waiting.pop()
         if isinstance(item, str | range):

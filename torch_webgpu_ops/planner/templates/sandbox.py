@@ -4,6 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Sized
+from types import CodeType
 from typing import Any
 
 from jinja2 import BaseLoader, StrictUndefined, TemplateSyntaxError, Undefined, nodes
@@ -30,34 +31,33 @@ _PLAIN_FILTERS = """
 _GROWING_FILTERS = "batch center indent join replace round slice sum".split()
 
 
-def _spell(value: Any) -> Any:
+def _spell(value: object) -> object:
     return str(value).lower() if isinstance(value, bool) else charged(value)
 
 
-def _size(value: Any) -> float:
+def _size(value: object) -> float:
     value = specialized(value)
     return abs(value) if isinstance(value, int) else len(value) if isinstance(value, Sized) else 0
 
 
-def _paid_first(function: Callable[..., Any]) -> Callable[..., Any]:
+def _paid_first(function: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(function)
-    def metered(*args: Any, **kwargs: Any) -> Any:
+    def metered(*args: Any, **kwargs: object) -> object:
         args = tuple(charged(list(arg)) if hasattr(arg, "__next__") else arg for arg in args)
         first = int(hasattr(function, "jinja_pass_arg"))
         length = len(args[first]) if isinstance(args[first], Sized) else 0
-        charge(
-            math.prod(1 + _size(arg) for arg in (*args[first + 1 :], *kwargs.values())) * (10 + length) / 32
-        )
+        growth = math.prod(1 + _size(arg) for arg in (*args[first + 1 :], *kwargs.values()))
+        charge(growth * (10 + length) / 32)
         return function(*args, **kwargs)
 
     return metered
 
 
-def _range(*bounds: Any) -> range:
+def _range(*bounds: float) -> range:
     return safe_range(*map(whole, bounds))
 
 
-def _format(text: Any, *values: Any) -> str:
+def _format(text: object, *values: object) -> str:
     if re.search(r"%[^a-z%]*(\*|\d{4})|%\(", str(text)):
         raise ValueError("a format may have no names, and no width past 999")
     return str(text) % values
@@ -86,25 +86,23 @@ class _Metering(NodeTransformer):
     def _call(self, name: str, argument: nodes.Node) -> nodes.Expr:
         return nodes.Filter(argument, name, [], [], None, None, lineno=argument.lineno)
 
-    def _value(self, node: Any) -> nodes.Expr:
+    def _value(self, node: nodes.Expr) -> nodes.Expr:
         self.generic_visit(node)
         is_target = getattr(node, "ctx", "load") != "load"
         return node if is_target else self._call("charged", node)
 
-    def _block(self, node: Any) -> Any:
+    def _block(self, node: Any) -> nodes.Node:
         parts = list(node.find_all(nodes.Node))
-        cost = (
-            len(parts) / 2 + sum(len(part.data) for part in parts if isinstance(part, nodes.TemplateData)) / 8
-        )
+        characters = sum(len(part.data) for part in parts if isinstance(part, nodes.TemplateData))
+        cost = len(parts) / 2 + characters / 8
         call = node.call if isinstance(node, nodes.CallBlock) else None
         self.generic_visit(node)
         if call is not None:  # Jinja needs the call itself there.
             node.call = call
         if isinstance(node, nodes.For):
             node.iter = self._call("charged", node.iter)
-            node.test = node.test and nodes.Or(
-                self._call("charge", nodes.Const(cost, lineno=node.lineno)), node.test
-            )
+            if node.test:
+                node.test = nodes.Or(self._call("charge", nodes.Const(cost, lineno=node.lineno)), node.test)
         node.body.insert(0, nodes.ExprStmt(self._call("charge", nodes.Const(5 + cost, lineno=node.lineno))))
         return node
 
@@ -128,7 +126,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         )
         self.globals = {name: self.globals[name] for name in ("dict", "namespace")} | {"range": _range}
         self.filters = _FILTERS | {"charged": charged, "charge": charge}
-        for name in ("integer", "float"):  # They would take a late number for neither.
+        for name in ("integer", "float"):  # They would take a symbolic number for neither.
             self.tests[name] = lambda value, test=TESTS[name]: test(hint(value))
 
     def compile(self, source: Any, name: Any = None, filename: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -137,7 +135,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         tree = _Metering().visit(source).set_lineno(1).set_environment(self)
         return super().compile(tree, name, filename, *args, **kwargs)
 
-    def getitem(self, obj: Any, argument: Any) -> Any:
+    def getitem(self, obj: Any, argument: object) -> object:
         try:
             return obj[argument]
         except (LookupError, TypeError):
@@ -145,18 +143,18 @@ class Sandbox(ImmutableSandboxedEnvironment):
                 return super().getattr(obj, argument)
             return self.undefined(f"there is no entry {argument!r} in {_describe(obj)}")
 
-    def getattr(self, obj: Any, attribute: str) -> Any:
+    def getattr(self, obj: object, attribute: str) -> object:
         return self.getitem(obj, attribute)
 
-    def call(__self, __context: Context, __obj: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(__self, __context: Context, __obj: Any, *args: object, **kwargs: object) -> object:
         for argument in args:
-            if not hasattr(__obj, "caller"):  # Macros may test for it.
-                charged(
-                    argument._fail_with_undefined_error() if isinstance(argument, Undefined) else argument
-                )
+            if not hasattr(__obj, "caller"):  # A macro may test whether its argument is defined.
+                if isinstance(argument, Undefined):
+                    argument._fail_with_undefined_error()
+                charged(argument)
         return __context.call(__obj, *args, **kwargs)
 
-    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> object:
         if operator == "*":
             if isinstance(left, Sized) or isinstance(right, Sized):
                 charge(_size(left) * _size(right) / 8)
@@ -171,11 +169,11 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(source: str, name: Any, filename: Any) -> Any:
+def _compiled(source: str, name: str | None, filename: str | None) -> CodeType:
     """Each manifest has a sandbox of its own, and most include the same templates."""
     sandbox = Sandbox()
     return sandbox.compile(sandbox.parse(source, name, filename), name, filename)
 
 
-def _describe(obj: Any) -> str:
+def _describe(obj: object) -> str:
     return f"{{{', '.join(map(str, obj))}}}" if isinstance(obj, dict) else repr(hint(obj))[:200]

@@ -17,8 +17,8 @@ class Binding(NamedTuple):
 
 
 class Declaration(NamedTuple):
-    name: str  # Empty if it declares nothing, as a comment does.
-    text: str  # With the comments and blank lines before it.
+    name: str  # It is empty if this declares nothing, as a comment does.
+    text: str  # It includes the comments and blank lines before it.
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +26,7 @@ class Module:
     """A WGSL module. Equal ones are the same object, so caches hash it by identity."""
 
     extensions: frozenset[str]
-    directives: frozenset[str]  # All but `enable`.
+    directives: frozenset[str]  # All directives but `enable`.
     bindings: tuple[Binding, ...]
     declarations: tuple[Declaration, ...]
     body: str  # The entry point, `main`.
@@ -43,9 +43,8 @@ class Module:
         tail, declared = ["\n\n"], self.names  # A template may declare its bindings by hand.
         for place, (name, access, type_name, members) in enumerate(self.bindings):
             if name not in declared:
-                tail.append(
-                    f"@group(0) @binding({place}) var<{_ADDRESS_SPACES[access]}> {name}: {type_name};\n"
-                )
+                space = _ADDRESS_SPACES[access]
+                tail.append(f"@group(0) @binding({place}) var<{space}> {name}: {type_name};\n")
             if members and type_name not in declared:
                 declared.add(type_name)
                 tail += [f"struct {type_name} {{\n", *(f"  {m}: {t},\n" for m, t in members), "}\n"]
@@ -53,7 +52,7 @@ class Module:
 
 
 class Sharing(NamedTuple):
-    """What a workgroup takes, of a shader that may share a dispatch with others."""
+    """What one workgroup needs, in a shader that may share a dispatch with others."""
 
     threads: int
     memory: int
@@ -64,7 +63,7 @@ class Shader(NamedTuple):
 
     name: str
     module: Module
-    is_builtin: bool  # Any other is tried out before it joins a batch.
+    is_builtin: bool  # Other shaders are tried out before they join a batch.
     takes_whole_buffers: bool = False
     can_be_cut: bool = False  # Its workgroups learn their place only from `unfold`.
     sharing: Sharing | None = None

@@ -1,4 +1,4 @@
-"""Reads what a template printed into a module, by WGSL's grammar, so that layout and comments mean nothing."""
+"""Reads what a template printed into a module, by WGSL's grammar, so layout and comments mean nothing."""
 
 import functools
 import itertools
@@ -50,7 +50,7 @@ def _text(tokens: Iterable[Token]) -> str:
 
 
 def _statements(tokens: Sequence[Token]) -> Iterator[list[Token]]:
-    """The directives and declarations at the top level, with whole floats as integers where only those go."""
+    """Yields the statements at the top level, with whole floats as integers where only those go."""
     statement, depth, closers, previous = list[Token](), 0, list[str](), ""
     for token in tokens:
         word = token[1]
@@ -74,7 +74,7 @@ def _statements(tokens: Sequence[Token]) -> Iterator[list[Token]]:
 
 def _declared_name(words: Iterator[str]) -> str:
     next(filter(_KEYWORDS.__contains__, words), None)
-    if (name := next(words, "")) == "<":  # An address space.
+    if (name := next(words, "")) == "<":  # An address space comes before the name.
         next(filter(">".__eq__, words), None)
         return next(words, "")
     return name
@@ -102,7 +102,7 @@ def parse(text: str, bindings: tuple[Binding, ...]) -> Module:
 
 
 def renamed(text: str, names: Mapping[str, str]) -> str:
-    """A declaration with other names for what the module declares. Members of structs keep theirs."""
+    """Renames, in one declaration, what the module declares. Members of structs keep their names."""
     tokens = _tokens(text)
     words = ["", *(word for _, word in tokens), ""]
     return _text(
@@ -112,7 +112,7 @@ def renamed(text: str, names: Mapping[str, str]) -> str:
 
 
 def without_attributes(function: str) -> str:
-    """An entry point as a plain function."""
+    """Turns an entry point into a plain function."""
     kept, depth, previous = list[Token](), 0, ["", ""]
     for space, word in _tokens(function):
         is_argument = depth > 0 or (word == "(" and previous[0] == "@")
