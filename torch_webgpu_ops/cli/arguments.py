@@ -1,4 +1,4 @@
-"""Reads an op's arguments from words such as `64x128:float16` and `trans_b=true`."""
+"""What commands take and give. An op's arguments are words such as `64x128:float16` and `trans_b=true`."""
 
 import argparse
 import json
@@ -11,6 +11,8 @@ import torch
 from ..errors import InvalidArgumentError, unknown
 from ..planner.layout import DTYPES
 from ..torch_private import schema_of
+
+Report = dict[str, Any]  # The JSON object that a command gives. Its "ok" decides the exit status.
 
 
 def add_call_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +40,7 @@ def _tensor(word: str, default_dtype: str) -> torch.Tensor:
         raise InvalidArgumentError(f"{word} has more bytes than torch can count") from None
 
 
-def _value(parameter: Any, word: str, default_dtype: str) -> Any:
+def _value(parameter: torch.Argument, word: str, default_dtype: str) -> object:
     kind = str(parameter.type)
     if "Tensor" in kind:
         return _tensor(word, default_dtype)
@@ -53,20 +55,19 @@ def _value(parameter: Any, word: str, default_dtype: str) -> Any:
     return value
 
 
-def parse_call(name: str, words: Sequence[str], default_dtype: str) -> tuple[list[Any], dict[str, Any]]:
+def parse_call(name: str, words: Sequence[str], default_dtype: str) -> tuple[list[object], dict[str, object]]:
     parameters = {item.name: item for item in schema_of(getattr(torch.ops.webgpu, name).default).arguments}
     positional = [key for key, item in parameters.items() if not item.kwarg_only]
     bare = [word for word in words if "=" not in word]
     if len(bare) > len(positional):
         raise InvalidArgumentError(f"{name} takes {', '.join(positional)}; the rest go as NAME=VALUE")
-    given = dict(zip(positional, bare, strict=False)) | dict(
-        word.split("=", 1) for word in words if "=" in word
-    )
-    for key in given.keys() - parameters.keys():
+    named = dict(word.split("=", 1) for word in words if "=" in word)
+    word_of = dict(zip(positional, bare, strict=False)) | named
+    for key in word_of.keys() - parameters.keys():
         raise InvalidArgumentError(unknown("argument", key, parameters))
     values = {}
     for key, item in parameters.items():
-        if key not in given and not item.has_default_value():
+        if key not in word_of and not item.has_default_value():
             raise InvalidArgumentError(f"{name}: {key} is missing")
-        values[key] = _value(item, given[key], default_dtype) if key in given else item.default_value
+        values[key] = _value(item, word_of[key], default_dtype) if key in word_of else item.default_value
     return [values.pop(key) for key in positional], values

@@ -12,7 +12,6 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from ..errors import InvalidArgumentError, NoAdapterError, NoVariantError
 from ..gpu.context import current_gpu
@@ -26,9 +25,9 @@ from ..planner.profile import DeviceProfile
 from ..planner.selection import plan_call
 from ..runtime.custom_ops import OPS
 from ..runtime.tensors import dtype_name
-from .arguments import add_call_arguments, parse_call
+from .arguments import Report, add_call_arguments, parse_call
 
-_Sample = tuple[tuple[Layout | None, ...], Mapping[str, Any]]
+_Sample = tuple[tuple[Layout | None, ...], Mapping[str, object]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,24 +36,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _usual_calls(manifest: Manifest) -> Iterator[_Sample]:
-    attrs = {
-        name: item.values[0]
-        for name, item in manifest.attributes.items()
-        if item.values and item.default is None
-    }
-    attrs |= {name: 1 for name, item in manifest.attributes.items() if item.required and not item.values}
+    declared = manifest.attributes.items()
+    attrs = {name: item.values[0] for name, item in declared if item.values and item.default is None}
+    attrs |= {name: 1 for name, item in declared if item.required and not item.values}
     choices = max(map(len, manifest.types.values()), default=1)
     for choice, rank, size in itertools.product(range(choices), range(1, 6), (8, 7)):
         layouts = []
         for tensor in manifest.inputs:
             dtypes = manifest.types.get(tensor.dtype) or (tensor.dtype,)
-            own_rank = int(tensor.rank.source) if tensor.rank and tensor.rank.source.isdecimal() else rank
-            layout = Layout.dense(dtypes[choice % len(dtypes)], [size] * min(own_rank, 64))
+            axes = int(tensor.rank.source) if tensor.rank and tensor.rank.source.isdecimal() else rank
+            layout = Layout.dense(dtypes[choice % len(dtypes)], [size] * min(axes, 64))
             layouts.append(None if tensor.optional else layout)
         yield tuple(layouts), attrs
 
 
-def _given_call(manifest: Manifest, args: argparse.Namespace) -> _Sample:
+def _parsed_call(manifest: Manifest, args: argparse.Namespace) -> _Sample:
     name = name_of(load_kernel(manifest.path))
     positional, keywords = parse_call(name, args.arguments, args.dtype)
     request = OPS[name].request(*positional, **keywords)
@@ -62,26 +58,25 @@ def _given_call(manifest: Manifest, args: argparse.Namespace) -> _Sample:
     return tuple(layouts), request.attrs
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
+def run(args: argparse.Namespace) -> Report:
     manifest, gpu = load_manifest(args.manifest), None
     if not manifest.is_builtin:
         signature_of(manifest)
     with contextlib.suppress(NoAdapterError):
         gpu = current_gpu()
-    samples = [_given_call(manifest, args)] if args.arguments else list(_usual_calls(manifest))
+    samples = [_parsed_call(manifest, args)] if args.arguments else list(_usual_calls(manifest))
     variants = dict.fromkeys((variant.id for variant in manifest.variants), "not reached by the calls tried")
+    profile = gpu.profile if gpu else DeviceProfile()
     for variant, (layouts, attrs) in itertools.product(variants, samples):
         with contextlib.suppress(NoVariantError, InvalidArgumentError):
             if variants[variant].startswith("not"):
-                plan = plan_call(
-                    FittedCall.fit(manifest, gpu.profile if gpu else DeviceProfile(), layouts, attrs), variant
-                )
+                plan = plan_call(FittedCall.fit(manifest, profile, layouts, attrs), variant)
                 for launch in plan.launches if gpu else ():
                     current_gpu().kernels.pipeline(launch.shader)
                 variants[variant] = "compiles" if gpu else "renders; there is no adapter to compile it"
     return {"ok": True, "manifest": str(args.manifest), "name": manifest.name, "variants": variants}
 
 
-def as_text(report: dict[str, Any]) -> str:
+def as_text(report: Report) -> str:
     lines = (f"  {variant}: {outcome}" for variant, outcome in report["variants"].items())
     return "\n".join([f"{report['manifest']}: ok", *lines])

@@ -9,7 +9,6 @@ Exits with 1 if it would fall back to torch. For example:
 
 import argparse
 from dataclasses import asdict
-from typing import Any
 
 from ..errors import InvalidArgumentError, unknown
 from ..ops.explanation import explain
@@ -17,7 +16,7 @@ from ..ops.registry import name_of
 from ..ops.user_kernel import load_kernel
 from ..runtime.custom_ops import OPS, public_names
 from ..runtime.settings import options
-from .arguments import add_call_arguments, parse_call
+from .arguments import Report, add_call_arguments, parse_call
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--specs", metavar="FOLDER", help="manifests that replace ours")
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
+def run(args: argparse.Namespace) -> Report:
     name = name_of(load_kernel(args.op)) if args.op.lower().endswith(".json") else args.op
     if name not in OPS:
         raise InvalidArgumentError(unknown("op", name, public_names()))
@@ -39,5 +38,5 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     return report if args.wgsl else report | {"shaders": []}
 
 
-def as_text(report: dict[str, Any]) -> str:
+def as_text(report: Report) -> str:
     return "\n\n".join([report["summary"], *report["shaders"]])

@@ -6,7 +6,6 @@ Exits with 1 if there is no adapter or the self-test fails.
 import argparse
 from dataclasses import asdict
 from importlib.metadata import version
-from typing import Any
 
 import torch
 
@@ -18,6 +17,7 @@ from ..planner.manifest.catalog import builtin_manifest, builtin_ops
 from ..planner.selection import missing_requirement
 from ..runtime.custom_ops import OPS
 from ..runtime.settings import options
+from .arguments import Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,19 +26,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _self_test() -> dict[str, str]:
     image, ids = torch.randn(1, 4, 40, 40), torch.randint(-1000, 1000, (2, 9))
-    calls: dict[str, tuple[tuple[Any, ...], dict[str, int]]] = {
+    hashing = {"max_ngram_size": 2, "n_head_per_ngram": 1, "pad_id": 0}
+    blocks = torch.randint(32, (9, 18), dtype=torch.uint8)
+    calls: dict[str, tuple[tuple[object, ...], dict[str, int]]] = {
         "add": ((image, image[0, 0]), {}),
         "bitshift": ((ids, ids.abs() % 70, "LEFT"), {}),
         "fused_matmul": ((image, image), {}),
         "grid_sample": ((image, torch.randn(1, 5, 5, 2)), {}),
-        "ngram_hash_mapping": (
-            (ids, torch.tensor([2**45 + 1, 3]), torch.tensor([768])),
-            {"max_ngram_size": 2, "n_head_per_ngram": 1, "pad_id": 0},
-        ),
-        "quantized_matmul": (
-            (image[0, 0, :, :32], torch.randint(32, (9, 18), dtype=torch.uint8), "q4_0"),
-            {},
-        ),
+        "ngram_hash_mapping": ((ids, torch.tensor([2**45 + 1, 3]), torch.tensor([768])), hashing),
+        "quantized_matmul": ((image[0, 0, :, :32], blocks, "q4_0"), {}),
     }
     outcomes = {}
     for name, (args, kwargs) in calls.items():
@@ -52,7 +48,12 @@ def _self_test() -> dict[str, str]:
     return outcomes
 
 
-def adapter_as_data(info: AdapterInfo) -> dict[str, Any]:
+def _variant_states(op: str) -> dict[str, str]:
+    profile = current_gpu().profile
+    return {v.id: missing_requirement(v.requires, profile) or "ok" for v in builtin_manifest(op).variants}
+
+
+def adapter_as_data(info: AdapterInfo) -> dict[str, object]:
     return asdict(info) | {"features": sorted(info.features), "summary": str(info)}
 
 
@@ -61,26 +62,20 @@ def versions() -> dict[str, str]:
     return {package: version(package) for package in packages}
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
+def run(args: argparse.Namespace) -> Report:
     gpu, outcomes = current_gpu(), _self_test()
     return {
         "ok": set(outcomes.values()) == {"ok"},
         "versions": versions(),
         "adapters": [adapter_as_data(adapter.info) for adapter in list_adapters()],
         "chosen": adapter_as_data(gpu.info),
-        "variants": {
-            op: {
-                v.id: missing_requirement(v.requires, gpu.profile) or "ok"
-                for v in builtin_manifest(op).variants
-            }
-            for op in builtin_ops()
-        },
+        "variants": {op: _variant_states(op) for op in builtin_ops()},
         "patches": [{"name": p.name, "targets": p.targets, "reason": p.reason} for p in patches()],
         "self_test": outcomes,
     }
 
 
-def as_text(report: dict[str, Any]) -> str:
+def as_text(report: Report) -> str:
     lines = [", ".join(f"{name} {number}" for name, number in report["versions"].items()), "", "Adapters:"]
     for index, adapter in enumerate(report["adapters"]):
         lines.append(f"  {index}: {adapter['summary']}" + "  <- chosen" * (adapter == report["chosen"]))
@@ -93,6 +88,5 @@ def as_text(report: dict[str, Any]) -> str:
     lines += ["", "Patches that register_device() makes:"]
     for patch in report["patches"]:
         lines.append(f"  {patch['targets'][0].replace(':', '.')}: {patch['reason']}")
-    return "\n".join(
-        [*lines, "", "Self-test:", *(f"  {op}: {state}" for op, state in report["self_test"].items())]
-    )
+    lines += ["", "Self-test:", *(f"  {op}: {state}" for op, state in report["self_test"].items())]
+    return "\n".join(lines)

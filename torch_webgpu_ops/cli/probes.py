@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,46 +12,43 @@ from ..lowering.table import aten
 from ..ops.expand_blocks import expand_blocks
 from ..ops.gguf_blocks import FORMATS
 from ..ops.grouped_quantized_matmul import grouped_quantized_matmul
+from ..runtime.custom_ops import Results
+from ..runtime.tensors import dtype_name
 from ..torch_private import tree_leaves, tree_map_only
 
 FLOATS = SINGLE, HALF, BFLOAT = torch.float32, torch.float16, torch.bfloat16
 _GROUP_ENDS = torch.tensor([3, 3, 40, 45], dtype=torch.int32)
 _EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, 3.0, 1e-20, 6e4, -1e20, math.inf, -math.inf, math.nan]
-_FACTOR_PLACES = {"q4_k": (0, 2), "q5_k": (0, 2), "q6_k": (208,)}  # Of a block's float16s, if not just at 0.
-_ops: Any = torch.ops.webgpu
+_FACTOR_PLACES = {"q4_k": (0, 2), "q5_k": (0, 2), "q6_k": (208,)}  # Other blocks have one float16, at byte 0.
+_SHAPE_PAIRS = ((33, 32), (33, 32)), ((33, 32), ()), ((1,), (33, 32)), ((4, 3), (4, 3)), ((5, 1, 12), (3, 1))
+_ops = torch.ops.webgpu
 
 
 class Probe(NamedTuple):
     """A function of torch's or ours, with arguments on the CPU."""
 
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
+    function: Callable[..., object]
+    args: tuple[object, ...]
     is_pointwise: bool = False  # Each result must be right for its own size, and not only for the others'.
 
     def __str__(self) -> str:
-        tensors = (own for own in self.args if torch.is_tensor(own))
-        return ", ".join(f"{str(own.dtype).removeprefix('torch.')} {list(own.shape)}" for own in tensors)
+        tensors = (arg for arg in self.args if torch.is_tensor(arg))
+        return ", ".join(f"{dtype_name(tensor.dtype)} {list(tensor.shape)}" for tensor in tensors)
 
     def on_device(self) -> Callable[[], list[torch.Tensor]]:
-        moved = tree_map_only(torch.Tensor, lambda own: own.to("webgpu"), self.args)
+        moved = tree_map_only(torch.Tensor, lambda tensor: tensor.to("webgpu"), self.args)
         return lambda: tree_leaves(self.function(*moved))
 
     def disagreement(self, actual: list[torch.Tensor], expected: list[torch.Tensor]) -> str | None:
-        for own, theirs in zip(actual, expected, strict=True):
-            own, theirs = own.cpu(), theirs.to(own.dtype)
-            share = max(4 * torch.finfo(own.dtype).eps, 1e-4) if own.is_floating_point() else 0
-            size = (
-                1e-30
-                if self.is_pointwise
-                else theirs.flatten()[:4096].float().nan_to_num(0, 0, 0).abs().max()
-            )
-            if not torch.allclose(own, theirs, share, share * float(size), equal_nan=True):
-                at = (
-                    (~torch.isclose(own, theirs, share, share * float(size), equal_nan=True))
-                    .nonzero()[0]
-                    .tolist()
-                )
-                return f"for {self} it gives {own[*at].item()} at {at}, not {theirs[*at].item()}"
+        for ours, theirs in zip(actual, expected, strict=True):
+            ours, theirs = ours.cpu(), theirs.to(ours.dtype)
+            rtol = max(4 * torch.finfo(ours.dtype).eps, 1e-4) if ours.is_floating_point() else 0
+            sample = theirs.flatten()[:4096]
+            size = 1e-30 if self.is_pointwise else sample.float().nan_to_num(0, 0, 0).abs().max()
+            is_close = torch.isclose(ours, theirs, rtol, rtol * float(size), equal_nan=True)
+            if not is_close.all():
+                at = (~is_close).nonzero()[0].tolist()
+                return f"for {self} it gives {ours[*at].item()} at {at}, not {theirs[*at].item()}"
         return None
 
 
@@ -67,44 +64,34 @@ def blocks(format: str, rows: int, width: int) -> torch.Tensor:
     return data.view(rows, -1)
 
 
-def _pairs() -> Iterator[tuple[tuple[int, ...], ...]]:
-    yield from (
-        ((33, 32), (33, 32)),
-        ((33, 32), ()),
-        ((1,), (33, 32)),
-        ((4, 3), (4, 3)),
-        ((5, 1, 12), (3, 1)),
-    )
-
-
 def _add() -> Iterator[Probe]:
     for dtype in (HALF, torch.int64, torch.int8):
-        for shapes in _pairs():
-            yield Probe(_ops.add, tuple((own * 40).to(dtype) for own in floats(SINGLE, *shapes)), True)
+        for shapes in _SHAPE_PAIRS:
+            yield Probe(_ops.add, tuple((x * 40).to(dtype) for x in floats(SINGLE, *shapes)), True)
 
 
 def _bitshift() -> Iterator[Probe]:
     for dtype, direction in ((torch.int64, "LEFT"), (torch.int8, "RIGHT")):
-        for shapes in _pairs():
-            yield Probe(_ops.bitshift, (*(torch.randint(-5, 70, own).to(dtype) for own in shapes), direction))
+        for shapes in _SHAPE_PAIRS:
+            x, y = (torch.randint(-5, 70, shape).to(dtype) for shape in shapes)
+            yield Probe(_ops.bitshift, (x, y, direction))
 
 
 def _ngram_hash_mapping() -> Iterator[Probe]:
     function = functools.partial(_ops.ngram_hash_mapping, max_ngram_size=4, n_head_per_ngram=3, pad_id=2)
     for dtype in (torch.int64, torch.int32):
-        ids, factors, sizes = (torch.randint(1, 2**30, own, dtype=dtype) for own in ((3, 1100), (4,), (9,)))
+        ids, factors, sizes = (torch.randint(1, 2**30, size, dtype=dtype) for size in ((3, 1100), (4,), (9,)))
         yield Probe(function, (ids, factors, sizes))
         yield Probe(function, (ids, factors, sizes, ids[:, 5:8].clone()))
 
 
 def _fused_matmul() -> Iterator[Probe]:
+    batch_transposed = functools.partial(_ops.fused_matmul, trans_batch_a=True)
     for dtype in FLOATS:
         yield Probe(_ops.fused_matmul, floats(dtype, (1, 67), (67, 132)))
         yield Probe(F.linear, floats(dtype, (3, 2056), (9, 2056), (9,)))
         yield Probe(_ops.fused_matmul, floats(dtype, (65, 129), (129, 67)))
-        yield Probe(
-            functools.partial(_ops.fused_matmul, trans_batch_a=True), floats(dtype, (17, 2, 72), (2, 72, 24))
-        )
+        yield Probe(batch_transposed, floats(dtype, (17, 2, 72), (2, 72, 24)))
     yield Probe(F.linear, floats(SINGLE, (1100, 19), (2050, 19)))  # It fills the large tiles.
 
 
@@ -119,15 +106,15 @@ def _expand_blocks() -> Iterator[Probe]:
         yield Probe(expand_blocks, (blocks(format, 3, 256), format, SINGLE))
 
 
-def _by_groups(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> Any:
-    if a.is_cpu:  # Its own kernel takes no float64.
+def _by_groups(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    if a.is_cpu:  # Torch's kernel takes no float64.
         return torch.cat(list(map(torch.mm, a.tensor_split(ends[:-1].long()), b)))
     return aten._grouped_mm(a, b, ends)
 
 
-def _by_stretches(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> Any:
+def _by_stretches(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
     if a.is_cpu:
-        left, right = (own.tensor_split(ends[:-1].long()) for own in (a, b))
+        left, right = (operand.tensor_split(ends[:-1].long()) for operand in (a, b))
         return torch.stack([first.T @ second for first, second in zip(left, right, strict=True)])
     return aten._grouped_mm(a.T, b, ends)
 
@@ -136,11 +123,10 @@ def _groups(is_packed: bool) -> Iterator[Probe]:
     ends, weights = _GROUP_ENDS, blocks("q8_0", 40, 64).view(4, 10, -1)
     for dtype in FLOATS:
         a, b = floats(dtype, (45, 64), (4, 64, 40))
-        yield (
-            Probe(grouped_quantized_matmul, (a, weights, ends, "q8_0", True))
-            if is_packed
-            else Probe(_by_groups, (a, b, ends))
-        )
+        if is_packed:
+            yield Probe(grouped_quantized_matmul, (a, weights, ends, "q8_0", True))
+        else:
+            yield Probe(_by_groups, (a, b, ends))
 
 
 def _convolution() -> Iterator[Probe]:
@@ -150,8 +136,8 @@ def _convolution() -> Iterator[Probe]:
         yield Probe(F.conv2d, (last if dtype == HALF else image, *weights, (1, 2), 1, (2, 1), groups))
 
 
-def with_gradients(function: Callable[..., torch.Tensor], grad: torch.Tensor, *args: Any) -> Any:
-    leaves = [own.detach().requires_grad_() for own in args]
+def with_gradients(function: Callable[..., torch.Tensor], grad: torch.Tensor, *args: torch.Tensor) -> Results:
+    leaves = [arg.detach().requires_grad_() for arg in args]
     return torch.autograd.grad(function(*leaves), leaves, grad)
 
 
@@ -160,10 +146,8 @@ def _grid_sample(has_gradient: bool) -> Iterator[Probe]:
     for dtype, options, axes in zip(FLOATS, choices, (2, 3, 2), strict=True):
         grad, *pair = floats(dtype, (2, 5, *[3] * axes), (2, 5, *[7] * axes), (2, *[3] * axes, axes))
         if has_gradient:
-            yield from (
-                Probe(torch.ops.webgpu._grid_sample_gradient, (grad, *pair, of, *options))
-                for of in ("x", "grid")
-            )
+            for of in ("x", "grid"):
+                yield Probe(_ops._grid_sample_gradient, (grad, *pair, of, *options))
         else:
             yield Probe(_ops.grid_sample, (*pair, *options))
 
@@ -173,19 +157,22 @@ def _attention(has_gradient: bool) -> Iterator[Probe]:
         mask = torch.rand(queries, keys) < 0.8
         args = floats(dtype, *[(1, 4, queries, depth)] * 2, *[(1, 2, keys, depth)] * 2)
 
-        def attend(*tensors: Any, mask: torch.Tensor = mask) -> Any:
+        def attend(*tensors: torch.Tensor, mask: torch.Tensor = mask) -> torch.Tensor:
             return aten.scaled_dot_product_attention(*tensors, mask.to(tensors[0].device), enable_gqa=True)
 
-        yield (
-            Probe(functools.partial(with_gradients, attend), args)
-            if has_gradient
-            else Probe(attend, args[1:])
-        )
+        if has_gradient:
+            yield Probe(functools.partial(with_gradients, attend), args)
+        else:
+            yield Probe(attend, args[1:])
 
 
 def _attention_dropout() -> Iterator[Probe]:
     tensors, seed = floats(SINGLE, *[(1, 2, 67, 6)] * 3), torch.tensor([5, 7], dtype=torch.int32)
     yield Probe(torch.ops.webgpu_private.attention, (*tensors, None, seed, True, 0.4, 0.25))
+
+
+def _converted_bits(x: torch.Tensor) -> Results:
+    return x.float().view(torch.int32).where(x == x, 0), (x * 1).half().view(torch.int16).where(x == x, 0)
 
 
 def _elementwise() -> Iterator[Probe]:
@@ -194,13 +181,7 @@ def _elementwise() -> Iterator[Probe]:
     yield Probe(lambda a, b: (a / b, a - b, a.maximum(b), a < b), (edges[:, None].half(), edges.half()), True)
     yield Probe(lambda a, b: (a * a, a // b, a.float().long()), (whole, whole % 1000 + 1))
     halves = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(HALF)
-    yield Probe(
-        lambda x: (
-            x.float().view(torch.int32).where(x == x, 0),
-            (x * 1).half().view(torch.int16).where(x == x, 0),
-        ),
-        (halves,),
-    )
+    yield Probe(_converted_bits, (halves,))
     index, terms = torch.randint(5, (200,)), torch.randint(-1, 2, (200,)).to(BFLOAT)
     yield Probe(lambda index, terms: terms[:5].index_add(0, index, terms), (index, terms))
 
@@ -212,7 +193,12 @@ def _reduce() -> Iterator[Probe]:
     yield Probe(lambda x: x.var(1), (torch.randn(7, 301) + 3000,))
 
 
-PROBES: dict[str, Callable[[], Any]] = {
+def _triangular_solve() -> Iterator[Probe]:
+    a, b = torch.randn(3, 9, 9) / 9 + torch.eye(9), torch.randn(3, 9, 5)
+    yield Probe(functools.partial(torch.linalg.solve_triangular, upper=False), (a, b))
+
+
+PROBES: dict[str, Callable[[], Iterable[Probe]]] = {
     "add": _add,
     "attention": lambda: _attention(False),
     "attention_dropout": _attention_dropout,
@@ -221,8 +207,8 @@ PROBES: dict[str, Callable[[], Any]] = {
     "bitshift": _bitshift,
     "convolution": _convolution,
     "cumsum": lambda: [
-        Probe(torch.cumsum, ((torch.randn(2, 4200, 3) * 9).round().to(own), 1))
-        for own in (SINGLE, torch.int64)
+        Probe(torch.cumsum, ((torch.randn(2, 4200, 3) * 9).round().to(dtype), 1))
+        for dtype in (SINGLE, torch.int64)
     ],
     "elementwise": _elementwise,
     "expand_blocks": _expand_blocks,
@@ -238,10 +224,5 @@ PROBES: dict[str, Callable[[], Any]] = {
     "quantized_matmul": _quantized_matmul,
     "reduce": _reduce,
     "sort": lambda: [Probe(lambda x: x.sort(stable=True), (torch.tensor(_EDGES * 25).half(),), True)],
-    "triangular_solve": lambda: [
-        Probe(
-            functools.partial(torch.linalg.solve_triangular, upper=False),
-            (torch.randn(3, 9, 9) / 9 + torch.eye(9), torch.randn(3, 9, 5)),
-        )
-    ],
+    "triangular_solve": _triangular_solve,
 }

@@ -2,12 +2,12 @@
 
 import contextlib
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from ..errors import NoVariantError, ShaderError, WebGPUError
 from ..gpu.context import current_gpu
+from ..gpu.native import Handle
 from ..planner.manifest.model import Manifest
 from ..planner.profile import Tuning
 from ..runtime.settings import trace
@@ -15,10 +15,11 @@ from .probes import Probe
 
 _LEAST_GAIN, _MOST_LOSS = 1.03, 1.02  # Smaller differences may be noise.
 _RUNS = 5
+Tunables = Mapping[str, object]
 
 
 @contextlib.contextmanager
-def _with_tunables(manifest: Manifest, tunables: dict[str, Any]) -> Iterator[None]:
+def _with_tunables(manifest: Manifest, tunables: Tunables) -> Iterator[None]:
     gpu = current_gpu()
     usual = gpu.profile
     gpu.profile = replace(usual, tunings={manifest.full_name: Tuning(manifest.digest, tunables)})
@@ -35,23 +36,20 @@ class Trial:
         self._manifest, self._probe = manifest, checked
         self._check, self._run = checked.on_device(), timed.on_device()
         with _with_tunables(manifest, {}):
-            self._expected = [own.cpu() for own in self._check()]
+            self._expected = [result.cpu() for result in self._check()]
 
-    def work(self, tunables: dict[str, Any]) -> list[Any]:
-        """Runs it. What it gives is equal for tunables that make no difference to it."""
-        with (
-            _with_tunables(self._manifest, tunables),
-            trace(timed=True),
-            current_gpu().timer.noting() as dispatches,
-        ):
+    def work(self, tunables: Tunables) -> list[tuple[Handle, int, int]]:
+        """Runs it, and returns its pipelines and grids. They are equal for tunables that do not affect it."""
+        timer = current_gpu().timer
+        with _with_tunables(self._manifest, tunables), trace(timed=True), timer.noting() as dispatches:
             self._run()
-        return [(own.pipeline, own.x, own.y) for own in dispatches]
+        return [(dispatch.pipeline, dispatch.x, dispatch.y) for dispatch in dispatches]
 
-    def is_right(self, tunables: dict[str, Any]) -> bool:
+    def is_right(self, tunables: Tunables) -> bool:
         with _with_tunables(self._manifest, tunables):
             return self._probe.disagreement(self._check(), self._expected) is None
 
-    def seconds(self, tunables: dict[str, Any]) -> float:
+    def seconds(self, tunables: Tunables) -> float:
         with _with_tunables(self._manifest, tunables):
             self._run()  # Timing waits, and the GPU should not come to it from idling.
             return min(self._once() for _ in range(_RUNS))
@@ -69,7 +67,7 @@ class Outcome:
     fault: str | None = None
 
 
-def compare(trials: Sequence[Trial], old: dict[str, Any], new: dict[str, Any], pulse: Any) -> Outcome:
+def compare(trials: Sequence[Trial], old: Tunables, new: Tunables, pulse: Callable[[], None]) -> Outcome:
     """`pulse` is called between workloads, and may raise to end the search."""
     gains = []
     for trial in trials:
@@ -82,13 +80,10 @@ def compare(trials: Sequence[Trial], old: dict[str, Any], new: dict[str, Any], p
         except WebGPUError as fault:
             if current_gpu().native.loss:
                 raise
-            return Outcome(
-                fault="it does not fit this device"
-                if isinstance(fault, NoVariantError | ShaderError)
-                else str(fault)
-            )
+            is_refused = isinstance(fault, NoVariantError | ShaderError)
+            return Outcome(fault="it does not fit this device" if is_refused else str(fault))
         gains.append(trial.seconds(old) / trial.seconds(new))
-        if gains[-1] * _MOST_LOSS < 1:
+        if gains[-1] * _MOST_LOSS < 1:  # A small loss here can be a large one on a call that is not timed.
             return Outcome()
     gain = statistics.geometric_mean(gains or [1])
     return Outcome(gain, len(gains)) if gain >= _LEAST_GAIN else Outcome()

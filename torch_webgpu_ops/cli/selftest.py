@@ -8,7 +8,7 @@ import json
 import platform
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from tqdm import tqdm
@@ -21,7 +21,11 @@ from ..planner.manifest.catalog import builtin_manifest, builtin_ops
 from ..planner.manifest.model import Variant
 from ..planner.selection import missing_requirement
 from ..runtime.settings import options, trace
+from .arguments import Report
 from .info import adapter_as_data, versions
+
+if TYPE_CHECKING:
+    from .probes import Probe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,15 +39,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--specs", metavar="FOLDER", help="manifests that replace ours")
 
 
-def _on_cpu(probe: Any) -> list[torch.Tensor]:
-    """In float64, which no kernel takes."""
-    wide = [own.double() if torch.is_tensor(own) and own.is_floating_point() else own for own in probe.args]
+def _on_cpu(probe: "Probe") -> list[torch.Tensor]:
+    """Computes the expected results in float64, which no kernel takes."""
+    wide = [arg.double() if torch.is_tensor(arg) and arg.is_floating_point() else arg for arg in probe.args]
     with options(fallback="allow"):
-        return torch_private.tree_leaves(probe.function(*wide))  # type: ignore[no-any-return]
+        return torch_private.tree_leaves(probe.function(*wide))
 
 
-def _outcomes(op: str, variant: str, probes: list[Any]) -> Iterator[str | None]:
-    """For each call that the variant takes, what is wrong with it."""
+def _outcomes(op: str, variant: str, probes: list["Probe"]) -> Iterator[str | None]:
+    """Yields what is wrong, or None, for each call that the variant takes."""
     for probe in probes:
         try:
             with options(variant=variant, fallback="error"), trace() as calls:
@@ -56,7 +60,7 @@ def _outcomes(op: str, variant: str, probes: list[Any]) -> Iterator[str | None]:
             yield f"for {probe} it raises: {fault}"
 
 
-def _test(op: str, variant: Variant, probes: list[Any], is_quick: bool) -> dict[str, str]:
+def _test(op: str, variant: Variant, probes: list["Probe"], is_quick: bool) -> dict[str, str]:
     profile, count = current_gpu().profile, 0
     if f"{op}.{variant.id}" in profile.disabled:
         return {"outcome": "skipped", "detail": "TORCH_WEBGPU_DISABLE turns it off"}
@@ -72,13 +76,19 @@ def _test(op: str, variant: Variant, probes: list[Any], is_quick: bool) -> dict[
     return {"outcome": "right", "detail": f"{count} calls"}
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
+def _wrong_variants(results: dict[str, dict[str, dict[str, str]]]) -> dict[str, str]:
+    """What is wrong with each variant that failed, by `op.variant`."""
+    tests = ((f"{op}.{name}", test) for op in results for name, test in results[op].items())
+    return {name: test["detail"] for name, test in tests if test["outcome"] == "wrong"}
+
+
+def run(args: argparse.Namespace) -> Report:
     every = [(op, variant) for op in builtin_ops() for variant in builtin_manifest(op).variants]
-    if not (chosen := [(op, own) for op, own in every if args.only in f"{op}.{own.id}"]):
+    if not (chosen := [(op, variant) for op, variant in every if args.only in f"{op}.{variant.id}"]):
         raise InvalidArgumentError(
             f"--only is {args.only!r}, which is part of no `op.variant`; `info` lists them"
         )
-    gpu, results = current_gpu(), dict[str, dict[str, Any]]()
+    gpu, results = current_gpu(), dict[str, dict[str, dict[str, str]]]()
     register_device()
     from .probes import PROBES  # It needs torch's private names, which the other commands can do without.
 
@@ -86,12 +96,12 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         for op, variant in tqdm(chosen, unit="variant", disable=None, leave=False):
             torch.manual_seed(0)
             results.setdefault(op, {})[variant.id] = _test(op, variant, list(PROBES[op]()), args.quick)
-    wrong = [f"{op}.{name}" for op, own in results.items() for name in own if own[name]["outcome"] == "wrong"]
+    wrong = _wrong_variants(results)
     report = {
         "ok": not wrong,
         "versions": versions() | {"python": platform.python_version(), "system": platform.platform()},
         "adapter": adapter_as_data(gpu.info) | {"driver": gpu.adapter.driver},
-        "tuning": {name: dict(own.tunables) for name, own in gpu.profile.tunings.items()},
+        "tuning": {name: dict(tuning.tunables) for name, tuning in gpu.profile.tunings.items()},
         "variants": results,
         "disable": ",".join([*sorted(gpu.profile.disabled), *wrong]),
     }
@@ -100,15 +110,13 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     return report
 
 
-def as_text(report: dict[str, Any]) -> str:
-    lines, faults = [report["adapter"]["summary"], "", f"{'op':<26}right  wrong  skipped"], []
+def as_text(report: Report) -> str:
+    lines = [report["adapter"]["summary"], "", f"{'op':<26}right  wrong  skipped"]
     for op, variants in report["variants"].items():
-        outcomes = [own["outcome"] for own in variants.values()]
+        outcomes = [test["outcome"] for test in variants.values()]
         lines.append("{:<26}{:5}{:7}{:9}".format(op, *map(outcomes.count, ("right", "wrong", "skipped"))))
-        faults += [
-            f"{op}.{name}: {own['detail']}" for name, own in variants.items() if own["outcome"] == "wrong"
-        ]
     if report["ok"]:
         return "\n".join([*lines, "", "All that ran are right."])
+    faults = [f"{name}: {detail}" for name, detail in _wrong_variants(report["variants"]).items()]
     advice = "To turn these off, so that other variants or the CPU take their place, set"
     return "\n".join([*lines, "", *faults, "", advice, f"  TORCH_WEBGPU_DISABLE={report['disable']}"])

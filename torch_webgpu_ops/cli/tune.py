@@ -9,7 +9,7 @@ import json
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from tqdm import tqdm
@@ -23,6 +23,10 @@ from ..planner.manifest.catalog import builtin_ops
 from ..planner.manifest.model import Manifest
 from ..planner.profile import Tuning
 from ..runtime.settings import current_settings, options
+from .arguments import Report
+
+if TYPE_CHECKING:
+    from .search import Trial
 
 _MOST_SUBMITS = 2  # A workload that is more work than so many would take too long on this GPU.
 
@@ -39,8 +43,8 @@ class _Search:
     def __init__(self, seconds: float, pulse: Callable[[float], object]) -> None:
         self._start, self._seconds, self._pulse = time.monotonic(), seconds, pulse
         self.tunings = dict(current_gpu().profile.tunings)
-        self.report: dict[str, list[Any]] = {"gains": [], "dropped": []}
-        self._trials: dict[str, list[Any]] = {}
+        self.report: dict[str, list[dict[str, object]]] = {"gains": [], "dropped": []}
+        self._trials: dict[str, list[Trial]] = {}
         self._tried: set[str] = set()
 
     def _keep_time(self) -> None:
@@ -48,13 +52,13 @@ class _Search:
         if spent > self._seconds:
             raise TimeoutError
 
-    def _trials_of(self, op: str, manifest: Manifest) -> list[Any]:
+    def _trials_of(self, op: str, manifest: Manifest) -> list["Trial"]:
         from .search import Trial  # These need torch's private names, which other commands can do without.
         from .workloads import workloads
 
         if op not in self._trials:
             most, trials = _MOST_SUBMITS * current_gpu().stream.budget, []
-            for work in sorted((own for own in workloads() if own.op == op), key=lambda own: own.operations):
+            for work in sorted((w for w in workloads() if w.op == op), key=lambda work: work.operations):
                 self._keep_time()
                 with contextlib.suppress(NoVariantError, torch.OutOfMemoryError):
                     trials += [Trial(manifest, work.make(), work.make())] if work.operations <= most else []
@@ -62,7 +66,7 @@ class _Search:
         return self._trials[op]
 
     def improve(self, op: str, manifest: Manifest) -> bool:
-        """One round over its tunables. Whether any has changed."""
+        """Makes one round over the manifest's tunables, and returns whether any has changed."""
         from .search import compare
 
         gpu, found = current_gpu(), len(self.report["gains"])
@@ -84,7 +88,7 @@ class _Search:
         return len(self.report["gains"]) > found
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
+def run(args: argparse.Namespace) -> Report:
     if not 0 < args.seconds < 1e6:
         raise InvalidArgumentError(f"--seconds is {args.seconds}; expected a positive number")
     gpu, ending = current_gpu(), "nothing more was gained"
@@ -92,18 +96,14 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     shape = "{l_bar}{bar}| {n:.0f}/{total:.0f} s"
     with options(specs=args.specs, fallback="error"), torch.no_grad():
         manifests = {op: current_settings().catalog.manifest(op) for op in builtin_ops()}
-        # Products take most of a model's time, so they come first.
-        ops = sorted(
-            (op for op in manifests if manifests[op].choices), key=lambda op: not op.endswith("matmul")
-        )
+        ops = [op for op in manifests if manifests[op].choices]
+        ops.sort(key=lambda op: not op.endswith("matmul"))  # Products take most of a model's time.
         if args.only and args.only not in ops:
             raise InvalidArgumentError(unknown("op with choices", args.only, ops))
         with tqdm(total=args.seconds, bar_format=shape, disable=None, leave=False) as bar:
-            search, ops = (
-                _Search(args.seconds, lambda spent: bar.update(spent - bar.n)),
-                [args.only] if args.only else ops,
-            )
-            save_tunings(gpu.adapter, search.tunings)  # Better to learn now that it cannot be written.
+            search = _Search(args.seconds, lambda spent: bar.update(spent - bar.n))
+            ops = [args.only] if args.only else ops
+            save_tunings(gpu.adapter, search.tunings)  # If the file cannot be written, it fails early.
             try:
                 while ops := [op for op in ops if search.improve(op, manifests[op])]:
                     pass
@@ -111,26 +111,16 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
                 ending = "the time was up"
             except KeyboardInterrupt:
                 ending = "it was interrupted"
-    current = {own.full_name: own.digest for own in manifests.values()}
-    save_tunings(
-        gpu.adapter,
-        {
-            name: own
-            for name, own in search.tunings.items()
-            if own.tunables and current.get(name) == own.digest
-        },
-    )
-    return {
-        "ok": True,
-        "adapter": str(gpu.info),
-        "ending": ending,
-        "file": str(tuning_path(gpu.adapter)),
-    } | search.report
+    digests = {manifest.full_name: manifest.digest for manifest in manifests.values()}
+    current = {name: tuning for name, tuning in search.tunings.items() if digests.get(name) == tuning.digest}
+    save_tunings(gpu.adapter, {name: tuning for name, tuning in current.items() if tuning.tunables})
+    file = str(tuning_path(gpu.adapter))
+    return {"ok": True, "adapter": str(gpu.info), "ending": ending, "file": file, **search.report}
 
 
-def as_text(report: dict[str, Any]) -> str:
+def as_text(report: Report) -> str:
     change = "  {op}: {tunable} = {value}"
-    gains = [(change + ": {gain:.2f}x as fast on {calls} calls").format(**own) for own in report["gains"]]
-    dropped = [(change + " is dropped: {reason}").format(**own) for own in report["dropped"]]
+    gains = [(change + ": {gain:.2f}x as fast on {calls} calls").format(**row) for row in report["gains"]]
+    dropped = [(change + " is dropped: {reason}").format(**row) for row in report["dropped"]]
     ending = f"It ended because {report['ending']}. The tuning is in {report['file']}"
     return "\n".join([report["adapter"], *(gains or ["  No choice was faster."]), *dropped, ending])

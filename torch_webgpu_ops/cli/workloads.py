@@ -1,7 +1,7 @@
 """The calls that `tune` times: the sizes of common models, and an awkward one for each kind of tile."""
 
-import functools
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -33,7 +33,7 @@ def _packed_product(format: str, rows: int, width: int, outputs: int) -> Probe:
 
 
 def _attention(dtype: torch.dtype, queries: int, keys: int, depth: int) -> Probe:
-    attend = functools.partial(F.scaled_dot_product_attention, is_causal=queries > 1, enable_gqa=True)
+    attend = partial(F.scaled_dot_product_attention, is_causal=queries > 1, enable_gqa=True)
     return Probe(attend, floats(dtype, (1, 16, queries, depth), *[(1, 4, keys, depth)] * 2))
 
 
@@ -48,28 +48,20 @@ def _softmax(rows: int, length: int) -> Probe:
 
 def workloads() -> Iterator[Workload]:
     """A product of a few rows is bound by memory, so its operations count as those of 32."""
-    made = functools.partial
     for dtype in (SINGLE, HALF):
         for rows, width, outputs in _LINEARS:
             for is_linear in (True, False) if rows in (1, 512) else (True,):
-                make = made(_product, dtype, rows, width, outputs, is_linear)
+                make = partial(_product, dtype, rows, width, outputs, is_linear)
                 yield Workload("fused_matmul", 2 * max(rows, 32) * width * outputs, make)
         for queries, keys, depth in ((1, 4096, 64), (197, 197, 64), (1024, 1024, 64), (1024, 1024, 128)):
-            yield Workload(
-                "attention",
-                64 * max(queries, 16) * keys * depth,
-                made(_attention, dtype, queries, keys, depth),
-            )
+            make = partial(_attention, dtype, queries, keys, depth)
+            yield Workload("attention", 64 * max(queries, 16) * keys * depth, make)
         for channels, side in ((64, 56), (256, 14), (512, 7)):
-            yield Workload(
-                "convolution", 144 * (channels * side) ** 2, made(_convolution, dtype, channels, side)
-            )
+            make = partial(_convolution, dtype, channels, side)
+            yield Workload("convolution", 144 * (channels * side) ** 2, make)
     for format in ("q4_0", "q4_k", "q8_0"):
         for rows, width, outputs in ((1, 2048, 2048), (1, 8192, 2048), (1, 2048, 8191), (512, 2048, 2048)):
-            yield Workload(
-                "quantized_matmul",
-                2 * max(rows, 32) * width * outputs,
-                made(_packed_product, format, rows, width, outputs),
-            )
+            make = partial(_packed_product, format, rows, width, outputs)
+            yield Workload("quantized_matmul", 2 * max(rows, 32) * width * outputs, make)
     for rows, length in ((1, 128256), (197, 197), (8192, 384), (512, 4096)):
-        yield Workload("reduce", 128 * rows * length, made(_softmax, rows, length))
+        yield Workload("reduce", 128 * rows * length, partial(_softmax, rows, length))

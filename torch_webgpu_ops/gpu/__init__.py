@@ -1,1 +1,1 @@
-"""Adapter, buffers, pipelines and the command stream. Knows no op."""
+"""Adapter, buffers, pipelines and the command stream. This layer knows no op."""

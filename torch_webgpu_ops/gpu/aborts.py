@@ -7,7 +7,6 @@ import ctypes
 import functools
 import signal
 from collections.abc import Callable
-from typing import Any
 
 from greenlet import getcurrent, greenlet
 
@@ -28,7 +27,7 @@ class AbortTrap:
     Any other abort must end the process at once, so the handler is there only inside the block.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         self._function, libc = function, ctypes.PyDLL(None)
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         self._handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(self._leave)
@@ -41,7 +40,7 @@ class AbortTrap:
         self._arm = functools.partial(sigaction, ours, theirs)
         self._disarm = functools.partial(sigaction, theirs, None)
 
-    def __enter__(self) -> Callable[..., Any]:
+    def __enter__(self) -> Callable[..., object]:
         self._arm()
         return _Trapped(self._function).switch
 

@@ -7,16 +7,15 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from ..errors import NoAdapterError, WebGPUError
 from ..planner.profile import DeviceProfile
 from ..signals import uninterrupted
-from .backends import BACKENDS, Backend
+from .backends import BACKENDS, Backend, GPUAdapter
 from .native import safe_uniforms, subgroup_sizes
 
 _KIND_ORDER = {"DiscreteGPU": 0, "IntegratedGPU": 1, "CPU": 3}
-_APIS = ("Metal", "Vulkan", "D3D12")  # The preferred one first. OpenGL gets integer arithmetic wrong.
+_APIS = ("Metal", "Vulkan", "D3D12")  # The first is preferred. OpenGL gets integer arithmetic wrong.
 _NO = ("", "0", "false", "no", "off")
 _VENDORS = {0x1002: "amd", 0x106B: "apple", 0x8086: "intel", 0x10DE: "nvidia"}
 DRIVER_ADVICE = (
@@ -41,15 +40,13 @@ class AdapterInfo:
 @dataclass(frozen=True)
 class Adapter:
     backend: Backend
-    handle: Any
+    handle: GPUAdapter
     info: AdapterInfo
 
     def profile(self) -> DeviceProfile:
         sizes = subgroup_sizes(self.backend, self.handle) if "subgroups" in self.info.features else None
-        vendor, configs = (
-            _VENDORS.get(self.handle.info["vendor_id"], ""),
-            self.backend.matrix_configs(self.handle),
-        )
+        vendor = _VENDORS.get(self.handle.info["vendor_id"], "")
+        configs = self.backend.matrix_configs(self.handle)
         return DeviceProfile(self.info.features, self.info.limits, sizes, configs, vendor)
 
     @property
@@ -61,7 +58,7 @@ class Adapter:
         return " ".join(str(self.handle.info[key]) for key in ("vendor", "description")).strip()
 
 
-def _describe(backend: Backend, handle: Any) -> AdapterInfo:
+def _describe(backend: Backend, handle: GPUAdapter) -> AdapterInfo:
     limits = {re.sub("-(.)", lambda dash: dash[1].upper(), name): v for name, v in handle.limits.items()}
     # Kernels count elements in 32 bits, and an element may be one byte.
     limits["maxStorageBufferBindingSize"] = min(limits["maxStorageBufferBindingSize"], 2**31)
@@ -88,12 +85,8 @@ def _backend_names() -> list[str]:
 
 
 def _rank(adapter: Adapter) -> tuple[int, ...]:
-    info = adapter.handle.info
-    return (
-        _KIND_ORDER.get(info["adapter_type"], 2),
-        list(BACKENDS).index(adapter.backend.name),
-        _APIS.index(info["backend_type"]),
-    )
+    kind = _KIND_ORDER.get(adapter.handle.info["adapter_type"], 2)
+    return kind, list(BACKENDS).index(adapter.backend.name), _APIS.index(adapter.info.api)
 
 
 def name_runtime_folder() -> None:
@@ -103,7 +96,7 @@ def name_runtime_folder() -> None:
 
 @uninterrupted
 def _find_adapters() -> list[Adapter]:
-    """Of every back end that loads and every API, best first. Raises NoAdapterError if there is none."""
+    """Lists the adapters of every back end and API, best first. Raises NoAdapterError if there is none."""
     name_runtime_folder()
     checked = os.environ.get("TORCH_WEBGPU_CHECKED", "").strip().lower() not in _NO
     adapters, failures = [], ""
@@ -123,10 +116,9 @@ def _find_adapters() -> list[Adapter]:
 
 def _one_for_each_gpu(adapters: list[Adapter]) -> list[Adapter]:
     """An index should count GPUs, so one back end's view is enough, and of each model one API's."""
-    own, apis = [adapter for adapter in adapters if adapter.backend is adapters[0].backend], dict[Any, str]()
-    return [
-        adapter for adapter in own if apis.setdefault(adapter.model, adapter.info.api) == adapter.info.api
-    ]
+    listed = [adapter for adapter in adapters if adapter.backend is adapters[0].backend]
+    best_api = {adapter.model: adapter.info.api for adapter in reversed(listed)}
+    return [adapter for adapter in listed if adapter.info.api == best_api[adapter.model]]
 
 
 def list_adapters() -> list[Adapter]:
@@ -135,13 +127,12 @@ def list_adapters() -> list[Adapter]:
 
 
 def adapters_to_try() -> Iterator[Adapter]:
-    """The chosen one. If the user has not named it, then the other ways to it, and the other real GPUs."""
+    """Yields the chosen adapter. Unless the user named it, other ways to it and other real GPUs follow."""
     adapters = _find_adapters()
     yield (chosen := choose_adapter(_one_for_each_gpu(adapters)))
     if not os.environ.get("TORCH_WEBGPU_ADAPTER", "").strip():
-        yield from (
-            own for own in adapters if own is not chosen and own.info.is_software == chosen.info.is_software
-        )
+        others = (adapter for adapter in adapters if adapter is not chosen)
+        yield from (other for other in others if other.info.is_software == chosen.info.is_software)
 
 
 def choose_adapter(adapters: list[Adapter]) -> Adapter:

@@ -6,10 +6,10 @@ import importlib
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, Protocol
 
 from ..planner.profile import MatrixConfig
 from . import dawn_chains
@@ -17,6 +17,24 @@ from .aborts import AbortTrap
 from .disk import cache_folder
 
 _LOCKING = "implicit-device-synchronization"  # Dawn's feature that lets threads share a device.
+
+
+class GPUDevice(Protocol):
+    """What we use of either package's device."""
+
+    _internal: object
+    features: set[str]
+    queue: Any
+
+
+class GPUAdapter(Protocol):
+    """What we use of either package's adapter."""
+
+    _internal: object
+    features: set[str]
+    info: Mapping[str, Any]
+    limits: Mapping[str, int]
+    request_device_sync: Callable[..., GPUDevice]
 
 
 class Backend(ABC):
@@ -37,29 +55,29 @@ class Backend(ABC):
             for name in ("_api", "extras", "_helpers")
         )
 
-    def request_device(self, adapter: Any) -> Any:
+    def request_device(self, adapter: GPUAdapter) -> GPUDevice:
         """Asking for no limits gives the adapter's own."""
         return adapter.request_device_sync(required_features=sorted(self.features.keys() & adapter.features))
 
-    def matrix_configs(self, adapter: Any) -> tuple[MatrixConfig, ...]:
+    def matrix_configs(self, adapter: GPUAdapter) -> tuple[MatrixConfig, ...]:
         return ()
 
-    def is_thread_safe(self, device: Any) -> bool:
+    def is_thread_safe(self, device: GPUDevice) -> bool:
         return True
 
-    def module_options(self, device: Any) -> Any:
-        """What to chain to the source of each shader."""
+    def module_options(self, device: GPUDevice) -> object:
+        """The C struct to chain to the source of each shader."""
         return self.api.ffi.NULL
 
-    def nanoseconds_a_tick(self, queue: Any) -> float:
+    def nanoseconds_a_tick(self, queue: object) -> float:
         return 1.0
 
-    def fallible(self, function: Callable[..., Any]) -> AbstractContextManager[Callable[..., Any]]:
-        """For a C function that may meet a lost device. Each call of it needs a `with` block."""
+    def fallible(self, function: Callable[..., object]) -> AbstractContextManager[Callable[..., object]]:
+        """Wraps a C function that may meet a lost device. Each call of it needs a `with` block."""
         return nullcontext(function)
 
     @abstractmethod
-    def poller(self, device: Any) -> Callable[[], object]:
+    def poller(self, device: GPUDevice) -> Callable[[], object]:
         """A C function that runs the callbacks of finished work, and does not block."""
 
 
@@ -77,14 +95,14 @@ class Wgpu(Backend):
         if self._helpers._the_instance is None:
             self._extras.set_instance_extras(backends=["Primary"])
 
-    def nanoseconds_a_tick(self, queue: Any) -> float:
-        return self.api.lib.wgpuQueueGetTimestampPeriod(queue)  # type: ignore[no-any-return]
+    def nanoseconds_a_tick(self, queue: object) -> float:
+        return self.api.lib.wgpuQueueGetTimestampPeriod(queue)
 
-    def fallible(self, function: Callable[..., Any]) -> AbstractContextManager[Callable[..., Any]]:
+    def fallible(self, function: Callable[..., object]) -> AbstractContextManager[Callable[..., object]]:
         # On Windows, Rust's abort raises no signal.
         return AbortTrap(function) if os.name == "posix" else nullcontext(function)
 
-    def poller(self, device: Any) -> Callable[[], object]:
+    def poller(self, device: GPUDevice) -> Callable[[], object]:
         return functools.partial(self.api.lib.wgpuDevicePoll, device._internal, False, self.api.ffi.NULL)
 
 
@@ -100,12 +118,13 @@ class Dawn(Backend):
             toggles = ["allow_unsafe_apis", "vulkan_enable_f16_on_nvidia", "use_vulkan_memory_model"]
             self._extras.set_instance_extras(enable_toggles=toggles)
 
-    def request_device(self, adapter: Any) -> Any:
+    def request_device(self, adapter: GPUAdapter) -> GPUDevice:
         features = sorted({*self.features, _LOCKING} & adapter.features)
         if importlib.import_module("wgpudawn._lib").dawn_version == dawn_chains.KNOWN_BUILD:
             self._teach(adapter)
             if self.api.lib.wgpuAdapterHasFeature(adapter._internal, dawn_chains.STRICT_MATH):
                 features.append("strict")
+        # Bounds checks cost the matrix-unit kernels much of their speed. Guard-word tests take their place.
         return self._extras.request_device_sync(
             adapter,
             required_features=features,
@@ -120,40 +139,36 @@ class Dawn(Backend):
             "new_toggles_struct": self._with_cache(),
             "enummap": {**self.api.enummap, "FeatureName.strict": dawn_chains.STRICT_MATH},
         }
-        adapter._request_device_async = MethodType(
-            FunctionType(request.__code__, names, argdefs=request.__defaults__), adapter
-        )
+        taught = FunctionType(request.__code__, names, argdefs=request.__defaults__)
+        adapter._request_device_async = MethodType(taught, adapter)
 
-    def _with_cache(self) -> Callable[..., Any]:
+    def _with_cache(self) -> Callable[..., object]:
         """wgpudawn chains only its toggles to a device's descriptor, so the cache goes in front of those."""
         ffi, toggles = self.api.ffi, self.api.new_toggles_struct
         self._cache = dawn_chains.ShaderCache(cache_folder() / "shaders")
 
-        def chain(*args: Any) -> Any:
+        def chain(*args: object) -> object:
             first = ffi.cast("WGPUChainedStruct *", ctypes.addressof(self._cache.descriptor))
             first.next = toggles(*args)
             return first
 
         return chain
 
-    def is_thread_safe(self, device: Any) -> bool:
+    def is_thread_safe(self, device: GPUDevice) -> bool:
         return _LOCKING in device.features
 
-    def module_options(self, device: Any) -> Any:
+    def module_options(self, device: GPUDevice) -> object:
         is_strict = self.api.lib.wgpuDeviceHasFeature(device._internal, dawn_chains.STRICT_MATH)
-        return self.api.ffi.cast(
-            "WGPUChainedStruct *", ctypes.addressof(dawn_chains.STRICT_OPTIONS) * is_strict
-        )
+        address = ctypes.addressof(dawn_chains.STRICT_OPTIONS) if is_strict else 0
+        return self.api.ffi.cast("WGPUChainedStruct *", address)
 
-    def matrix_configs(self, adapter: Any) -> tuple[MatrixConfig, ...]:
+    def matrix_configs(self, adapter: GPUAdapter) -> tuple[MatrixConfig, ...]:
         configs = self._extras.get_adapter_properties(adapter).get("subgroup_matrix_configs", [])
-        return tuple(
-            MatrixConfig(c["component_type"], c["result_component_type"], c["m"], c["n"], c["k"])
-            for c in configs
-        )
+        keys = "component_type", "result_component_type", "m", "n", "k"
+        return tuple(MatrixConfig(*(config[key] for key in keys)) for config in configs)
 
-    def poller(self, device: Any) -> Callable[[], object]:
+    def poller(self, device: GPUDevice) -> Callable[[], object]:
         return functools.partial(self.api.lib.wgpuInstanceProcessEvents, self._helpers.get_wgpu_instance())
 
 
-BACKENDS: dict[str, type[Wgpu] | type[Dawn]] = {"dawn": Dawn, "wgpu": Wgpu}  # The preferred one first.
+BACKENDS: dict[str, type[Wgpu] | type[Dawn]] = {"dawn": Dawn, "wgpu": Wgpu}  # The first is preferred.

@@ -25,7 +25,7 @@ from .uniforms import Uniforms
 _IDLE_LIMIT = 1 << 30
 _SOFTWARE_IDLE_LIMIT = 64 << 20  # A software adapter's buffers are host memory.
 _LEAST_BUDGET = 4e9  # What the slowest GPUs do in 200 ms. A busy GPU must not pass for a slower one.
-_EXIT_PATIENCE = 2  # Seconds, for a daemon thread that holds the GPU.
+_EXIT_PATIENCE = 2  # The seconds to wait for a daemon thread that holds the GPU.
 
 
 class Gpu:
@@ -46,7 +46,7 @@ class Gpu:
         self.staging = Staging(self.native, self.stream)
         self.faults = Faults(self.native, self.staging)
         self.spares = Spares()
-        self.copied: WeakValueDictionary[int, Buffer] = WeakValueDictionary()  # By the id of the handle.
+        self.copied: WeakValueDictionary[int, Buffer] = WeakValueDictionary()  # The key is the handle's id.
         idle_limit = _SOFTWARE_IDLE_LIMIT if self.info.is_software else _IDLE_LIMIT
         self.pool = Pool(self.native, self.info.limits["maxBufferSize"], idle_limit, self._free_dropped)
         self.timer = Timer(self.native, self.stream, self.staging, "timestamp-query" in self.info.features)
@@ -85,7 +85,7 @@ def synchronize() -> None:
 
 
 def raise_pending_faults() -> None:
-    """As `synchronize`, but only if a kernel of this thread has checked its data since the last read."""
+    """Synchronizes, but only if a kernel of this thread has checked its data since the last read."""
     if (gpu := _gpu) and gpu.faults.is_pending():
         gpu.synchronize()
 

@@ -15,7 +15,7 @@ from .disk import write_whole
 
 KNOWN_BUILD = "v20261009.190412"
 STRICT_MATH = 0x5002E  # The feature that allows the struct.
-_MOST_BYTES = 256 << 20  # Of the cache. Past them, a new process drops what was used longest ago.
+_MOST_BYTES = 256 << 20  # If the cache is larger, a new process drops what was used longest ago.
 _Load = CFUNCTYPE(c_size_t, c_size_t, c_void_p, c_size_t, c_void_p, c_void_p, c_void_p)
 _Store = CFUNCTYPE(None, c_size_t, c_void_p, c_size_t, c_void_p, c_void_p, c_void_p)
 
@@ -45,13 +45,12 @@ STRICT_OPTIONS = _CompilationOptions(_Chain(None, 0x50019), True)
 
 
 class ShaderCache:
-    """A file for each entry. It holds a checksum, because a driver may crash on a damaged one."""
+    """Each entry is a file with a checksum, because a driver may crash on a damaged one."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._offered = folder, threading.local()
-        self.descriptor = _CacheDescriptor(
-            _Chain(None, 0x50007), load=_Load(self._load), store=_Store(self._store)
-        )
+        chain = _Chain(None, 0x50007)
+        self.descriptor = _CacheDescriptor(chain, load=_Load(self._load), store=_Store(self._store))
         with contextlib.suppress(OSError):
             self._trim()
 
@@ -65,7 +64,7 @@ class ShaderCache:
         return self._folder / hashlib.sha256(ctypes.string_at(key, size)).hexdigest()
 
     def _read(self, path: Path) -> bytes:
-        """The entry, or nothing if it is missing or damaged."""
+        """Returns the entry, or no bytes if it is missing or damaged."""
         try:
             content = path.read_bytes()
         except OSError:
@@ -74,16 +73,16 @@ class ShaderCache:
             os.utime(path)
         return content[32:] if content[:32] == hashlib.sha256(content[32:]).digest() else b""
 
-    def _load(self, key_size: int, key: int, room: int, target: int | None, *_: object) -> int:
+    def _load(self, key_size: int, key: int, capacity: int, target: int | None, *_: object) -> int:
         """Dawn asks for the size first, with no target, and crashes if the entry then has another."""
         if not target:
             self._offered.value = self._read(self._path(key, key_size))
         value: bytes = self._offered.value
-        if target and room >= len(value):
+        if target and capacity >= len(value):
             ctypes.memmove(target, value, len(value))
         return len(value)
 
     def _store(self, key_size: int, key: int, size: int, source: int, *_: object) -> None:
         value = ctypes.string_at(source, size)
-        with contextlib.suppress(OSError):  # Without room, or the right to write, it only compiles again.
+        with contextlib.suppress(OSError):  # Without space, or the right to write, it only compiles again.
             write_whole(self._path(key, key_size), hashlib.sha256(value).digest() + value)

@@ -1,4 +1,4 @@
-"""Words in which kernels report bad data. They come back with the next read, so that nobody waits for them.
+"""Words in which kernels report bad data. They come back with the next read, so that no gather waits.
 
 Each thread has its own, and hears of its own faults.
 """
@@ -39,7 +39,7 @@ class Faults:
         self._local, self._words = threading.local(), list[_Word]()
 
     def watch(self) -> Handle:
-        """The word, for a call that is about to be queued."""
+        """Returns this thread's word, and counts a call that is about to be queued with it."""
         try:
             word = self._local.owner.word
         except AttributeError:
@@ -60,7 +60,7 @@ class Faults:
         self.start_download(reads)()
 
     def start_download(self, reads: Reads) -> Callable[[], None]:
-        """As `Staging.start_download`, but the finish raises what earlier kernels reported."""
+        """Starts a download as `Staging` does, but its finish raises what earlier kernels reported."""
         asked = [
             (word, word.queued, torch.empty((), dtype=torch.int32, device="cpu"))
             for word in self._words

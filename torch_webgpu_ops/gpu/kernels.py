@@ -19,9 +19,9 @@ _MAX_COMPILERS = 8
 _WHOLE = -1
 
 
-def extents(launch: Launch) -> list[Any]:
-    """The numbers that its bind group depends on."""
-    numbers: list[Any] = list(launch.uniforms[DYNAMIC_UNIFORMS:])
+def extents(launch: Launch) -> list[object]:
+    """The numbers that the launch's bind group depends on."""
+    numbers: list[object] = list(launch.uniforms[DYNAMIC_UNIFORMS:])
     for _, start, size in launch.windows:
         if not (launch.shader.takes_whole_buffers and type(start) is int and not start):
             numbers += start, size
@@ -39,8 +39,8 @@ class Kernels:
         self._native, self.uniforms = native, uniforms
         self._longest = min(limits["maxBufferSize"], limits["maxStorageBufferBindingSize"]) // 16 * 16
         self._pipelines = Cache[Pipeline](_MAX_PIPELINES)
-        self._groups = Cache[tuple[Handle, Handle]](_MAX_BOUND)  # Each with its pipeline.
-        self.bound = Cache[Any](_MAX_BOUND)  # By what runs, and on which buffers.
+        self._groups = Cache[tuple[Handle, Handle]](_MAX_BOUND)  # Pairs of a pipeline and its bind group.
+        self.bound = Cache[Any](_MAX_BOUND)  # The stages of each call, for each table of buffers.
         self.holders = WeakSet[Holder]()
         self.compiled = 0
 
@@ -50,7 +50,7 @@ class Kernels:
         offsets = self.uniforms.place(contents)
         spans, is_whole = [], shader.takes_whole_buffers
         for index, start, size in windows:
-            # With the whole buffer bound, a growing tensor keeps its group.
+            # With the whole buffer bound, a new length or offset needs no new group.
             spans.append((buffers[index], start, size if start or not is_whole else _WHOLE))
         key = (shader, self.uniforms.page, *spans, *map(len, contents), *offsets[DYNAMIC_UNIFORMS:])
         known = self._groups[key]
@@ -64,7 +64,7 @@ class Kernels:
     def renumber(
         self, dispatches: list[Dispatch], launches: Sequence[Launch], changed: Iterable[int]
     ) -> None:
-        """For launches that keep their bind groups: their `extents` and the uniforms' page are as before."""
+        """Gives dispatches new uniforms and grids. The `extents` and the uniforms' page must be as before."""
         placed: dict[int, tuple[int, ...]] = {}  # The layers of a model have the very same uniforms.
         for index in changed:
             (_, _, contents, grid, _), old = launches[index], dispatches[index]
@@ -73,7 +73,7 @@ class Kernels:
             dispatches[index] = tuple.__new__(Dispatch, (old[0], old[1], offsets, *grid))
 
     def forget_buffers(self) -> None:
-        """A bind group keeps its buffers alive."""
+        """Drops the bind groups, since each keeps its buffers alive."""
         self._groups.clear()
         self.bound.clear()
         for holder in list(self.holders):
@@ -83,7 +83,7 @@ class Kernels:
         return self._pipelines[shader.module] or self._keep(shader, self._compile(shader))
 
     def compile_together(self, shaders: Sequence[Shader]) -> None:
-        """The compilers run outside Python's lock."""
+        """Compiles the new shaders on threads, since the compilers run outside Python's lock."""
         fresh = len(shaders) > 1 and [s for s in shaders[:_MAX_PIPELINES] if not self._pipelines[s.module]]
         if fresh and len(fresh) > 1 and self._native.is_thread_safe:
             threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_COMPILERS))
@@ -95,7 +95,7 @@ class Kernels:
 
     def _keep(self, shader: Shader, pipeline: Pipeline) -> Pipeline:
         self.compiled += 1
-        return self._pipelines.put(shader.module, pipeline)  # type: ignore[no-any-return]
+        return self._pipelines.put(shader.module, pipeline)
 
     def _create_group(
         self, launch: Launch, spans: list[tuple[Handle, int, int]], offsets: tuple[int, ...]

@@ -8,7 +8,7 @@ report with it, so each call that may report something is uninterrupted.
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,9 +19,9 @@ from ..planner.templates.shader import Binding, Module
 from ..planner.templates.syntax import parse
 from ..signals import uninterrupted
 from .aborts import Aborted
-from .backends import Backend
+from .backends import Backend, GPUAdapter
 
-Handle = Any
+Handle = Hashable  # A cffi pointer, which only C looks into.
 MAP_READ, MAP_WRITE, COPY_SRC, COPY_DST, UNIFORM, STORAGE = 0x1, 0x2, 0x4, 0x8, 0x40, 0x80
 QUERY_RESOLVE = 0x200
 DYNAMIC_UNIFORMS = 8  # A pipeline's first so many take their offsets at the dispatch. All devices allow that.
@@ -58,7 +58,7 @@ class Copy(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    """Commands that were encoded ahead of time. It can be submitted once."""
+    """A command buffer that was encoded ahead of time. It can be submitted once."""
 
     handle: Handle
 
@@ -73,14 +73,14 @@ class Stamps(NamedTuple):
 Command = Dispatch | Copy | Encoded
 
 
-def subgroup_sizes(backend: Backend, adapter: Any) -> tuple[int, int] | None:
+def subgroup_sizes(backend: Backend, adapter: GPUAdapter) -> tuple[int, int] | None:
     """Both packages show placeholders in `adapter.info`; the C struct has the real sizes."""
     info = backend.api.ffi.new("WGPUAdapterInfo *")
     backend.api.lib.wgpuAdapterGetInfo(adapter._internal, info)
     return (info.subgroupMinSize, info.subgroupMaxSize) if info.subgroupMinSize else None
 
 
-def safe_uniforms(adapter: Any) -> int | None:
+def safe_uniforms(adapter: GPUAdapter) -> int | None:
     """How many uniform blocks a shader may have, if the driver needs the rest to be storage buffers.
 
     Lavapipe before Mesa 24 notes the uniforms that a branch depends on in a table, with too long a stride.
@@ -93,13 +93,12 @@ def safe_uniforms(adapter: Any) -> int | None:
 class Mapping:
     """A request to map a buffer. `status` is None until it is answered."""
 
-    def __init__(self) -> None:
-        self.status: int | None = None
+    status: int | None = None
 
 
 class Native:
     @uninterrupted
-    def __init__(self, backend: Backend, adapter: Any, on_loss: Callable[[str], None]) -> None:
+    def __init__(self, backend: Backend, adapter: GPUAdapter, on_loss: Callable[[str], None]) -> None:
         self._backend, self._on_loss = backend, on_loss
         self.loss: str | None = None
         self._encoded, self._safe_uniforms = 0, safe_uniforms(adapter)
@@ -113,22 +112,19 @@ class Native:
         self._polling = backend.fallible(backend.poller(self._device_object))
         self._submitting = backend.fallible(self._lib.wgpuQueueSubmit)
         # Any thread may drop a handle, and so may a forked child: releases wait for the next submit.
-        self._dropped: dict[str, deque[Handle]] = {
-            kind: deque()
-            for kind in ("CommandBuffer", "BindGroup", "ComputePipeline", "BindGroupLayout", "Buffer")
-        }
+        kinds = "CommandBuffer", "BindGroup", "ComputePipeline", "BindGroupLayout", "Buffer"
+        self._dropped = {kind: deque[Handle]() for kind in kinds}
         self._mappings: dict[int, Mapping] = {}
         self._tickets = itertools.count(1)
         self._on_mapped = self._ffi.callback("WGPUBufferMapCallback", self._answer)
         # A driver may drop work and report success, so each command buffer counts itself on the GPU.
         self.counter, self.sent = self.create_buffer(4, STORAGE | COPY_SRC), 0
         counting = self.create_pipeline(_COUNTER)
-        self._count = Dispatch(
-            counting.handle, self.create_bind_group(counting, [(self.counter, 0, 4)]), (), 1, 1, 1
-        )
+        group = self.create_bind_group(counting, [(self.counter, 0, 4)])
+        self._count = Dispatch(counting.handle, group, (), 1, 1, 1)
 
     def lose(self, cause: object) -> DeviceError:
-        """The error of this call, and of every later one."""
+        """Marks the GPU as lost, and returns the error for this call and every later one."""
         if self.loss is None:
             self.loss = f"the GPU failed or was lost, and its data with it; restart the process ({cause})"
             self._on_loss(self.loss)
@@ -137,7 +133,7 @@ class Native:
     def _unless_lost(self, fault: Exception, error: Exception) -> Exception:
         return self.lose(fault) if self.loss or "is lost" in str(fault).lower() else error
 
-    def _own(self, kind: str, handle: Handle) -> Handle:
+    def _managed(self, kind: str, handle: Handle) -> Handle:
         return self._ffi.gc(handle, self._dropped[kind].append)
 
     @uninterrupted
@@ -150,20 +146,19 @@ class Native:
     def create_buffer(self, size: int, usage: int) -> Handle:
         descriptor = self._ffi.new("WGPUBufferDescriptor *", {"size": size, "usage": usage})
         try:
-            return self._own("Buffer", self._checked.wgpuDeviceCreateBuffer(self._device, descriptor))
+            return self._managed("Buffer", self._checked.wgpuDeviceCreateBuffer(self._device, descriptor))
         except self._fault as fault:
             error = OutOfMemoryError(f"the GPU has no room for {size:,} bytes: {fault}")
             raise self._unless_lost(fault, error) from None
 
     def size_of(self, buffer: Handle) -> int:
-        return self._lib.wgpuBufferGetSize(buffer)  # type: ignore[no-any-return]
+        return self._lib.wgpuBufferGetSize(buffer)
 
     @uninterrupted
     def create_stamps(self) -> Handle:
         fields = {"type": self._lib.WGPUQueryType_Timestamp, "count": 2}
-        return self._checked.wgpuDeviceCreateQuerySet(
-            self._device, self._ffi.new("WGPUQuerySetDescriptor *", fields)
-        )
+        descriptor = self._ffi.new("WGPUQuerySetDescriptor *", fields)
+        return self._checked.wgpuDeviceCreateQuerySet(self._device, descriptor)
 
     def seconds_a_tick(self) -> float:
         return self._backend.nanoseconds_a_tick(self._queue) * 1e-9
@@ -187,45 +182,40 @@ class Native:
         try:
             descriptor = ffi.new("WGPUShaderModuleDescriptor *", [ffi.addressof(wgsl.chain)])
             module = checked.wgpuDeviceCreateShaderModule(device, descriptor)
-            descriptor = ffi.new(
-                "WGPUBindGroupLayoutDescriptor *", {"entryCount": len(bindings), "entries": entries}
-            )
-            group = self._own("BindGroupLayout", checked.wgpuDeviceCreateBindGroupLayout(device, descriptor))
+            fields = {"entryCount": len(bindings), "entries": entries}
+            descriptor = ffi.new("WGPUBindGroupLayoutDescriptor *", fields)
+            group = checked.wgpuDeviceCreateBindGroupLayout(device, descriptor)
+            group = self._managed("BindGroupLayout", group)
             groups = ffi.new("WGPUBindGroupLayout[]", [group])
             fields = {"bindGroupLayoutCount": 1, "bindGroupLayouts": groups}
-            layout = checked.wgpuDeviceCreatePipelineLayout(
-                device, ffi.new("WGPUPipelineLayoutDescriptor *", fields)
-            )
+            descriptor = ffi.new("WGPUPipelineLayoutDescriptor *", fields)
+            layout = checked.wgpuDeviceCreatePipelineLayout(device, descriptor)
             fields = {"layout": layout, "compute": {"module": module, "entryPoint": [main, len(main) - 1]}}
-            handle = checked.wgpuDeviceCreateComputePipeline(
-                device, ffi.new("WGPUComputePipelineDescriptor *", fields)
-            )
+            descriptor = ffi.new("WGPUComputePipelineDescriptor *", fields)
+            handle = checked.wgpuDeviceCreateComputePipeline(device, descriptor)
         except self._fault as fault:
             raise self._unless_lost(fault, ShaderError(str(fault))) from None
         lib.wgpuShaderModuleRelease(module)
         lib.wgpuPipelineLayoutRelease(layout)
-        return Pipeline(self._own("ComputePipeline", handle), group)
+        return Pipeline(self._managed("ComputePipeline", handle), group)
 
     @uninterrupted
     def create_bind_group(self, pipeline: Pipeline, windows: Sequence[tuple[Handle, int, int]]) -> Handle:
         ffi = self._ffi
-        entries = ffi.new(
-            "WGPUBindGroupEntry[]", [(ffi.NULL, i, *window) for i, window in enumerate(windows)]
-        )
+        rows = [(ffi.NULL, index, *window) for index, window in enumerate(windows)]
+        entries = ffi.new("WGPUBindGroupEntry[]", rows)
         fields = {"layout": pipeline.layout, "entryCount": len(windows), "entries": entries}
+        descriptor = ffi.new("WGPUBindGroupDescriptor *", fields)
         try:
-            group = self._checked.wgpuDeviceCreateBindGroup(
-                self._device, ffi.new("WGPUBindGroupDescriptor *", fields)
-            )
+            group = self._checked.wgpuDeviceCreateBindGroup(self._device, descriptor)
         except self._fault as fault:
-            raise self._unless_lost(
-                fault, DeviceError(f"the GPU refused a kernel's buffers: {fault}")
-            ) from None
-        return self._own("BindGroup", group)
+            error = DeviceError(f"the GPU refused a kernel's buffers: {fault}")
+            raise self._unless_lost(fault, error) from None
+        return self._managed("BindGroup", group)
 
     @uninterrupted
     def write(self, buffer: Handle, data: bytes, start: int = 0) -> None:
-        """Takes effect before the next submit's commands."""
+        """The write takes effect before the next submit's commands."""
         try:
             self._checked.wgpuQueueWriteBuffer(self._queue, buffer, start, data, len(data))
         except self._fault as fault:
@@ -233,7 +223,7 @@ class Native:
 
     @uninterrupted
     def encode(
-        self, commands: Iterable[Any], timed: tuple[Sequence[Dispatch], Stamps] | None = None
+        self, commands: Iterable[Dispatch | Copy], timed: tuple[Sequence[Dispatch], Stamps] | None = None
     ) -> Encoded:
         lib, null, commands = self._lib, self._ffi.NULL, list(commands)
         end = len(commands)
@@ -243,9 +233,8 @@ class Native:
         encoder = lib.wgpuDeviceCreateCommandEncoder(self._device, null)
         if timed:
             dispatches, stamps = timed
-            writes = self._ffi.new(
-                "WGPUPassTimestampWrites *", {"querySet": stamps.queries, "endOfPassWriteIndex": 1}
-            )
+            fields = {"querySet": stamps.queries, "endOfPassWriteIndex": 1}
+            writes = self._ffi.new("WGPUPassTimestampWrites *", fields)
             self._encode_pass(encoder, dispatches, {"timestampWrites": writes})
             lib.wgpuCommandEncoderResolveQuerySet(encoder, stamps.queries, 0, 2, stamps.buffer, 0)
         for kind, run in itertools.groupby(commands, type):
@@ -261,21 +250,21 @@ class Native:
             raise self._unless_lost(fault, DeviceError(f"the GPU refused a command: {fault}")) from fault
         lib.wgpuCommandEncoderRelease(encoder)
         self._encoded += 1
-        return Encoded(self._own("CommandBuffer", finished))
+        return Encoded(self._managed("CommandBuffer", finished))
 
-    def encode_ahead(self, commands: Iterable[Any]) -> Encoded | None:
-        """For commands that may never be submitted. None once too many have not been."""
+    def encode_ahead(self, commands: Iterable[Dispatch]) -> Encoded | None:
+        """Encodes commands that may never be submitted, or returns None once too many have not been."""
         return self.encode(commands) if self._encoded - self.sent < self._backend.max_unsubmitted else None
 
     @uninterrupted
     def submit(self, commands: list[Command]) -> None:
-        """Empties the list."""
+        """Sends the commands, and empties the list."""
         if self.loss:
             raise self.lose(None)
-        encoded: list[Any] = []
+        encoded: list[Encoded] = []
         try:
             for is_encoded, run in itertools.groupby(commands, Encoded.__instancecheck__):
-                parts = list(run)
+                parts: list[Any] = list(run)
                 encoded += parts if is_encoded else [self.encode(parts)]
             handles = [part.handle for part in encoded or [self.encode(())]]  # Writes must be counted too.
             commands.clear()
@@ -286,16 +275,13 @@ class Native:
             raise self.lose(fault) from None
         self.release_dropped()
 
-    def _encode_pass(self, encoder: Handle, dispatches: Any, fields: Any = None) -> None:
+    def _encode_pass(self, encoder: Handle, dispatches: Iterable[Any], fields: object = None) -> None:
         lib, null = self._lib, self._ffi.NULL
-        set_pipeline, set_group = (
-            lib.wgpuComputePassEncoderSetPipeline,
-            lib.wgpuComputePassEncoderSetBindGroup,
-        )
+        set_pipeline = lib.wgpuComputePassEncoderSetPipeline
+        set_group = lib.wgpuComputePassEncoderSetBindGroup
         dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
-        compute = lib.wgpuCommandEncoderBeginComputePass(
-            encoder, self._ffi.new("WGPUComputePassDescriptor *", fields) if fields else null
-        )
+        descriptor = self._ffi.new("WGPUComputePassDescriptor *", fields) if fields else null
+        compute = lib.wgpuCommandEncoderBeginComputePass(encoder, descriptor)
         current = None
         for pipeline, group, offsets, x, y, z in dispatches:
             if pipeline is not current:
@@ -309,17 +295,15 @@ class Native:
     def request_map(self, buffer: Handle, mode: int, size: int) -> Mapping:
         ticket = next(self._tickets)
         mapping = self._mappings[ticket] = Mapping()
-        null = self._ffi.NULL
-        callback = (null, self._lib.WGPUCallbackMode_AllowProcessEvents, self._on_mapped)
+        null, userdata = self._ffi.NULL, self._ffi.cast("void *", ticket)
+        callback = (null, self._lib.WGPUCallbackMode_AllowProcessEvents, self._on_mapped, userdata, null)
         try:
-            self._checked.wgpuBufferMapAsync(
-                buffer, mode, 0, size, (*callback, self._ffi.cast("void *", ticket), null)
-            )
+            self._checked.wgpuBufferMapAsync(buffer, mode, 0, size, callback)
         except self._fault as fault:
             raise self.lose(fault) from None
         return mapping
 
-    def _answer(self, status: int, _message: Any, ticket: Any, _unused: Any) -> None:
+    def _answer(self, status: int, _message: object, ticket: object, _unused: object) -> None:
         self._mappings.pop(int(self._ffi.cast("uintptr_t", ticket))).status = status
 
     @uninterrupted
@@ -343,7 +327,7 @@ class Native:
             raise self.lose("a buffer could not be mapped")
 
     def mapped_bytes(self, buffer: Handle, mode: int, size: int) -> Any:
-        """A Python buffer that dangles after `unmap`."""
+        """Returns the mapped range as a cffi buffer, which dangles after `unmap`."""
         lib = self._lib
         locate = lib.wgpuBufferGetMappedRange if mode == MAP_WRITE else lib.wgpuBufferGetConstMappedRange
         address = locate(buffer, 0, size)

@@ -6,7 +6,8 @@ import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from heapq import heappop, heappush
-from typing import Any
+
+import torch
 
 from .native import COPY_DST, COPY_SRC, STORAGE, Handle, Native, OutOfMemoryError
 
@@ -17,13 +18,13 @@ _Block = tuple[int, Handle, int]  # Its place in the order of creation, its hand
 class Buffer:
     """A pooled buffer on loan. It goes back when the last reference dies.
 
-    Work still queued on it is safe: the next borrower's work queues behind that.
+    Work still queued on it is safe: there is one queue, so the next borrower's work waits its turn.
     """
 
     __slots__ = ("__weakref__", "handle", "host_copy", "size")
     handle: Handle
     size: int
-    host_copy: Any  # It counts only while the buffer is among the GPU's `copied`.
+    host_copy: torch.Tensor  # It counts only while the buffer is among the GPU's `copied`.
 
 
 class _Loan(weakref.ref[Buffer]):
@@ -35,7 +36,7 @@ class _Loan(weakref.ref[Buffer]):
 
 @functools.lru_cache(maxsize=4096)
 def size_class(nbytes: int) -> int:
-    """Eight sizes between one power of two and the next, so at most an eighth is wasted."""
+    """Rounds up to one of eight sizes between two powers of two, and so wastes at most an eighth."""
     step = max(1 << nbytes.bit_length() >> 4, _SMALLEST)
     return max(-(-nbytes // step), 1) * step
 
@@ -48,10 +49,11 @@ class Pool:
         self._native, self._largest, self._idle_limit, self._let_go = native, largest, idle_limit, let_go
         self._idle: defaultdict[int, list[_Block]] = defaultdict(list)
         self._loans: dict[int, _Loan] = {}
-        self._returns: deque[Any] = deque()
+        self._returns: deque[_Loan] = deque()
         self._serials = itertools.count()
         self.exchanges = 0  # Whoever keeps the handle of a buffer must look again when this changes.
-        self._trimmed, self._missed_bytes = Counter[int](), 0  # By size; and of those, what was wanted again.
+        self._trimmed = Counter[int]()  # How many buffers of each size the last trim freed.
+        self._missed_bytes = 0  # The freed bytes that were wanted again.
         self.reserved_bytes = self.lent_bytes = self.peak_bytes = self.peak_reserved_bytes = 0
 
     def acquire(self, nbytes: int) -> Buffer:
@@ -76,13 +78,11 @@ class Pool:
         return buffer
 
     def exchange(self, first: Buffer, second: Buffer) -> None:
-        """Each gets the other's memory."""
-        loans = [
-            next(ref for ref in weakref.getweakrefs(buffer) if type(ref) is _Loan)
-            for buffer in (first, second)
-        ]
+        """Gives each buffer the other's memory."""
+        pair = first, second
+        loans = [ref for buffer in pair for ref in weakref.getweakrefs(buffer) if type(ref) is _Loan]
         blocks = loans[1].block, loans[0].block
-        for buffer, loan, block in zip((first, second), loans, blocks, strict=True):
+        for buffer, loan, block in zip(pair, loans, blocks, strict=True):
             serial, buffer.handle, buffer.size = loan.block = block
             self._loans[serial] = loan
         self.exchanges += 1
@@ -99,9 +99,10 @@ class Pool:
         return next(self._serials), handle, size
 
     def _trim(self, wanted: int) -> None:
-        """A program that once held much at a time will soon want it again.
+        """Frees the idle buffers if there are too many. The peak is kept, since it will soon be wanted again.
 
-        A training step needs more than its peak, since its phases need other sizes. Its misses show that.
+        A training step's phases need other sizes, and making them at each step is slow. So once a loop has
+        missed what was freed, the pool keeps up to half more than the peak.
         """
         if self._trimmed[wanted]:
             self._trimmed[wanted] -= 1

@@ -1,4 +1,4 @@
-"""Small results that are kept for reuse, by layout. They hold their buffers on loan from the pool."""
+"""Small results that are kept for reuse, by layout. They hold at most 32 MiB, which `empty_cache` frees."""
 
 from collections import deque
 from collections.abc import Hashable
@@ -18,7 +18,7 @@ class Spares:
         self._counts = Cache[list[int]](4 * _MAX_LAYOUTS)
 
     def note_miss(self, layout: Hashable) -> deque[Any] | None:
-        """Where to keep the new result, if its layout is frequent."""
+        """Counts the miss, and returns where to keep the new result if its layout is frequent."""
         if layout not in self.by_layout:
             count = self._counts[layout] or self._counts.put(layout, [0])
             count[0] += 1

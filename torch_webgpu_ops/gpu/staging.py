@@ -59,9 +59,8 @@ class Staging:
                 self._upload_chunk(_bytes(tensor, start, min(CHUNK, nbytes - start)), buffer, first + start)
         elif nbytes:
             self._stream.flush()  # A write would overtake work that is still queued.
-            self._native.write(
-                buffer, ctypes.string_at(tensor.data_ptr(), nbytes) + bytes(-nbytes % 4), first
-            )
+            data = ctypes.string_at(tensor.data_ptr(), nbytes) + bytes(-nbytes % 4)
+            self._native.write(buffer, data, first)
             self._unsubmitted += nbytes + 4096
             if self._unsubmitted > CHUNK:  # Writes pile up in host memory until a submit.
                 self._unsubmitted = 0
@@ -75,10 +74,8 @@ class Staging:
         else:
             staging, mapping = self._outgoing.popleft()
         self._native.wait(mapping)
-        mapped = torch.frombuffer(
-            native.mapped_bytes(staging, MAP_WRITE, CHUNK), dtype=torch.uint8, count=size
-        )
-        mapped.copy_(chunk)
+        mapped = native.mapped_bytes(staging, MAP_WRITE, CHUNK)
+        torch.frombuffer(mapped, dtype=torch.uint8, count=size).copy_(chunk)
         native.unmap(staging)
         self._stream.submit(Copy(staging, 0, buffer, start, _words(size)))
         self._outgoing.append((staging, native.request_map(staging, MAP_WRITE, CHUNK)))
@@ -93,19 +90,15 @@ class Staging:
         for copies, pieces in _chunks(reads):
             if len(in_flight) == RING:
                 self._land(*in_flight.popleft())
-            staging = (
-                self._incoming.pop()
-                if self._incoming
-                else native.create_buffer(CHUNK + 4, MAP_READ | COPY_DST)
-            )
+            idle = self._incoming
+            staging = idle.pop() if idle else native.create_buffer(CHUNK + 4, MAP_READ | COPY_DST)
             used = sum(copy[-1] for copy in copies)
             self._stream.submit(
                 *(Copy(source, start, staging, at, size) for source, start, at, size in copies),
                 Copy(native.counter, 0, staging, used, 4),
             )
-            in_flight.append(
-                (staging, native.request_map(staging, MAP_READ, used + 4), used, pieces, native.sent)
-            )
+            mapping = native.request_map(staging, MAP_READ, used + 4)
+            in_flight.append((staging, mapping, used, pieces, native.sent))
         return functools.partial(self._land_all, in_flight)
 
     def _land_all(self, chunks: Iterable[_Flight]) -> None:
@@ -120,9 +113,8 @@ class Staging:
             raise self._native.lose("the driver dropped work, and reported it done")
         for tensor, start, size, at in pieces:
             if size > _DIRECT_LIMIT:
-                _bytes(tensor, start, size).copy_(
-                    torch.frombuffer(mapped, dtype=torch.uint8, offset=at, count=size)
-                )
+                piece = torch.frombuffer(mapped, dtype=torch.uint8, offset=at, count=size)
+                _bytes(tensor, start, size).copy_(piece)
             else:
                 ctypes.memmove(tensor.data_ptr() + start, mapped[at : at + size], size)
         self._native.unmap(staging)

@@ -8,7 +8,7 @@ from .uniforms import Uniforms
 
 # After a wait the GPU is idle, so the first batch is short. Later ones grow, to pay for their submits.
 _FIRST_BATCH, _LONGEST_BATCH = 16, 256
-_WORTH_A_SUBMIT = 32 << 20  # Bytes bound. The GPU is through with less in about the time that a submit takes.
+_WORTH_A_SUBMIT = 32 << 20  # The GPU is through with fewer bytes in about the time that a submit takes.
 
 
 class CommandStream:

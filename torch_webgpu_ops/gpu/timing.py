@@ -20,8 +20,8 @@ _ARITHMETIC = """@compute @workgroup_size(64) fn main(@builtin(global_invocation
   }
   if (sums[0].x + sums[1].y < dot(sums[2], sums[3]) - 1.0) { sink = sums[0] + sums[1]; }
 }"""
-_OPERATIONS = 64 * 64 * 32  # Of one workgroup.
-_LONG_ENOUGH = 0.004  # Seconds, beside which a round trip hardly counts.
+_OPERATIONS = 64 * 64 * 32  # The operations of one workgroup.
+_LONG_ENOUGH = 0.004  # The seconds beside which a round trip hardly counts.
 # A submit may hold what takes this long at the peak rate. At a quarter of that rate it takes 200 ms.
 _SECONDS_AT_PEAK = 0.05
 
@@ -34,7 +34,7 @@ class Timer:
             self._stamps = Stamps(native.create_stamps(), native.create_buffer(16, QUERY_RESOLVE | COPY_SRC))
 
     def seconds(self, dispatches: Sequence[Dispatch]) -> float:
-        """Runs them now. Without timestamp queries, the time includes a round trip."""
+        """Runs the dispatches and returns their time. Without timestamp queries it includes a round trip."""
         for noted in self._noted:
             noted += dispatches
         if self._stamps is None:
@@ -43,7 +43,7 @@ class Timer:
         ticks = torch.empty(2, dtype=torch.int64, device="cpu")
         self._staging.download([(self._stamps.buffer, 0, ticks)])
         start, end = ticks.tolist()
-        return max(end - start, 0) * self._native.seconds_a_tick()  # type: ignore[no-any-return]
+        return max(end - start, 0) * self._native.seconds_a_tick()
 
     @signals.contextmanager
     def noting(self) -> Iterator[list[Dispatch]]:
@@ -62,10 +62,11 @@ class Timer:
         return time.perf_counter() - start
 
     def measure_budget(self) -> float:
-        """In operations. A delay can only lower a rate, so the best one counts, and two long runs end it.
+        """Returns how many operations one submit may hold.
 
-        Timestamps tell a long run from one that waited for another program. They give no rate: if they
-        were wrong, it could be too high.
+        A delay can only lower a rate, so the best one counts, and two long runs end the search. Timestamps
+        tell a long run from one that waited for another program. Wrong ones could give too high a rate, so
+        the rate comes from the clock.
         """
         native = self._native
         pipeline = native.create_pipeline(parse(_ARITHMETIC, (Binding("sink", "Storage", "vec4f"),)))

@@ -5,7 +5,6 @@ import json
 import re
 import warnings
 from pathlib import Path
-from typing import Any
 
 from ..planner.profile import Tuning
 from .adapter import Adapter
@@ -16,24 +15,19 @@ _VERSION = 1
 
 def tuning_path(adapter: Adapter) -> Path:
     name = re.sub(r"\W+", "-", str(adapter.info), flags=re.ASCII).strip("-")[:80]
-    return (
-        cache_folder()
-        / "tuning"
-        / f"{name}-{hashlib.sha256(str(adapter.info).encode()).hexdigest()[:8]}.json"
-    )
+    digest = hashlib.sha256(str(adapter.info).encode()).hexdigest()[:8]
+    return cache_folder() / "tuning" / f"{name}-{digest}.json"
 
 
 def load_tunings(adapter: Adapter) -> dict[str, Tuning]:
-    """By the manifest's domain and name."""
+    """Returns the saved tunings by each manifest's full name, or none if the file cannot be used."""
     path = tuning_path(adapter)
     try:
-        content: Any = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes())
         if (content["version"], content["driver"]) != (_VERSION, adapter.driver):
             raise ValueError("it is for another driver or release")
-        return {
-            name: Tuning(str(own["digest"]), dict(own["tunables"]))
-            for name, own in content["manifests"].items()
-        }
+        entries = content["manifests"].items()
+        return {name: Tuning(str(entry["digest"]), dict(entry["tunables"])) for name, entry in entries}
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as fault:
@@ -42,11 +36,6 @@ def load_tunings(adapter: Adapter) -> dict[str, Tuning]:
 
 
 def save_tunings(adapter: Adapter, tunings: dict[str, Tuning]) -> None:
-    manifests = {name: own._asdict() for name, own in tunings.items()}
-    content = {
-        "version": _VERSION,
-        "adapter": str(adapter.info),
-        "driver": adapter.driver,
-        "manifests": manifests,
-    }
+    header = {"version": _VERSION, "adapter": str(adapter.info), "driver": adapter.driver}
+    content = header | {"manifests": {name: tuning._asdict() for name, tuning in tunings.items()}}
     write_whole(tuning_path(adapter), json.dumps(content, indent=2).encode())

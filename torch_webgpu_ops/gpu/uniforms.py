@@ -24,7 +24,7 @@ class Uniforms:
         self._native, self.page = native, _Page(native)
 
     def place(self, contents: Sequence[bytes]) -> tuple[int, ...]:
-        """Their offsets, all in what is `page` afterwards."""
+        """Stores the contents and returns their offsets, which all lie in what is `page` afterwards."""
         page, offsets = self.page, []
         for content in contents:
             offset = page.offsets.get(content)
@@ -40,7 +40,7 @@ class Uniforms:
         return tuple(offsets)
 
     def flush(self) -> None:
-        """Must come before the submit of any dispatch that uses them."""
+        """Writes the new contents. This must come before the submit of any dispatch that uses them."""
         page = self.page
         if page.written < len(page.content):
             self._native.write(page.handle, bytes(page.content[page.written :]), page.written)

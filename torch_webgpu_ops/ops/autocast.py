@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 
 from ..runtime.opaque import OpaqueWhenCalled
+from ..torch_private import OpOverload
 from .registry import LIBRARY
 
+T = TypeVar("T")
 # It takes the dtypes of the floating-point tensors, and the one that autocast is set to.
 Rule = Callable[[Sequence[torch.dtype], torch.dtype], torch.dtype]
 
@@ -25,12 +27,13 @@ def in_widest(dtypes: Sequence[torch.dtype], half: torch.dtype) -> torch.dtype:
     return functools.reduce(torch.promote_types, dtypes)
 
 
-def is_cast(value: Any, device_type: str) -> bool:
-    is_float = isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype != torch.float64
-    return is_float and value.device.type == device_type
+def is_cast(value: object, device_type: str) -> TypeGuard[torch.Tensor]:
+    if not isinstance(value, torch.Tensor):
+        return False
+    return value.is_floating_point() and value.dtype != torch.float64 and value.device.type == device_type
 
 
-def uncast(op: Any, device_type: str, /, *args: Any, **kwargs: Any) -> Any:
+def uncast(op: Callable[..., T], device_type: str, /, *args: object, **kwargs: object) -> T:
     try:
         torch.set_autocast_enabled(device_type, False)
         return op(*args, **kwargs)
@@ -38,14 +41,14 @@ def uncast(op: Any, device_type: str, /, *args: Any, **kwargs: Any) -> Any:
         torch.set_autocast_enabled(device_type, True)
 
 
-def autocast_kernel(op: Any, rule: Rule, device_type: str, /, *args: Any, **kwargs: Any) -> Any:
-    def is_taken(value: Any) -> bool:  # Our own ops may have their tensors on both sides.
+def autocast_kernel(op: OpOverload, rule: Rule, device_type: str, /, *args: object, **kwargs: object) -> Any:
+    def is_taken(value: object) -> TypeGuard[torch.Tensor]:  # Our ops may have tensors on both sides.
         return is_cast(value, device_type) or (op in RULES and is_cast(value, "cpu"))
 
-    def cast(value: Any) -> Any:
-        return (
-            list(map(cast, value)) if type(value) is list else value.to(dtype) if is_taken(value) else value
-        )
+    def cast(value: object) -> object:
+        if type(value) is list:
+            return list(map(cast, value))
+        return value.to(dtype) if is_taken(value) else value
 
     items = (item for value in args for item in (value if type(value) is list else [value]))
     if dtypes := [item.dtype for item in items if is_taken(item)]:
@@ -54,7 +57,7 @@ def autocast_kernel(op: Any, rule: Rule, device_type: str, /, *args: Any, **kwar
     return uncast(op, device_type, *args, **kwargs)
 
 
-RULES: dict[Any, Rule] = {
+RULES: dict[OpOverload, Rule] = {
     torch.ops.webgpu.fused_matmul.default: in_half,
     torch.ops.webgpu.quantized_matmul.default: in_half,
     torch.ops.webgpu.grid_sample.default: in_float32,

@@ -21,7 +21,7 @@ def validate(x: torch.Tensor, y: torch.Tensor, direction: str) -> Request:
 
 
 def reference(x: torch.Tensor, y: torch.Tensor, direction: str) -> torch.Tensor:
-    """In int64, because torch cannot shift the wider unsigned types."""
+    """Shifts in int64, because torch cannot shift the wider unsigned types."""
     value, amount = x.long(), y.long()
     in_range = (amount >= 0) & (amount < 8 * x.element_size())
     amount = torch.where(in_range, amount, 63)
@@ -30,8 +30,8 @@ def reference(x: torch.Tensor, y: torch.Tensor, direction: str) -> torch.Tensor:
     elif x.dtype.is_signed:
         shifted = value >> amount
     else:
-        own_bits = ~((-1 << (63 - amount)) << 1)  # The rest are copies of the top bit of a uint64.
-        shifted = torch.where(in_range, (value >> amount) & own_bits, 0)
+        value_bits = ~((-1 << (63 - amount)) << 1)  # The rest are copies of the top bit of a uint64.
+        shifted = torch.where(in_range, (value >> amount) & value_bits, 0)
     return shifted.to(x.dtype)
 
 

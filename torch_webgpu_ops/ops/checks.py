@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
-from typing import Any
 
 import torch
 
 from ..errors import InvalidArgumentError
 from ..ir.splitting import Cut
+from ..runtime.custom_ops import Attrs, OutputShapes, Shapes
 from ..runtime.tensors import dtype_name
 
 _DEVICES = ("cpu", "webgpu", "meta")
@@ -53,7 +53,7 @@ def choose(name: str, value: str, spellings: Mapping[str, str]) -> str:
 
 
 def broadcast(a: Sequence[int], b: Sequence[int]) -> list[int] | None:
-    """None if the shapes do not broadcast."""
+    """Returns the shape that both broadcast to, or None if there is none."""
     shape = []
     for x, y in zip_longest(reversed(a), reversed(b), fillvalue=1):
         if x != 1 and y != 1 and x != y:
@@ -73,7 +73,8 @@ def require_broadcast(**tensors: torch.Tensor) -> list[int]:
     return shape
 
 
-def broadcast_cuts(inputs: Any, outputs: Any, attrs: Mapping[str, Any]) -> Iterator[Cut]:
-    """For an elementwise op: every axis of the result."""
+def broadcast_cuts(inputs: Shapes, outputs: OutputShapes, attrs: Attrs) -> Iterator[Cut]:
+    """An elementwise op can be cut along every axis of its result."""
     for axis in range(-len(outputs[0]), 0):
-        yield Cut([axis if len(shape) >= -axis and shape[axis] > 1 else None for shape in inputs], [axis])
+        axes = [axis if shape and len(shape) >= -axis and shape[axis] > 1 else None for shape in inputs]
+        yield Cut(axes, [axis])

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -15,17 +14,20 @@ from ..planner.plan import Verdict
 from ..runtime.context import current_context
 from ..runtime.custom_ops import OPS, Request, public_names
 from ..runtime.tensors import view_in
+from ..torch_private import OpOverload, OpOverloadPacket
 from .registry import name_of
 
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
     op: str
-    variant: str | None  # None if the call would fall back.
-    reason: str | None  # Why it would.
+    variant: str | None  # It is None if the call would fall back.
+    reason: str | None  # The reason for a fallback.
     verdicts: tuple[Verdict, ...]
     shaders: tuple[str, ...]  # The WGSL of each pass.
-    tuned: Mapping[str, Any] = field(default_factory=dict)  # The tunables that `torch-webgpu tune` has set.
+    tuned: Mapping[str, object] = field(
+        default_factory=dict
+    )  # The tunables that `torch-webgpu tune` has set.
 
     def __repr__(self) -> str:
         headline = self.variant or "falls back to torch" + ("" if self.verdicts else f": {self.reason}")
@@ -49,13 +51,12 @@ def first_kernel(request: Request, target: Target) -> Step:
     return next(step for step in graph.steps if step.op == request.op)
 
 
-def explain(op: Any, /, *args: Any, **kwargs: Any) -> Explanation:
+def explain(op: OpOverloadPacket | OpOverload | str, /, *args: object, **kwargs: object) -> Explanation:
     """Say which variant `op(*args, **kwargs)` would run, and why the others lose. Runs nothing."""
     name = name_of(op)
     if name not in OPS:
-        raise InvalidArgumentError(
-            f"explain: op is {op!r}; expected one of torch.ops.webgpu.{{{', '.join(public_names())}}}"
-        )
+        names = ", ".join(public_names())
+        raise InvalidArgumentError(f"explain: op is {op!r}; expected one of torch.ops.webgpu.{{{names}}}")
     request, verdicts = OPS[name].request(*args, **kwargs), tuple[Verdict, ...]()
     try:
         target = current_context().target()
@@ -65,6 +66,5 @@ def explain(op: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     except (NoAdapterError, NoVariantError) as refusal:
         return Explanation(name, None, str(refusal), verdicts, ())
     shaders = tuple(item.shader.module.wgsl() for item in plan.launches)
-    return Explanation(
-        name, plan.variant, None, verdicts, shaders, dict(tuned(target.manifest(step.op), target.profile))
-    )
+    tunables = dict(tuned(target.manifest(step.op), target.profile))
+    return Explanation(name, plan.variant, None, verdicts, shaders, tunables)

@@ -1,16 +1,16 @@
 """alpha * matmul(a, b) + bias, where each operand may first be transposed."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from ..errors import InvalidArgumentError
 from ..ir.splitting import Cut
-from ..runtime.custom_ops import Op, Request, Shapes
+from ..runtime.custom_ops import Attrs, Op, OutputShapes, Request, Shapes
 from .batching import align_ranks
 from .checks import broadcast, require_one_dtype, require_shape, shape_of
-from .registry import register, register_gradient
+from .registry import AutogradContext, register, register_gradient
 
 
 def _logical_axes(rank: int, trans: bool, trans_batch: bool) -> list[int]:
@@ -71,8 +71,8 @@ def validate(
     return Request("fused_matmul", (a, b, bias), attrs, [batch + left[-2:-1] + columns], _cuts)
 
 
-def _cuts(inputs: Shapes, outputs: Any, attrs: Mapping[str, Any]) -> Iterator[Cut]:
-    """The batch axes, the rows and the columns."""
+def _cuts(inputs: Shapes, outputs: OutputShapes, attrs: Attrs) -> Iterator[Cut]:
+    """The product can be cut along its batch axes, its rows and its columns."""
     a, b, _ = inputs
     assert a is not None and b is not None
     left = _logical_axes(len(a), attrs["transA"], attrs["transBatchA"])
@@ -80,11 +80,11 @@ def _cuts(inputs: Shapes, outputs: Any, attrs: Mapping[str, Any]) -> Iterator[Cu
     batch = max(len(left), len(right), 2) - 2
     for axis in range(batch):
         back = batch + 2 - axis
-        own = [
+        operand_axes = [
             axes[-back] if len(axes) >= back and shape[axes[-back]] > 1 else None
             for shape, axes in ((a, left), (b, right))
         ]
-        yield Cut([*own, None], [axis])
+        yield Cut([*operand_axes, None], [axis])
     if len(left) > 1:
         yield Cut([left[-2], None, None], [batch])
     if len(right) > 1:
@@ -124,7 +124,7 @@ def _fold(
     trans_batch_a: bool = False,
     trans_batch_b: bool = False,
     bias: torch.Tensor | None = None,
-) -> list[Any] | None:
+) -> list[object] | None:
     if any(mapped[2:]) or trans_batch_a or trans_batch_b:
         return None
     if a.dim() - mapped[0] == 1:
@@ -134,21 +134,21 @@ def _fold(
     return align_ranks(size, mapped, a, b, alpha, trans_a, trans_b, False, False, bias)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    a, b, ctx.alpha, *ctx.transposes, bias = inputs
+def _save(ctx: AutogradContext, inputs: Sequence[Any], output: torch.Tensor) -> None:
+    a, b, *ctx.non_tensors, bias = inputs
     ctx.save_for_backward(a, b, bias)
 
 
 def _summed_product(
     left: torch.Tensor, right: torch.Tensor, alpha: float, like: torch.Tensor
 ) -> torch.Tensor:
-    """left @ right, summed over the batch axes along which `like` was broadcast.
+    """Returns left @ right, summed over the batch axes along which `like` was broadcast.
 
     Those axes join the inner one, so that the sum happens in the kernel's float32.
     """
     batch = broadcast(left.shape[:-2], right.shape[:-2]) or []
-    own = [1] * (len(batch) + 2 - like.dim()) + shape_of(like)[:-2]
-    summed = [axis for axis, size in enumerate(batch) if own[axis] == 1 and size != 1]
+    like_batch = [1] * (len(batch) + 2 - like.dim()) + shape_of(like)[:-2]
+    summed = [axis for axis, size in enumerate(batch) if like_batch[axis] == 1 and size != 1]
 
     def fold(operand: torch.Tensor) -> torch.Tensor:
         operand = operand.expand(*batch, -1, -1).movedim(summed, list(range(-2 - len(summed), -2)))
@@ -156,13 +156,12 @@ def _summed_product(
 
     if summed:
         left, right = fold(left.mT).mT, fold(right)
-    product: torch.Tensor = torch.ops.webgpu.fused_matmul(left, right, alpha)
-    return product.reshape(like.shape).to(like.device)
+    return torch.ops.webgpu.fused_matmul(left, right, alpha).reshape(like.shape).to(like.device)
 
 
-def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+def _backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     a, b, bias = ctx.saved_tensors
-    trans_a, trans_b, trans_batch_a, trans_batch_b = ctx.transposes
+    alpha, trans_a, trans_b, trans_batch_a, trans_batch_b = ctx.non_tensors
     left, right = _logical(a, trans_a, trans_batch_a), _logical(b, trans_b, trans_batch_b)
     if b.dim() == 1:
         right, grad = right.unsqueeze(-1), grad.unsqueeze(-1)
@@ -175,9 +174,9 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
 
     grad_a = grad_b = grad_bias = None
     if ctx.needs_input_grad[0]:
-        grad_a = stored(_summed_product(grad, right.mT.conj(), ctx.alpha, left), a, trans_a, trans_batch_a)
+        grad_a = stored(_summed_product(grad, right.mT.conj(), alpha, left), a, trans_a, trans_batch_a)
     if ctx.needs_input_grad[1]:
-        grad_b = stored(_summed_product(left.mT.conj(), grad, ctx.alpha, right), b, trans_b, trans_batch_b)
+        grad_b = stored(_summed_product(left.mT.conj(), grad, alpha, right), b, trans_b, trans_batch_b)
     if bias is not None and bias.requires_grad:
         grad_bias = grad.sum_to_size(bias.shape).to(bias.device)
     return grad_a, grad_b, None, None, None, None, None, grad_bias

@@ -50,7 +50,7 @@ def _q6_k(blocks: torch.Tensor) -> torch.Tensor:
 
 
 class Format(NamedTuple):
-    weights: int  # In a block.
+    weights: int  # The weights in one block.
     nbytes: int
     decode: Callable[[torch.Tensor], torch.Tensor]
 
@@ -58,7 +58,7 @@ class Format(NamedTuple):
         return packed.shape[-1] // self.nbytes * self.weights
 
     def expand(self, packed: torch.Tensor) -> torch.Tensor:
-        """The rows, in float32."""
+        """Decodes the rows into float32."""
         return self.decode(packed.reshape(-1, self.nbytes)).reshape(len(packed), self.width(packed))
 
 

@@ -1,18 +1,17 @@
 """Samples an image or a volume at the coordinates in a grid, as `F.grid_sample` does."""
 
 import itertools
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from ..errors import InvalidArgumentError
 from ..ir.splitting import Cut
-from ..runtime.custom_ops import Op, Request, Shapes, pulled_back
+from ..runtime.custom_ops import Attrs, Op, OutputShapes, Request, Shapes, pulled_back
 from ..runtime.tensors import dtype_name
 from .batching import join_batch
 from .checks import choose, require_one_dtype, require_shape, shape_of
-from .registry import register, register_gradient
+from .registry import AutogradContext, register, register_gradient
 
 _MODES = dict.fromkeys(["bilinear", "linear", "trilinear"], "linear")
 _MODES |= {"nearest": "nearest", "bicubic": "cubic", "cubic": "cubic"}
@@ -20,6 +19,7 @@ _TORCH_MODES = {"linear": "bilinear", "nearest": "nearest", "cubic": "bicubic"}
 _PADDINGS = {name: name for name in ("zeros", "border", "reflection")}
 _CUBIC_A = -0.75
 _FAR_OUTSIDE = 5.0  # A coordinate whose every tap is past the edge.
+_Choices = tuple[str, str, bool]  # The mode, the padding mode and whether corners are aligned.
 
 
 def validate(
@@ -39,9 +39,8 @@ def validate(
     if grid.dim() != input.dim():
         raise InvalidArgumentError(f"grid is {shape_of(grid)}; expected rank {input.dim()}, as input has")
     points = shape_of(grid)[1:-1]
-    require_shape(
-        "grid", grid, [input.shape[0], *points, len(points)], "input's batch, and a coordinate an axis"
-    )
+    expected = [input.shape[0], *points, len(points)]
+    require_shape("grid", grid, expected, "input's batch, and a coordinate an axis")
     attrs = {
         "mode": choose("mode", mode, _MODES),
         "padding_mode": choose("padding_mode", padding_mode, _PADDINGS),
@@ -50,8 +49,8 @@ def validate(
     return Request("grid_sample", (input, grid), attrs, [shape_of(input)[:2] + points], _cuts)
 
 
-def _cuts(inputs: Shapes, outputs: Any, attrs: Any) -> list[Cut]:
-    """The images, the channels and the points."""
+def _cuts(inputs: Shapes, outputs: OutputShapes, attrs: Attrs) -> list[Cut]:
+    """The op can be cut along the images, the channels and the points."""
     points = [Cut([None, axis - 1], [axis]) for axis in range(2, len(outputs[0]))]
     return [Cut([0, 0], [0]), Cut([1, None], [1]), *points]
 
@@ -92,7 +91,7 @@ def _cubic_weight(distance: torch.Tensor, is_near: bool) -> torch.Tensor:
 def _tricubic(
     volume: torch.Tensor, grid: torch.Tensor, sizes: torch.Tensor, padding: str, align_corners: bool
 ) -> torch.Tensor:
-    """Torch lacks it. Each of the 64 taps is a nearest-neighbour sample, which pads it on its own."""
+    """Torch lacks this mode. Each of the 64 taps is a nearest-neighbour sample, which does the padding."""
     position = (grid + 1) * (sizes - 1) / 2 if align_corners else ((grid + 1) * sizes - 1) / 2
     corner = position.detach().floor()
     fraction = position - corner
@@ -113,17 +112,21 @@ def _tricubic(
     return total
 
 
-def _fold(size: int, mapped: list[bool], input: torch.Tensor, grid: torch.Tensor, *choices: Any) -> list[Any]:
-    return [join_batch(size, mapped[0], input), join_batch(size, mapped[1], grid), *choices]
+def _fold(
+    size: int, mapped: list[bool], input: torch.Tensor, grid: torch.Tensor, *rest: object
+) -> list[object]:
+    return [join_batch(size, mapped[0], input), join_batch(size, mapped[1], grid), *rest]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+def _save(
+    ctx: AutogradContext, inputs: tuple[torch.Tensor, torch.Tensor, *_Choices], output: torch.Tensor
+) -> None:
     ctx.save_for_backward(*inputs[:2])
-    ctx.choices = inputs[2:]
+    ctx.non_tensors = inputs[2:]
 
 
 def _validate_gradient(
-    grad: torch.Tensor, input: torch.Tensor, grid: torch.Tensor, of: str, *choices: Any
+    grad: torch.Tensor, input: torch.Tensor, grid: torch.Tensor, of: str, *choices: *_Choices
 ) -> Request:
     forward = validate(input, grid, *choices)
     require_one_dtype(grad=grad, input=input)
@@ -133,29 +136,29 @@ def _validate_gradient(
     return Request("grid_sample_gradient", (grad, input, grid), attrs, [shape], _gradient_cuts)
 
 
-def _gradient_cuts(inputs: Shapes, outputs: Any, attrs: Any) -> list[Cut]:
-    """The images, and whichever of the channels and the points is not summed over."""
+def _gradient_cuts(inputs: Shapes, outputs: OutputShapes, attrs: Attrs) -> list[Cut]:
+    """A gradient can be cut along the images, and the channels or points that it does not sum over."""
     points = [Cut([axis, None, axis - 1], [axis - 1]) for axis in range(2, len(outputs[0]))]
     return [Cut([0, 0, 0], [0]), *([Cut([1, 1, None], [1])] if attrs["of"] == "x" else points)]
 
 
 def _reference_gradient(
-    grad: torch.Tensor, input: torch.Tensor, grid: torch.Tensor, of: str, *choices: Any
-) -> Any:
-    return pulled_back(lambda *pair: reference(*pair, *choices), (input, grid), grad)[of == "grid"]
+    grad: torch.Tensor, input: torch.Tensor, grid: torch.Tensor, of: str, *choices: *_Choices
+) -> torch.Tensor:
+    return pulled_back(lambda x, at: reference(x, at, *choices), (input, grid), grad)[of == "grid"]
 
 
-def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    input, grid = ctx.saved_tensors
+def _backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    (input, grid), choices = ctx.saved_tensors, ctx.non_tensors
     if torch.is_grad_enabled():  # The gradient must have a gradient, which only the reference's has.
-        pull_back = torch.func.vjp(lambda *pair: reference(*pair, *ctx.choices), input.cpu(), grid.cpu())[1]
+        pull_back = torch.func.vjp(lambda *pair: reference(*pair, *choices), input.cpu(), grid.cpu())[1]
         grad_input, grad_grid = pull_back(grad.cpu())
         return grad_input.to(input.device), grad_grid.to(grid.device), None, None, None
     grads = (
-        torch.ops.webgpu._grid_sample_gradient(grad, input, grid, of, *ctx.choices).to(own.device)
+        torch.ops.webgpu._grid_sample_gradient(grad, input, grid, of, *choices).to(tensor.device)
         if is_needed
         else None
-        for of, own, is_needed in zip(("x", "grid"), (input, grid), ctx.needs_input_grad, strict=False)
+        for of, tensor, is_needed in zip(("x", "grid"), (input, grid), ctx.needs_input_grad, strict=False)
     )
     return *grads, None, None, None
 

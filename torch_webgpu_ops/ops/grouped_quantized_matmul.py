@@ -1,6 +1,7 @@
 """A private op: `quantized_matmul` for groups of rows, each with the weight of its expert."""
 
 import torch
+from torch import Tensor
 
 from ..errors import InvalidArgumentError
 from ..lowering.aten.linalg.experts import launch_groups
@@ -9,9 +10,7 @@ from .gguf_blocks import FORMATS
 from .quantized_matmul import reference
 
 
-def _empty_rows(
-    a: torch.Tensor, blocks: torch.Tensor, ends: torch.Tensor, format: str, transpose: bool
-) -> torch.Tensor:
+def _empty_rows(a: Tensor, blocks: Tensor, ends: Tensor, format: str, transpose: bool) -> Tensor:
     inner, columns = (FORMATS[format].width(blocks), blocks.shape[1])[:: 1 if transpose else -1]
     if a.shape[1:] != (inner,) or (ends.shape, ends.dtype) != (blocks.shape[:1], torch.int32):
         raise InvalidArgumentError(
@@ -21,9 +20,7 @@ def _empty_rows(
     return a.new_empty(a.shape[0], columns)
 
 
-def _on_cpu(
-    a: torch.Tensor, blocks: torch.Tensor, ends: torch.Tensor, format: str, transpose: bool
-) -> torch.Tensor:
+def _on_cpu(a: Tensor, blocks: Tensor, ends: Tensor, format: str, transpose: bool) -> Tensor:
     result, edges = _empty_rows(a, blocks, ends, format, transpose), ends.tolist()
     for rows, weight in zip(map(slice, [0, *edges], edges), blocks, strict=True):
         result[rows] = reference(a[rows], weight, format, None, transpose)
@@ -39,7 +36,5 @@ SHAPE_RULES[grouped_quantized_matmul] = _empty_rows
 
 
 @lowers(grouped_quantized_matmul)
-def _lower(
-    out: torch.Tensor, a: torch.Tensor, blocks: torch.Tensor, ends: torch.Tensor, format: str, transpose: bool
-) -> None:
+def _lower(out: Tensor, a: Tensor, blocks: Tensor, ends: Tensor, format: str, transpose: bool) -> None:
     launch_groups(_NAME, out, a, blocks, ends, format=format, transpose=int(transpose))

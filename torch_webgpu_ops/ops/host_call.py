@@ -1,4 +1,7 @@
-"""An op on CPU tensors: a program that uploads, runs and downloads; or else torch computes it."""
+"""An op on CPU tensors: a program that uploads, runs and downloads; or else torch computes it.
+
+No upload is cached, since a cache would miss writes through `.data`, NumPy and fused optimizers.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,22 +13,23 @@ from ..gpu.context import current_gpu
 from ..ir.graph import Graph
 from ..runtime import executor
 from ..runtime.context import current_context
-from ..runtime.custom_ops import Op, Request, as_returned
+from ..runtime.custom_ops import Op, Request, Results, as_returned
 from ..runtime.fallback import permit_fallback, refuse_if_forced, require_reference
+from ..runtime.program import Call
 from ..runtime.program_cache import find, make
 from ..runtime.settings import current_settings, named_in_profiler
 from ..runtime.signature import Signature, describe, describe_tensor
 from ..runtime.transfers import empty_result
 
 
-def run(op: Op, /, *args: Any, **kwargs: Any) -> Any:
+def run(op: Op, /, *args: object, **kwargs: object) -> Results:
     request, settings = op.request(*args, **kwargs), current_settings()
     if op.check_values:
         op.check_values(request)
     try:
         gpu = current_gpu()
     except NoAdapterError as absence:
-        call: Any = str(absence)
+        call: Call | str = str(absence)
     else:
         results = [empty_result(shape, dtype) for shape, dtype in request.outputs()]
         tensors = [*request.tensors, *results]
@@ -42,14 +46,14 @@ def run(op: Op, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _describe(request: Request, tensors: Sequence[torch.Tensor | None]) -> Signature:
-    tokens = list[Any](request.attrs)
+    tokens = list[object](request.attrs)
     for index, tensor in enumerate(tensors):
         tokens += (type(None), None) if tensor is None else describe_tensor(tensor, index, 0)
     describe(request.attrs.values(), tokens, {})
     return tuple(tokens)
 
 
-def _lower(values: list[Any], op: Op, request: Request) -> tuple[Graph, list[Any]]:
+def _lower(values: list[Any], op: Op, request: Request) -> tuple[Graph, list[object]]:
     first_output = len(request.tensors)
     count = first_output + len(request.output_shapes)
     graph = Graph(current_context().target(), count, on_host=range(count))

@@ -1,13 +1,11 @@
 """The hashed n-gram lookup of an Engram layer. It carries the last tokens from call to call."""
 
-from typing import Any
-
 import torch
 
 from ..errors import BAD_VOCAB_SIZE, InvalidArgumentError
 from ..ir.splitting import Cut
 from ..lowering.emit import checked
-from ..runtime.custom_ops import Op, Request, Shapes
+from ..runtime.custom_ops import Attrs, Op, OutputShapes, Request, Shapes
 from ..runtime.tensors import dtype_name
 from .batching import join_batch
 from .checks import require_one_dtype, require_shape, require_usable, shape_of
@@ -35,12 +33,10 @@ def validate(
         raise InvalidArgumentError(f"input_ids is {dtype_name(dtype)}; expected int32 or int64")
     if input_ids.dim() != 2:
         raise InvalidArgumentError(f"input_ids is {shape_of(input_ids)}; expected [batch, sequence]")
-    for name, value, least in (
-        ("max_ngram_size", max_ngram_size, 2),
-        ("n_head_per_ngram", n_head_per_ngram, 1),
-    ):
-        if value < least:
-            raise InvalidArgumentError(f"{name} is {value}; expected at least {least}")
+    if max_ngram_size < 2:
+        raise InvalidArgumentError(f"max_ngram_size is {max_ngram_size}; expected at least 2")
+    if n_head_per_ngram < 1:
+        raise InvalidArgumentError(f"n_head_per_ngram is {n_head_per_ngram}; expected at least 1")
     for name, token in (("pad_id", pad_id), ("eos_token_id", eos_token_id)):
         if token is not None and not torch.iinfo(dtype).min <= token <= torch.iinfo(dtype).max:
             raise InvalidArgumentError(f"{name} is {token}; expected a value that fits {dtype_name(dtype)}")
@@ -63,8 +59,8 @@ def validate(
     return Request("ngram_hash_mapping", tensors, attrs, [[batch, length, heads], [batch, history]], _cuts)
 
 
-def _cuts(inputs: Shapes, outputs: Any, attrs: Any) -> list[Cut]:
-    """The sequences, and the tokens."""
+def _cuts(inputs: Shapes, outputs: OutputShapes, attrs: Attrs) -> list[Cut]:
+    """The op can be cut along the sequences and along the tokens."""
     along_tokens = Cut([1, None, None, None, None, 1], [1, None], lookback=outputs[1][1])
     return [Cut([0, None, None, 0, None, 0], [0, 0]), along_tokens]
 

@@ -1,27 +1,24 @@
 """a @ W.T + bias, where the rows of W are packed in GGUF's blocks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..errors import InvalidArgumentError
 from ..ir.splitting import Cut
-from ..runtime.custom_ops import Op, Request, Shapes
+from ..runtime.custom_ops import Attrs, Op, OutputShapes, Request, Shapes
 from ..runtime.tensors import dtype_name
 from .checks import choose, require_one_dtype, require_shape, require_usable, shape_of
 from .gguf_blocks import FORMATS
-from .registry import register, register_gradient
+from .registry import AutogradContext, register, register_gradient
 
-_ROWS_AT_ONCE = 1024  # That the reference expands.
+_ROWS_AT_ONCE = 1024  # The reference expands so many rows of the weight at a time.
 
 
 def validate(
-    a: torch.Tensor,
-    weight: torch.Tensor,
-    format: str,
-    bias: torch.Tensor | None = None,
-    transpose: bool = True,
+    a: Tensor, weight: Tensor, format: str, bias: Tensor | None = None, transpose: bool = True
 ) -> Request:
     format = choose("format", format, {name: name for name in FORMATS})
     block = FORMATS[format]
@@ -48,8 +45,8 @@ def validate(
     return Request("quantized_matmul", (a, weight, bias), attrs, [[*a.shape[:-1], columns]], _cuts)
 
 
-def _cuts(inputs: Shapes, outputs: Any, attrs: Mapping[str, Any]) -> Iterator[Cut]:
-    """The rows of a, and those of the weight where they are the columns."""
+def _cuts(inputs: Shapes, outputs: OutputShapes, attrs: Attrs) -> Iterator[Cut]:
+    """The product can be cut along the rows of a, and those of the weight where they are the columns."""
     last = len(outputs[0]) - 1
     for axis in range(last):
         yield Cut([axis, None, None], [axis])
@@ -58,37 +55,33 @@ def _cuts(inputs: Shapes, outputs: Any, attrs: Mapping[str, Any]) -> Iterator[Cu
 
 
 def reference(
-    a: torch.Tensor,
-    weight: torch.Tensor,
-    format: str,
-    bias: torch.Tensor | None = None,
-    transpose: bool = True,
-) -> torch.Tensor:
+    a: Tensor, weight: Tensor, format: str, bias: Tensor | None = None, transpose: bool = True
+) -> Tensor:
     wide = a if a.dtype == torch.float64 else a.float()
     parts = (FORMATS[format.lower()].expand(rows).to(wide.dtype) for rows in weight.split(_ROWS_AT_ONCE))
     with torch.autocast("cpu", enabled=False):
         if transpose:
             product: Any = torch.cat([wide @ part.T for part in parts], -1)
         else:
-            product = sum(own @ part for own, part in zip(wide.split(_ROWS_AT_ONCE, -1), parts, strict=True))
-    result: torch.Tensor = product if bias is None else product + bias.to(wide.dtype)
-    return result.to(a.dtype)
+            product = sum(x @ part for x, part in zip(wide.split(_ROWS_AT_ONCE, -1), parts, strict=True))
+    return (product if bias is None else product + bias.to(wide.dtype)).to(a.dtype)
 
 
-def _fold(size: int, mapped: list[bool], *args: Any) -> tuple[Any, ...] | None:
+def _fold(size: int, mapped: list[bool], *args: object) -> tuple[object, ...] | None:
     return None if any(mapped[1:]) else args
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    _, weight, ctx.format, bias, ctx.transpose = inputs
+def _save(ctx: AutogradContext, inputs: Sequence[Any], output: Tensor) -> None:
+    _, weight, format, bias, transpose = inputs
+    ctx.non_tensors = format, transpose
     ctx.save_for_backward(weight, bias)
 
 
-def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    weight, bias = ctx.saved_tensors
+def _backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (weight, bias), (format, transpose) = ctx.saved_tensors, ctx.non_tensors
     grad_a = grad_bias = None
     if ctx.needs_input_grad[0]:
-        grad_a = torch.ops.webgpu.quantized_matmul(grad, weight, ctx.format, None, not ctx.transpose)
+        grad_a = torch.ops.webgpu.quantized_matmul(grad, weight, format, None, not transpose)
     if bias is not None and bias.requires_grad:
         grad_bias = grad.sum_to_size(bias.shape).to(bias.device)
     return grad_a, None, None, grad_bias, None

@@ -8,7 +8,7 @@ import re
 import threading
 import warnings
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
@@ -26,13 +26,13 @@ from ..symbolic.numbers import as_number, as_numbers
 from .checks import require_usable
 from .registry import register, register_gradient
 
-_ANY_DEVICE = DeviceProfile()  # Shapes are the same on all.
-_names: dict[tuple[Any, ...], str] = {}  # By the text of the manifest and its templates.
+_ANY_DEVICE = DeviceProfile()  # Shapes are the same on every device.
+_names: dict[tuple[object, ...], str] = {}  # The key is the text of the manifest and its templates.
 _lock = threading.Lock()
 
 
-def load_kernel(path: str | os.PathLike[str]) -> Any:
-    """A manifest as `torch.ops.webgpu.<its name in snake case>`, which is returned.
+def load_kernel(path: str | os.PathLike[str]) -> torch_private.OpOverloadPacket:
+    """Registers a manifest as `torch.ops.webgpu.<its name in snake case>`, and returns that op.
 
     It takes the inputs in the manifest's order, and the attributes by keyword.
     Templates are sought beside the manifest, then in wgsl/.
@@ -50,7 +50,7 @@ def _register(manifest: Manifest) -> str:
     USER_MANIFESTS[name] = manifest
     register(Op(name, functools.partial(_validate, name), None), signature)
 
-    def backward(*_: Any) -> NoReturn:
+    def backward(*_: object) -> NoReturn:
         raise WebGPUError(f"{name} has no gradient; call it inside a torch.autograd.Function that gives one")
 
     register_gradient(name, None, backward)
@@ -76,7 +76,7 @@ def _schema_type(attribute: Attribute) -> str:
 
 
 def signature_of(manifest: Manifest) -> str:
-    """Raises ManifestError if the manifest cannot be an op."""
+    """Returns the op's schema without its name. Raises ManifestError if the manifest cannot be an op."""
     inputs = manifest.inputs
     if not inputs or inputs[0].optional or any(tensor.variadic for tensor in (*inputs, *manifest.outputs)):
         raise ManifestError(
@@ -90,9 +90,7 @@ def signature_of(manifest: Manifest) -> str:
     for index, tensor in enumerate(inputs):
         name = tensor.name + "_" * keyword.iskeyword(tensor.name)
         parts.append(f"Tensor{'?' * tensor.optional} {name}{'=None' * (index > last_required)}")
-    attributes = [
-        f"{_schema_type(attribute)}? {name}=None" for name, attribute in manifest.attributes.items()
-    ]
+    attributes = [f"{_schema_type(item)}? {name}=None" for name, item in manifest.attributes.items()]
     results = ", ".join(["Tensor"] * len(manifest.outputs))
     signature = f"({', '.join(parts + ['*'] * bool(attributes) + attributes)}) -> ({results})"
     for name in {tensor.name for tensor in inputs} & manifest.attributes.keys():
@@ -105,9 +103,9 @@ def signature_of(manifest: Manifest) -> str:
     return signature
 
 
-def _validate(name: str, /, *tensors: torch.Tensor | None, **given: Any) -> Request:
+def _validate(name: str, /, *tensors: torch.Tensor | None, **keywords: object) -> Request:
     manifest = USER_MANIFESTS[name]
-    attrs = {key: as_number(value) for key, value in given.items() if value is not None}
+    attrs = {key: as_number(value) for key, value in keywords.items() if value is not None}
     for spec, tensor in zip(manifest.inputs, tensors, strict=False):
         if tensor is not None:
             require_usable(spec.name, tensor)

@@ -13,7 +13,7 @@ from ..gpu.pool import Buffer, size_class
 from .program import Call
 from .transfers import Transfer
 
-BoundStage = tuple[tuple[Transfer, ...], list[Dispatch], int, float]  # As a stage, with its dispatches.
+BoundStage = tuple[tuple[Transfer, ...], list[Dispatch], int, float]  # A stage with its dispatches.
 _LEAST_AHEAD = 16  # For fewer dispatches, a command buffer of their own costs more than it saves.
 _MEMORY = 8  # For how many calls a dispatch that has changed is expected to change again.
 
@@ -26,7 +26,7 @@ class _Bound(NamedTuple):
 
 
 class _Stages(list[BoundStage]):
-    weight: int  # For the cache.
+    weight: int  # The entries of a cache that it counts as.
 
 
 def _where(flags: Iterable[bool]) -> Iterator[int]:
@@ -42,7 +42,7 @@ class BoundProgram:
         return list(map(gpu.pool.acquire, sizes))
 
     def bind(self, gpu: Gpu, call: Call, table: list[Handle]) -> Iterable[BoundStage]:
-        """The call's stages on these buffers. They are cached if the call is."""
+        """Returns the call's stages on these buffers. They are cached if the call is."""
         kernels, last, page = gpu.kernels, self._last, gpu.kernels.uniforms.page
         dispatches = None
         if last is None:
@@ -70,7 +70,7 @@ class BoundProgram:
 
 
 def _rebound(kernels: Kernels, last: _Bound, call: Call, table: list[Handle]) -> list[Dispatch]:
-    """The dispatches of the same program, for numbers and buffers that leave most launches as they were."""
+    """Returns the last call's dispatches, with those made anew whose numbers or buffers have changed."""
     dispatches, stale = last.dispatches.copy(), set[int]()
     for buffer in _where(map(operator.is_not, table, last.table)):
         stale.update(call.program.users.get(buffer, ()))
@@ -95,7 +95,7 @@ class TimedProgram(BoundProgram):
 
 
 class RepeatedProgram(BoundProgram):
-    """For work that is expected again. It keeps its scratch buffers, and goes to the GPU at once.
+    """A program that is expected to run again. It keeps its scratch buffers, and goes to the GPU at once.
 
     Encoding takes the host longer than the work takes a GPU, so the next call's is done meanwhile.
     """

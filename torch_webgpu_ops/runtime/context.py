@@ -24,7 +24,7 @@ class Context:
     is_deterministic: bool
 
     def target(self) -> Target:
-        """A new one, for the making of one program."""
+        """Returns a new target, which serves the making of one program."""
         return Target(self.profile, self.catalog, self.variant)
 
 
@@ -33,11 +33,6 @@ _INTERNED = Cache[Context](64)
 
 def current_context() -> Context:
     settings = current_settings()
-    values = (
-        current_gpu().profile,
-        settings.catalog,
-        settings.variant,
-        get_default_dtype(),
-        are_deterministic_algorithms_enabled(),
-    )
-    return _INTERNED[values] or _INTERNED.put(values, Context(*values))  # type: ignore[no-any-return]
+    dtype, is_deterministic = get_default_dtype(), are_deterministic_algorithms_enabled()
+    values = current_gpu().profile, settings.catalog, settings.variant, dtype, is_deterministic
+    return _INTERNED[values] or _INTERNED.put(values, Context(*values))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,9 +15,12 @@ from ..ir.step import Step
 from ..ir.target import Target
 from ..ir.view import View
 
-Shapes = Sequence[Sequence[int] | None]
-# It takes the shapes of the inputs and of the outputs, and the attributes.
-Cuts = Callable[[Shapes, Shapes, Mapping[str, Any]], Iterable[Cut]]
+T = TypeVar("T")
+Attrs = Mapping[str, Any]
+Shapes = Sequence[Sequence[int] | None]  # An input may be absent.
+OutputShapes = Sequence[Sequence[int]]
+Cuts = Callable[[Shapes, OutputShapes, Attrs], Iterable[Cut]]
+Results = torch.Tensor | tuple[torch.Tensor, ...]
 
 
 @dataclass(frozen=True)
@@ -26,29 +29,26 @@ class Request:
 
     op: str
     tensors: Sequence[torch.Tensor | None]
-    attrs: Mapping[str, Any]
-    output_shapes: Sequence[Sequence[int]]
+    attrs: Attrs
+    output_shapes: OutputShapes
     cuts: Cuts = lambda *_: ()
-    output_dtypes: Sequence[torch.dtype] = ()  # If not that of the first tensor.
+    output_dtypes: Sequence[torch.dtype] = ()  # If it is empty, all have the dtype of the first tensor.
 
     def outputs(self) -> list[tuple[Sequence[int], torch.dtype]]:
         first = self.tensors[0]
         assert first is not None
-        return list(
-            zip(
-                self.output_shapes, self.output_dtypes or [first.dtype] * len(self.output_shapes), strict=True
-            )
-        )
+        dtypes = self.output_dtypes or [first.dtype] * len(self.output_shapes)
+        return list(zip(self.output_shapes, dtypes, strict=True))
 
     def add_to(
         self,
         graph: Graph,
         inputs: Sequence[View | None],
         outputs: Sequence[View],
-        attrs: Mapping[str, Any],
+        attrs: Attrs,
         jobs: tuple[Job, ...] = (),
     ) -> None:
-        """The views and attributes stand for the request's own, with numbers that may be late."""
+        """Adds the kernel. The views and attributes stand for the request's, and may be symbolic."""
         cuts = self.cuts([view and view.shape for view in inputs], [view.shape for view in outputs], attrs)
         graph.add_kernel(Step(self.op, jobs, tuple(inputs), tuple(outputs), attrs), cuts)
 
@@ -58,15 +58,15 @@ class Op:
     """`validate` and `reference` take the op's own arguments."""
 
     name: str
-    validate: Callable[..., Request]  # Reads no tensor's data, so it serves fake tensors too.
-    reference: Callable[..., Any] | None  # A user's kernel has none, and so no fallback.
+    validate: Callable[..., Request]  # It reads no tensor's data, so it serves fake tensors too.
+    reference: Callable[..., Results] | None  # A user's kernel has none, and so no fallback.
     check_values: Callable[[Request], None] | None = None
     # Under `vmap`: (batch size, which arguments have it as a first axis, *arguments) -> those of one call.
-    fold: Callable[..., Sequence[Any] | None] | None = None
-    # For `check_values` on the device: the arguments, with copies whose kernels report bad values.
+    fold: Callable[..., Sequence[object] | None] | None = None
+    # On the device this replaces `check_values`. It gives the arguments, as copies that report bad values.
     checked_on_device: Callable[..., tuple[torch.Tensor | None, ...]] | None = None
 
-    def request(self, /, *args: Any, **kwargs: Any) -> Request:
+    def request(self, /, *args: object, **kwargs: object) -> Request:
         try:
             return self.validate(*args, **kwargs)
         except InvalidArgumentError as fault:
@@ -76,7 +76,7 @@ class Op:
         if self.name in public_names():  # Nobody calls a private op, so a forced variant is another's.
             target.require_variant(self.name)
 
-    def in_torch(self, *args: Any, **kwargs: Any) -> Any:
+    def in_torch(self, *args: object, **kwargs: object) -> Results:
         assert self.reference is not None
         if self.check_values:
             self.check_values(self.request(*args, **kwargs))
@@ -91,20 +91,20 @@ def public_names() -> list[str]:
     return [name for name in OPS if not name.startswith("_")]
 
 
-def as_tuple(results: Any) -> Any:
+def as_tuple(results: Results) -> tuple[torch.Tensor, ...]:
     return results if isinstance(results, tuple) else (results,)
 
 
-def as_returned(results: Sequence[Any]) -> Any:
+def as_returned(results: Sequence[T]) -> T | tuple[T, ...]:
     return results[0] if len(results) == 1 else tuple(results)
 
 
 def pulled_back(
     function: Callable[..., torch.Tensor], tensors: Sequence[torch.Tensor], grad: torch.Tensor
 ) -> tuple[torch.Tensor, ...]:
-    """The gradients of the tensors, from inside an op's kernel, where autograd is switched off."""
+    """Returns the gradients of the tensors, even inside an op's kernel, where autograd is switched off."""
     with torch.enable_grad(), torch_private.excluding_key(torch.DispatchKey.AutogradFunctionality, False):
-        leaves = [own.detach().requires_grad_() for own in tensors]
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
         return torch.autograd.grad(function(*leaves), leaves, grad, materialize_grads=True)
 
 
@@ -115,7 +115,7 @@ def announce(op: Op) -> None:
 
 
 def for_each_op(listener: Callable[[Op], None]) -> None:
-    """Calls it for the ops that there are, and for those loaded later."""
+    """Calls the listener for the ops that there are, and for those loaded later."""
     _listeners.append(listener)
     for op in OPS.values():
         listener(op)

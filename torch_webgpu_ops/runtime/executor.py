@@ -13,7 +13,7 @@ from .program import Call
 from .traces import TracedCall
 from .transfers import transfer
 
-_SHARED = BoundProgram()  # For callers that have too many programs to keep one for each.
+_SHARED = BoundProgram()  # It serves callers that have too many programs to keep one for each.
 
 
 def run(
@@ -40,9 +40,8 @@ def run(
         table += [buffer.handle for buffer in scratch]
     if program.may_fault:
         table.append(gpu.faults.watch())
-    for transfers, dispatches, nbytes, cost in (
-        call.is_cached and gpu.kernels.bound[call, *table]
-    ) or bound.bind(gpu, call, table):
+    stages = (call.is_cached and gpu.kernels.bound[call, *table]) or bound.bind(gpu, call, table)
+    for transfers, dispatches, nbytes, cost in stages:
         if transfers:
             transfer(gpu, transfers, table, host)
         else:

@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ..torch_private import hide_from_dynamo
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 
 def opaque(function: F) -> F:
@@ -15,12 +15,12 @@ def opaque(function: F) -> F:
 
 
 class OpaqueWhenCalled:
-    """For kernels that are registered on import, which is to leave the compiler alone."""
+    """A kernel that is hidden at its first call, since importing us is to leave the compiler alone."""
 
-    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+    def __init__(self, function: Callable[..., object], *args: object) -> None:
         self._function, self._args = function, args
 
     @functools.cached_property
-    def __call__(self) -> Callable[..., Any]:
-        """A property, so that it runs before the first call, and in a frame with no tensor to trace."""
+    def __call__(self) -> Callable[..., object]:
+        """As a property, this runs before the first call, and in a frame with no tensor to trace."""
         return functools.partial(opaque(self._function), *self._args)

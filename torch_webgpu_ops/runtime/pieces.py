@@ -13,7 +13,7 @@ from .program import BYTE_COST, Call, Stage
 
 
 def in_pieces(call: Call, budget: float) -> tuple[Call, list[int]]:
-    """The call with a stage for each piece of each launch, and for each piece the kernel that it is of."""
+    """Returns the call with a stage for each piece of each launch, and the kernel of each piece."""
     launches, stages, kernels = list[Launch](), list[Stage](), list[int]()
     for stage in call.stages:
         stages += [stage] if stage.transfers else []
@@ -26,7 +26,7 @@ def in_pieces(call: Call, budget: float) -> tuple[Call, list[int]]:
 
 
 def _pieces(launch: Launch, budget: float) -> Iterator[tuple[Launch, float]]:
-    """Runs of its workgroups, each with its cost. So no plan changes, and one means serves every kernel."""
+    """Yields runs of workgroups with their costs. So no plan or result changes, and any kernel can be cut."""
     cost = launch.cost + BYTE_COST * sum(window.size for window in launch.windows)
     workgroups = math.prod(launch.grid)
     if cost <= budget or not launch.shader.can_be_cut or workgroups == 1:

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from ..gpu.kernels import extents
 from ..ir.fusion import fuse
 from ..ir.graph import Graph
@@ -28,8 +30,8 @@ _Group = Sequence[tuple[Step, Planned | None]]
 class Placed(NamedTuple):
     """A tensor among the results."""
 
-    storage: int  # Among those that the call makes; if negative, the input `~storage`.
-    dtype: Any
+    storage: int  # An index into those that the call makes. If negative, it is the input `~storage`.
+    dtype: torch.dtype
     where: tuple[Any, ...]  # Its offset, its shape and, unless they are the usual ones, its strides.
 
 
@@ -39,7 +41,7 @@ class Stage(NamedTuple):
     transfers: tuple[Transfer, ...]
     start: int
     end: int
-    nbytes: int  # That the launches bind.
+    nbytes: int  # The bytes that the launches bind.
     cost: float
 
 
@@ -53,7 +55,7 @@ class Call(NamedTuple):
     cost: float
     made: tuple[int, ...]  # The bytes of each result's buffer.
     scratch: tuple[int, ...]
-    extents: tuple[int, ...]  # The late numbers that its bind groups depend on.
+    extents: tuple[int, ...]  # The symbolic numbers that its bind groups depend on.
     results: list[Any]
 
     __hash__ = object.__hash__  # type: ignore[misc]
@@ -67,13 +69,15 @@ class Call(NamedTuple):
 class Program:
     """It runs on a table of buffers: the inputs, the results, the scratch buffers, and the fault word."""
 
-    def __init__(self, graph: Graph, results: Sequence[Any], trace: SymbolicTrace) -> None:
+    def __init__(self, graph: Graph, results: Sequence[object], trace: SymbolicTrace) -> None:
         """Raises NoVariantError if a step has no kernel."""
         made = list(dict.fromkeys(view.slot for view in views_in(results) if view.slot >= graph.inputs))
         kept, scratch = [*range(graph.inputs), *made], Scratch()
         steps = _fused(graph, set(kept))
         plans = [None if step.is_transfer else graph.target.plan(step) for step in steps]
-        places = in_groups(steps, [own and own.plan for own in plans], graph.target.profile.limits)
+        places = in_groups(
+            steps, [planned and planned.plan for planned in plans], graph.target.profile.limits
+        )
         groups = [[(steps[place], plans[place]) for place in group] for group in places]
         work = list(_placed_work(graph, groups, kept, scratch))
         self.kernels, self.kernel_of = list[TracedCall](), list[int]()  # For each launch, its kernel.
@@ -94,12 +98,12 @@ class Program:
         sizes = tuple(graph.sizes[slot] for slot in made)
         cost = sum(stage.cost for stage in stages)
         placed = [_placed(result, made) for result in results]
-        late = {own.name: own for launch in launches for own in extents(launch) if type(own) is Symbolic}
-        values = launches, stages, cost, sizes, tuple(scratch.sizes), tuple(late.values()), placed
+        symbolic = {n.name: n for launch in launches for n in extents(launch) if type(n) is Symbolic}
+        values = launches, stages, cost, sizes, tuple(scratch.sizes), tuple(symbolic.values()), placed
         self._evaluate = trace.function(values)
 
-    def call(self, numbers: Sequence[Any], is_cached: bool = False) -> Call | None:
-        """The call for these numbers, or None if they fail a guard."""
+    def call(self, numbers: Sequence[float], is_cached: bool = False) -> Call | None:
+        """Returns the call for these numbers, or None if they fail a guard."""
         values = self._evaluate(numbers)
         return tuple.__new__(Call, (self, is_cached, *values)) if values else None
 
@@ -115,23 +119,21 @@ def _fused(graph: Graph, kept: set[int]) -> list[Step]:
         doubted |= refused
 
 
+def _slots(group: _Group) -> Iterator[int]:
+    for step, planned in group:
+        yield from planned.slots if planned else (*step.reads, *step.writes)
+
+
 def _placed_work(
     graph: Graph, groups: Sequence[_Group], kept: Sequence[int], scratch: Scratch
 ) -> Iterator[Launch | Transfer]:
-    """With places in the table for tensors."""
-    slots = [
-        [
-            slot
-            for step, planned in group
-            for slot in (planned.slots if planned else [*step.reads, *step.writes])
-        ]
-        for group in groups
-    ]
-    last_use = {slot: index for index, own in enumerate(slots) for slot in own}
+    """Yields the launches and transfers, with each tensor's slot replaced by its place in the table."""
+    last_use = {slot: index for index, group in enumerate(groups) for slot in _slots(group)}
     places = {slot: place for place, slot in enumerate(kept)} | {FAULT_SLOT: -1, NO_SLOT: -1}
     lasting = set(places)
-    for index, (group, own) in enumerate(zip(groups, slots, strict=True)):
-        for slot in own:
+    for index, group in enumerate(groups):
+        slots = list(_slots(group))
+        for slot in slots:
             if slot not in places:
                 places[slot] = len(kept) + scratch.take(graph.sizes[slot])
         launches, used = list[Launch](), list[int]()
@@ -139,9 +141,8 @@ def _placed_work(
             if planned is None:
                 yield Transfer.of(step, places)
                 continue
-            parts = [
-                scratch.take(p.span * max(DTYPES[p.dtype].itemsize, 4)) for p in planned.plan.intermediates
-            ]
+            layouts = planned.plan.intermediates
+            parts = [scratch.take(layout.span * max(DTYPES[layout.dtype].itemsize, 4)) for layout in layouts]
             table = [*(places[slot] for slot in planned.slots), *(len(kept) + part for part in parts)]
             launches += (
                 launch._replace(windows=tuple(Window(table[w.tensor], *w[1:]) for w in launch.windows))
@@ -150,7 +151,7 @@ def _placed_work(
             used += parts
         yield from [joined(launches)] if len(group) > 1 else launches
         scratch.free += used
-        scratch.free += [places[slot] - len(kept) for slot in set(own) - lasting if last_use[slot] == index]
+        scratch.free += [places[slot] - len(kept) for slot in set(slots) - lasting if last_use[slot] == index]
 
 
 def _stages(work: Sequence[Launch | Transfer]) -> Iterator[Stage]:
@@ -164,7 +165,7 @@ def _stages(work: Sequence[Launch | Transfer]) -> Iterator[Stage]:
         yield Stage(transfers, start, start := start + len(launches), nbytes, cost)
 
 
-def _placed(result: Any, made: list[int]) -> Any:
+def _placed(result: Any, made: list[int]) -> object:
     if not isinstance(result, View):
         return [_placed(item, made) for item in result] if type(result) in (list, tuple) else result
     # Torch takes long to read a list, so the strides that it would choose are left out.

@@ -1,6 +1,6 @@
 """The one cache: for a signature its call, and for a structure the programs that serve it.
 
-Floats are always late. A size, an offset or another integer becomes late once it has been seen to change.
+Floats are always symbolic. A size, an offset or another integer becomes so once it has been seen to change.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -15,22 +15,22 @@ from .program import Call, Program
 from .signature import Signature, arguments, separate, with_numbers
 
 # It takes the values that were described and any context, and gives the graph and its results.
-Lower = Callable[..., tuple[Graph, Sequence[Any]]]
+Lower = Callable[..., tuple[Graph, Sequence[object]]]
 MAX_PROGRAMS = 32  # Of one structure.
 CACHE = Cache[Any](4096)
 
 
 class _Programs:
-    """Its programs, the last one used first, and the numbers that they were made for."""
+    """The programs of one structure, the last one used first, and the numbers that they were made for."""
 
     programs: tuple[Program, ...] = ()
-    examples: tuple[list[Any], ...] = ()
+    examples: tuple[list[float], ...] = ()
 
 
 def find(signature: Signature) -> Call | str | None:
-    """The call, if a program that there is takes these numbers; or why it was refused before."""
+    """Returns the call if a cached program takes these numbers, or the reason why it was refused before."""
     if known := CACHE[signature]:
-        return known  # type: ignore[no-any-return]
+        return known
     structure, numbers = separate(signature)
     family = CACHE[structure]
     # Most new numbers never return, and keeping their calls would keep Python's collector busy.
@@ -45,11 +45,11 @@ def find(signature: Signature) -> Call | str | None:
 
 
 def make(
-    signature: Signature, lower: Lower, *context: Any, dynamic: Mapping[int, Hashable] | None = None
+    signature: Signature, lower: Lower, *context: object, dynamic: Mapping[int, Hashable] | None = None
 ) -> Call | str:
-    """The call of a new program, or the reason why no kernel takes it.
+    """Makes a program and returns its call, or the reason why no kernel takes it.
 
-    `dynamic` names those of the numbers that are known to change. They are late from the start.
+    `dynamic` names those of the numbers that are known to change. They are symbolic from the start.
     """
     structure, numbers = separate(signature)
     family, trace = CACHE[structure] or _Programs(), SymbolicTrace()
@@ -67,9 +67,9 @@ def make(
         # Planning reports what a manifest's expressions raise, and would blame them for an alarm's exception.
         program = uninterrupted(Program)(*lower(values, *context), trace)
     except NoVariantError as refusal:
-        return CACHE.put(signature, str(refusal))  # type: ignore[no-any-return]
+        return CACHE.put(signature, str(refusal))
     family.programs, family.examples = (program, *family.programs)[:MAX_PROGRAMS], examples
     CACHE.put(structure, family)
     call = program.call(numbers, is_cached=True)
     assert call is not None
-    return CACHE.put(signature, call)  # type: ignore[no-any-return]
+    return CACHE.put(signature, call)

@@ -1,4 +1,7 @@
-"""The memory plan: temporaries whose lifetimes do not meet share a buffer."""
+"""The memory plan: temporaries whose lifetimes do not meet share a buffer.
+
+Those that meet get a buffer each, since one dispatch cannot bind a buffer both read-only and writable.
+"""
 
 from ..planner.templates.functions import largest
 from ..symbolic.numbers import hint
@@ -10,7 +13,7 @@ class Scratch:
         self.free: list[int] = []
 
     def take(self, size: int) -> int:
-        """The free buffer that fits best, which grows if none is large enough."""
+        """Takes the free buffer that fits best, and returns its index. It grows if none is large enough."""
         if not self.free:
             self.sizes.append(size)
             return len(self.sizes) - 1

@@ -29,19 +29,18 @@ class Settings:
 
     @property
     def fallback_policy(self) -> str:
-        return self.fallback or _policy(
-            "TORCH_WEBGPU_FALLBACK", os.environ.get("TORCH_WEBGPU_FALLBACK") or "warn"
-        )
+        name = "TORCH_WEBGPU_FALLBACK"
+        return self.fallback or _policy(name, os.environ.get(name) or "warn")
 
     def announce(self, calls: Iterable[TracedCall]) -> None:
-        """For work that has only been queued."""
+        """Tells the traces and the profiler of calls whose work has only been queued."""
         for call in calls if self.traces or is_profiling() else ():
             with named_in_profiler(call):
                 self.record([call])
 
     def record(self, calls: Sequence[TracedCall]) -> None:
-        for own in self.traces:
-            own += calls
+        for collected in self.traces:
+            collected += calls
 
 
 def named_in_profiler(*calls: TracedCall) -> contextlib.AbstractContextManager[object]:

@@ -1,7 +1,7 @@
 """Lets independent kernels that read one tensor share a dispatch, as the projections of attention do.
 
-Each is too small to fill a GPU, and a dispatch waits for the one before it. Their shaders are linked into one,
-and each gets a stretch of the grid.
+Each is too small to fill a GPU, and a dispatch waits for the one before it. Their shaders are linked into
+one, and each gets a stretch of the grid.
 """
 
 import functools
@@ -25,7 +25,7 @@ _pack = traced(struct.pack)
 def in_groups(
     steps: Sequence[Step], plans: Sequence[Plan | None], limits: Mapping[str, int]
 ) -> list[list[int]]:
-    """The steps' places, in an order of the same effect. Those of a group share a dispatch."""
+    """Returns the steps' places in groups that share a dispatch, in an order of the same effect."""
     groups: list[list[int]] = []
     sharers = [_sharer(plan) for plan in plans]
 
@@ -110,6 +110,5 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     )
     is_builtin = all(shader.is_builtin for shader in shaders)
     is_whole = all(shader.takes_whole_buffers for shader in shaders)
-    return Shader(
-        " + ".join(shader.name for shader in shaders), linked, is_builtin, is_whole, can_be_cut=True
-    )
+    name = " + ".join(shader.name for shader in shaders)
+    return Shader(name, linked, is_builtin, is_whole, can_be_cut=True)

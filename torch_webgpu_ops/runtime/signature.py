@@ -12,6 +12,7 @@ from torch import Size, Tensor, dtype
 from torch.nn import Parameter
 
 from ..errors import FOREIGN_STORAGE, InvalidArgumentError
+from ..gpu.native import Handle
 from ..ir.view import View
 from .tensors import dtype_name
 
@@ -41,8 +42,8 @@ _END = object()
 _PLAIN = frozenset({int, float, bool, list, type(None), dtype})  # Asking whether one is a tensor is slow.
 
 
-def describe(values: Iterable[Any], tokens: list[Any], slots: dict[Any, Slot]) -> None:
-    """Adds to `tokens`. `slots` numbers the buffers of device tensors, in the order in which they come."""
+def describe(values: Iterable[Any], tokens: list[Any], slots: dict[Handle, Slot]) -> None:
+    """Appends the values' tokens. `slots` numbers the buffers of device tensors in the order they come."""
     for value in values:
         kind = type(value)
         if kind is Tensor or kind is Parameter or (kind not in _PLAIN and isinstance(value, Tensor)):
@@ -63,7 +64,7 @@ def describe(values: Iterable[Any], tokens: list[Any], slots: dict[Any, Slot]) -
             tokens += kind, value
 
 
-def _describe_cpu_number(tensor: Tensor, tokens: list[Any]) -> None:
+def _describe_cpu_number(tensor: Tensor, tokens: list[object]) -> None:
     if tensor.device.type == "webgpu":
         raise InvalidArgumentError(FOREIGN_STORAGE)
     if tensor.dim() or not tensor.is_cpu:
@@ -80,7 +81,7 @@ def describe_tensor(tensor: Tensor, index: int, offset: int) -> Signature:
 
 
 def arguments(tokens: Iterator[Any]) -> Iterator[Any]:
-    """The values that were described, with views for tensors. Tokens that begin no value are passed over."""
+    """Yields the described values, with views for tensors. Tokens that begin no value are passed over."""
     for token in tokens:
         if token is _END:
             return
@@ -96,10 +97,10 @@ def arguments(tokens: Iterator[Any]) -> Iterator[Any]:
             yield next(tokens)
 
 
-def separate(signature: Signature) -> tuple[Signature, list[Any]]:
-    """Its structure and its numbers."""
-    structure: list[Any] = [separate]  # No signature begins so, and one cache holds both.
-    numbers: list[Any] = []
+def separate(signature: Signature) -> tuple[Signature, list[float]]:
+    """Returns the signature's structure and its numbers."""
+    structure: list[object] = [separate]  # No signature begins so, and one cache holds both.
+    numbers: list[float] = []
     for token in signature:
         kind = type(token)
         if kind is int or kind is float:
@@ -112,7 +113,7 @@ def separate(signature: Signature) -> tuple[Signature, list[Any]]:
     return tuple(structure), numbers
 
 
-def with_numbers(signature: Signature, numbers: Sequence[Any]) -> Iterator[Any]:
+def with_numbers(signature: Signature, numbers: Sequence[object]) -> Iterator[object]:
     remaining = iter(numbers)
     for token in signature:
         if type(token) in (tuple, Size):

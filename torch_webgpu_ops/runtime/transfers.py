@@ -19,7 +19,7 @@ _HUGE_PAGE = 2 << 20
 
 class Transfer(NamedTuple):
     is_upload: bool
-    part: View  # Of a CPU tensor, counted from that tensor's first element.
+    part: View  # The part of a CPU tensor, counted from that tensor's first element.
     staged: View  # How it lies in a buffer. The slot is a place in the table.
 
     @classmethod
@@ -42,7 +42,7 @@ def empty_result(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 def transfer(
     gpu: Gpu, transfers: Sequence[Transfer], table: Sequence[Handle], host: Sequence[torch.Tensor | None]
 ) -> None:
-    """All go one way. Downloads share their wait."""
+    """Runs transfers that all go one way. Downloads share their wait."""
     reads, landings = [], []
     for is_upload, view, staged in transfers:
         part = host[view.slot]
@@ -51,9 +51,8 @@ def transfer(
             part = part.as_strided(view.shape, view.strides, int(part.storage_offset()) + view.offset)
         image = part
         if view.dtype != staged.dtype or not (view.strides == staged.strides or part.is_contiguous()):
-            image = torch.empty_strided(
-                view.shape, staged.strides, dtype=torch_dtype(staged.dtype), device="cpu"
-            )
+            dtype = torch_dtype(staged.dtype)
+            image = torch.empty_strided(view.shape, staged.strides, dtype=dtype, device="cpu")
         if is_upload:
             gpu.staging.upload(part if image is part else image.copy_(part), table[staged.slot])
         else:
