@@ -119,7 +119,7 @@ def test_a_bom_and_crlf_change_nothing(tmp_path, encoding):
         ('"scale.wgsl', '"missing.wgsl', "passes[0].shader: no template 'missing.wgsl.jinja'"),
         ('"scale.wgsl.jinja', '"../pyproject.toml', "no template"),
         ("{{ DISPATCH_FOLD_WIDTH", "{{ DISPATCH_FOLD_WITH", "did you mean 'DISPATCH_FOLD_WIDTH'?"),
-        ("{{ DISPATCH_FOLD_WIDTH }}", "{% if %}", "scale.wgsl.jinja, line 9"),
+        ("{{ DISPATCH_FOLD_WIDTH }}", "{% if %}", "scale.wgsl.jinja, line 7"),
         ('"priority": 10', '"priority": 10, "priority": 1', "'priority' is there twice"),
         ('"name": "Scale",', '"name": "Scale"', "line 3"),
         (', "shape": "shapes.x"', "", "outputs.y: the key 'shape' is missing"),

@@ -12,7 +12,7 @@ from support import OPS, ROOT, run_command
 pytestmark = pytest.mark.packaging
 CHECK = """
 import importlib.metadata, runpy, sys, torch_webgpu_ops as wg
-from torch_webgpu_ops.planner.templates import DATA_ROOT
+from torch_webgpu_ops.planner.templates.rendering import DATA_ROOT
 assert DATA_ROOT.is_relative_to(sys.argv[1]), DATA_ROOT
 points = next(importlib.metadata.distributions(path=[sys.argv[1]])).entry_points
 assert all(callable(point.load()) for point in points) and len(points) == 2

@@ -7,7 +7,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..torch_private import OpOverload, OpOverloadPacket, has_kernel, has_kernel_for_key, schema_of
+from ..torch_private import (
+    OpOverload,
+    OpOverloadPacket,
+    has_kernel,
+    has_kernel_for_key,
+    is_overload,
+    schema_of,
+)
 
 Tensors = Sequence[Tensor]
 Results = Tensor | Sequence[Tensor | None] | None
@@ -37,7 +44,7 @@ def is_in_place(op: OpOverload) -> bool:
     return bool(schema_of(op).is_mutable and schema_of(op).arguments[0].is_write)
 
 
-def by_name(op: object, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
+def by_name(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
     """The arguments that a call gives, without the defaults."""
     return {arg.name: value for arg, value in zip(schema_of(op).arguments, args, strict=False)} | dict(kwargs)
 
@@ -58,7 +65,7 @@ def overloads(packet: OpOverloadPacket) -> list[OpOverload]:
 def lowers(*ops: OpOverload | OpOverloadPacket) -> Callable[[L], L]:
     def register(lowering: L) -> L:
         for op in ops:
-            each = [op] if isinstance(op, OpOverload) else overloads(op)  # type: ignore[misc, arg-type]
+            each = [op] if is_overload(op) else overloads(op)
             LOWERINGS.update(dict.fromkeys(each, lowering))
         return lowering
 

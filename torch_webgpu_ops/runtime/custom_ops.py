@@ -91,8 +91,8 @@ def public_names() -> list[str]:
     return [name for name in OPS if not name.startswith("_")]
 
 
-def as_tuple(results: Results) -> tuple[torch.Tensor, ...]:
-    return results if isinstance(results, tuple) else (results,)
+def as_tuple(results: torch.Tensor | Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    return (results,) if isinstance(results, torch.Tensor) else results
 
 
 def as_returned(results: Sequence[T]) -> T | tuple[T, ...]:

@@ -6,7 +6,7 @@ from torch.fx.node import Argument, Target
 from ...device.storage import is_on_device
 from ...lowering.aten.pointwise.random import KEYED, draw_key
 from ...lowering.table import aten, by_name
-from ...torch_private import OpOverload, tree_leaves
+from ...torch_private import OpOverload, is_overload, tree_leaves
 
 _RAND = (aten.rand.default, aten.rand_like.default, aten.uniform.default)
 _RANDN = (aten.randn.default, aten.randn_like.default, aten.normal_functional.default)
@@ -44,6 +44,7 @@ def _keyed(graph: Graph, node: Node) -> Node:
         chosen.meta["val"] = node.meta["val"]
         return chosen
     (op, options), traced = _DRAWS[node.target], node.meta["val"]
+    assert is_overload(node.target)
     named = by_name(node.target, node.args, node.kwargs)
     where = {"dtype": traced.dtype, "device": traced.device}
     if "size" in named:
