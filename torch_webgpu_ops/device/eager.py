@@ -12,8 +12,8 @@ from ..ir.graph import Graph
 from ..ir.view import View
 from ..lowering.recorder import record
 from ..lowering.table import is_in_place
-from ..runtime import executor
-from ..runtime.context import current_context
+from ..runtime import executor, program_cache
+from ..runtime.context import context_of, current_context
 from ..runtime.program_cache import find, make
 from ..runtime.settings import current_settings
 from ..runtime.signature import Slot, describe
@@ -40,14 +40,15 @@ def eager_kernel(op: OpOverload, fall_back: Kernel = run_on_cpu) -> Kernel:
     def kernel(*args: object, **kwargs: object) -> object:
         gpu, settings = current_gpu(), current_settings()
         # `lower` stands for the op, which would run Python to be hashed.
-        tokens = [lower, current_context()]
+        tokens = [lower, context_of(gpu.profile, settings)]
         slots: dict[Handle, Slot] = {}
         describe(args, tokens, slots)
         if kwargs:
             tokens += kwargs
             describe(kwargs.values(), tokens, slots)
         handles = [*slots]
-        call = find(signature := tuple(tokens)) or make(signature, lower, list(kwargs))
+        signature = tuple(tokens)
+        call = program_cache.CACHE[signature] or find(signature) or make(signature, lower, list(kwargs))
         if isinstance(call, str):
             return fall_back(op, args, kwargs, call)
         with gpu.lock:

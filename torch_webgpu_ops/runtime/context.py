@@ -10,7 +10,7 @@ from ..gpu.context import current_gpu
 from ..ir.target import Target
 from ..planner.manifest.catalog import Catalog
 from ..planner.profile import DeviceProfile
-from .settings import current_settings
+from .settings import Settings, current_settings
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,8 +31,11 @@ class Context:
 _INTERNED = Cache[Context](64)
 
 
-def current_context() -> Context:
-    settings = current_settings()
+def context_of(profile: DeviceProfile, settings: Settings) -> Context:
     dtype, is_deterministic = get_default_dtype(), are_deterministic_algorithms_enabled()
-    values = current_gpu().profile, settings.catalog, settings.variant, dtype, is_deterministic
+    values = profile, settings.catalog, settings.variant, dtype, is_deterministic
     return _INTERNED[values] or _INTERNED.put(values, Context(*values))
+
+
+def current_context() -> Context:
+    return context_of(current_gpu().profile, current_settings())
