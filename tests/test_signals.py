@@ -70,7 +70,7 @@ def assert_unharmed():
 @pytest.mark.parametrize(
     ("function", "skipped"),
     [
-        *((f"_Block.{edge}", skipped) for edge in ("__enter__", "__exit__") for skipped in range(3)),
+        *((f"_WholeBlock.{edge}", skipped) for edge in ("__enter__", "__exit__") for skipped in range(3)),
         *(("active", skipped) for skipped in range(2)),  # It starts, and it resumes.
         ("using", 1),
         ("_Recorder._infer", 0),

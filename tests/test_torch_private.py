@@ -8,7 +8,7 @@ from support import ROOT, STRICT, run_command
 
 PACKAGE = ROOT / "torch_webgpu_ops"
 OURS = {"self", "cls", "aten", "torch.ops.webgpu"}  # The names of ops may begin with an underscore.
-NOT_TORCHS = {"_replace"}
+NOT_TORCHS = {"_replace", "_asdict"}
 
 
 def private_names(tree):

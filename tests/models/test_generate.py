@@ -308,7 +308,6 @@ def test_all_tokens_that_tie_with_the_kth_can_be_drawn():
     assert drawn.shape == (64, 30) and drawn.min() >= 0 and len(drawn.unique()) > 290
 
 
-@pytest.mark.filterwarnings("ignore:.*slower path")
 @pytest.mark.parametrize(
     "options",
     [
@@ -322,7 +321,8 @@ def test_all_tokens_that_tie_with_the_kth_can_be_drawn():
 def test_slower_ways_to_generate_take_a_prompt_on_the_cpu(options):
     inputs = prompt() | options | {"max_new_tokens": 4}
     stock, ours = stock_and_optimized(num_hidden_layers=1)
-    assert ours.generate(**inputs).equal(stock.generate(**inputs))
+    with slower("Python"):
+        assert ours.generate(**inputs).equal(stock.generate(**inputs))
 
 
 def test_assisted_decoding_asks_for_the_prompt_on_the_device():

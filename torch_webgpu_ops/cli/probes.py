@@ -21,7 +21,6 @@ _GROUP_ENDS = torch.tensor([3, 3, 40, 45], dtype=torch.int32)
 _EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, 3.0, 1e-20, 6e4, -1e20, math.inf, -math.inf, math.nan]
 _FACTOR_PLACES = {"q4_k": (0, 2), "q5_k": (0, 2), "q6_k": (208,)}  # Other blocks have one float16, at byte 0.
 _SHAPE_PAIRS = ((33, 32), (33, 32)), ((33, 32), ()), ((1,), (33, 32)), ((4, 3), (4, 3)), ((5, 1, 12), (3, 1))
-_ops = torch.ops.webgpu
 
 
 class Probe(NamedTuple):
@@ -67,18 +66,22 @@ def blocks(format: str, rows: int, width: int) -> torch.Tensor:
 def _add() -> Iterator[Probe]:
     for dtype in (HALF, torch.int64, torch.int8):
         for shapes in _SHAPE_PAIRS:
-            yield Probe(_ops.add, tuple((x * 40).to(dtype) for x in floats(SINGLE, *shapes)), True)
+            yield Probe(
+                torch.ops.webgpu.add, tuple((x * 40).to(dtype) for x in floats(SINGLE, *shapes)), True
+            )
 
 
 def _bitshift() -> Iterator[Probe]:
     for dtype, direction in ((torch.int64, "LEFT"), (torch.int8, "RIGHT")):
         for shapes in _SHAPE_PAIRS:
             x, y = (torch.randint(-5, 70, shape).to(dtype) for shape in shapes)
-            yield Probe(_ops.bitshift, (x, y, direction))
+            yield Probe(torch.ops.webgpu.bitshift, (x, y, direction))
 
 
 def _ngram_hash_mapping() -> Iterator[Probe]:
-    function = functools.partial(_ops.ngram_hash_mapping, max_ngram_size=4, n_head_per_ngram=3, pad_id=2)
+    function = functools.partial(
+        torch.ops.webgpu.ngram_hash_mapping, max_ngram_size=4, n_head_per_ngram=3, pad_id=2
+    )
     for dtype in (torch.int64, torch.int32):
         ids, factors, sizes = (torch.randint(1, 2**30, size, dtype=dtype) for size in ((3, 1100), (4,), (9,)))
         yield Probe(function, (ids, factors, sizes))
@@ -86,11 +89,11 @@ def _ngram_hash_mapping() -> Iterator[Probe]:
 
 
 def _fused_matmul() -> Iterator[Probe]:
-    batch_transposed = functools.partial(_ops.fused_matmul, trans_batch_a=True)
+    batch_transposed = functools.partial(torch.ops.webgpu.fused_matmul, trans_batch_a=True)
     for dtype in FLOATS:
-        yield Probe(_ops.fused_matmul, floats(dtype, (1, 67), (67, 132)))
+        yield Probe(torch.ops.webgpu.fused_matmul, floats(dtype, (1, 67), (67, 132)))
         yield Probe(F.linear, floats(dtype, (3, 2056), (9, 2056), (9,)))
-        yield Probe(_ops.fused_matmul, floats(dtype, (65, 129), (129, 67)))
+        yield Probe(torch.ops.webgpu.fused_matmul, floats(dtype, (65, 129), (129, 67)))
         yield Probe(batch_transposed, floats(dtype, (17, 2, 72), (2, 72, 24)))
     yield Probe(F.linear, floats(SINGLE, (1100, 19), (2050, 19)))  # It fills the large tiles.
 
@@ -98,7 +101,9 @@ def _fused_matmul() -> Iterator[Probe]:
 def _quantized_matmul() -> Iterator[Probe]:
     cases = zip(FORMATS, FLOATS * 2, (1, 35, 3, 35, 3, 35), strict=True)
     for format, dtype, rows in (*cases, ("q4_k", HALF, 1), ("q8_0", BFLOAT, 1)):
-        yield Probe(_ops.quantized_matmul, (*floats(dtype, (rows, 512)), blocks(format, 37, 512), format))
+        yield Probe(
+            torch.ops.webgpu.quantized_matmul, (*floats(dtype, (rows, 512)), blocks(format, 37, 512), format)
+        )
 
 
 def _expand_blocks() -> Iterator[Probe]:
@@ -147,9 +152,9 @@ def _grid_sample(has_gradient: bool) -> Iterator[Probe]:
         grad, *pair = floats(dtype, (2, 5, *[3] * axes), (2, 5, *[7] * axes), (2, *[3] * axes, axes))
         if has_gradient:
             for of in ("x", "grid"):
-                yield Probe(_ops._grid_sample_gradient, (grad, *pair, of, *options))
+                yield Probe(torch.ops.webgpu._grid_sample_gradient, (grad, *pair, of, *options))
         else:
-            yield Probe(_ops.grid_sample, (*pair, *options))
+            yield Probe(torch.ops.webgpu.grid_sample, (*pair, *options))
 
 
 def _attention(has_gradient: bool) -> Iterator[Probe]:

@@ -16,9 +16,15 @@ from .attention_math import attention_in_parts
 
 
 @functools.lru_cache(maxsize=64)
-def _fits_the_kernels(catalog: Catalog, depth: int) -> bool:
-    """Deeper heads go through torch's products, which stay on the GPU."""
+def _fits_registers(catalog: Catalog, depth: int) -> bool:
     return catalog.decide("attention", "fitsRegisters", depth=depth)
+
+
+def _fits_the_kernels(depth: int) -> bool:
+    """Deeper heads go through torch's products, which stay on the GPU."""
+    # To hash a symbolic depth would make Dynamo compile again for each other one.
+    ask = _fits_registers if type(depth) is int else _fits_registers.__wrapped__
+    return ask(current_settings().catalog, depth)
 
 
 def _empty_attention(query: Tensor, key: Tensor, value: Tensor, *options: object) -> Tensor:
@@ -93,7 +99,7 @@ def _is_usual(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, gr
         query.dtype == key.dtype == value.dtype
         and query.numel() * key.numel() * value.numel() > 0
         and (q[3], k[2]) == (k[3], v[2])
-        and _fits_the_kernels(current_settings().catalog, max(int(q[3]), int(v[3])))
+        and _fits_the_kernels(max(q[3], v[3]))
         and all(kv[0] == q[0] and (q[1] % kv[1] == 0 if grouped else kv[1] in (1, q[1])) for kv in (k, v))
     )
 
