@@ -1,52 +1,31 @@
 """`generate()` of an optimized model gives what the stock model gives on the CPU."""
 
-import contextlib
 import copy
-import sys
 
 import pytest
 import torch
 import transformers
 from support import thorough, to_device
-from support.language import miniature, padded_batch, prompt, stock_and_optimized
+from support.language import (
+    EXACTLY_12,
+    WINDOW,
+    WITH_LOGITS,
+    Collector,
+    NGrams,
+    check,
+    miniature,
+    padded_batch,
+    prompt,
+    python_calls,
+    slower,
+    stock_and_optimized,
+)
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers.generation import BaseStreamer
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.gpu.context import current_gpu
 
 pytestmark = pytest.mark.filterwarnings("error:.*slower path", "ignore:.*Use `cache` instead")
-EXACTLY_12 = {"min_new_tokens": 12, "max_new_tokens": 12}
-WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
-WINDOW = {"sliding_window": 10, "head_dim": 8}  # It fills in the middle of the text.
-
-
-def slower(reason):
-    return pytest.warns(UserWarning, match=f"slower path.*{reason}") if reason else contextlib.nullcontext()
-
-
-def check(stock, ours, batch, **options):
-    options = WITH_LOGITS | options
-    expected, actual = stock.generate(**batch, **options), ours.generate(**to_device(batch), **options)
-    assert actual.sequences.device.type == "webgpu"
-    assert actual.sequences.tolist() == expected.sequences.tolist()
-    for field in ("logits", "scores"):
-        torch.testing.assert_close(
-            actual.get(field), expected.get(field), check_device=False, atol=1e-4, rtol=1e-4
-        )
-    return expected, actual
-
-
-class Collector(BaseStreamer):
-    def __init__(self, on_put=lambda: None):
-        self.calls, self.on_put = [], on_put
-
-    def put(self, value):
-        self.calls.append(value.tolist())
-        self.on_put()
-
-    def end(self):
-        self.calls.append("end")
 
 
 @pytest.mark.parametrize(
@@ -77,18 +56,14 @@ def test_rotary_frequencies_rescale_when_the_text_outgrows_them():
 def test_a_new_prompt_or_a_longer_text_runs_no_python_of_the_model_and_compiles_nothing():
     stock, ours = stock_and_optimized()
     ours.generate(**to_device(prompt(5)), **EXACTLY_12)
-    calls, pipelines = [], current_gpu().kernels.compiled
-    forward = type(ours.model.norm).forward.__code__
+    pipelines = current_gpu().kernels.compiled
     for length, count in ((6, 3), (37, 300)):
         options = {"min_new_tokens": count, "max_new_tokens": count}
         batch = prompt(length)
         expected = stock.generate(**batch, **options)
-        sys.setprofile(lambda frame, *_: frame.f_code is forward and calls.append(1))
-        try:
+        with python_calls(ours.model.norm) as calls:
             assert ours.generate(**to_device(batch), **options).tolist() == expected.tolist()
-        finally:
-            sys.setprofile(None)
-    assert not calls
+        assert not calls
     assert current_gpu().kernels.compiled == pipelines
 
 
@@ -175,7 +150,7 @@ def test_a_step_past_the_last_position_is_forgotten_if_the_text_ends_before():
         ({"no_repeat_ngram_size": 2, "bad_words_ids": [[4], [5, 6]]}, None),
         ({"prefix_allowed_tokens_fn": lambda row, ids: [3 + int(ids.sum()) % 50]}, "runs in Python"),
         ({"logits_processor": [lambda ids, scores: scores.roll(ids.shape[1], -1)]}, "runs in Python"),
-        ({"num_beams": 2}, "beam search"),
+        ({"num_beams": 2}, None),
         ({"output_hidden_states": True}, "output_hidden_states"),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
@@ -272,22 +247,6 @@ def test_samples_follow_the_cpus_distribution_and_a_seed_repeats_them(options):
     assert bool(((counts - 1000 * chances).abs() <= 5 * (1000 * chances).sqrt()).all())
 
 
-class NGrams(torch.nn.Module):
-    """An embedding that adds one of hashed n-grams, and keeps the last tokens between calls."""
-
-    def __init__(self, words):
-        super().__init__()
-        self.words, self.table, self.past = words, torch.nn.Embedding(101 + 103, 16), None
-        self.register_buffer("numbers", torch.tensor([[7_001, 90_007], [101, 103], [0, 101]]))
-
-    def forward(self, ids):
-        multipliers, sizes, offsets = self.numbers
-        rows, self.past = torch.ops.webgpu.ngram_hash_mapping(
-            ids, multipliers, sizes, self.past, offsets, max_ngram_size=2, n_head_per_ngram=2, pad_id=0
-        )
-        return self.words(ids) + self.table(rows).flatten(2)
-
-
 def test_an_engram_model_keeps_its_state_on_the_gpu():
     stock, batch = miniature("llama"), prompt()
     stock.model.embed_tokens = NGrams(stock.model.embed_tokens)
@@ -313,18 +272,26 @@ def test_all_tokens_that_tie_with_the_kth_can_be_drawn():
     [
         {"guidance_scale": 2},
         {"watermarking_config": transformers.WatermarkingConfig(bias=5.0)},
-        {"num_beams": 2},
+        {"num_beams": 2, "prefix_allowed_tokens_fn": lambda row, ids: [3 + int(ids.sum()) % 50, 60, 61]},
         {"output_hidden_states": True},
     ],
     ids=lambda options: next(iter(options)),
 )
-def test_slower_ways_to_generate_take_a_prompt_on_the_cpu(options):
+def test_other_ways_to_generate_take_a_prompt_on_the_cpu(options):
     inputs = prompt() | options | {"max_new_tokens": 4}
     stock, ours = stock_and_optimized(num_hidden_layers=1)
-    with slower("Python"):
+    with slower(None if "num_beams" in options else "Python"):
         assert ours.generate(**inputs).equal(stock.generate(**inputs))
 
 
-def test_assisted_decoding_asks_for_the_prompt_on_the_device():
-    with pytest.raises(ValueError, match="needs the prompt on the device"):
-        wg.optimize(miniature("llama")).generate(**prompt(), prompt_lookup_num_tokens=2, max_new_tokens=2)
+@pytest.mark.parametrize("options", [{}, {"prompt_lookup_num_tokens": 3}], ids=["plain", "drafts"])
+def test_a_criterion_sees_the_cache_without_the_steps_that_ran_ahead(options):
+    (_, ours), seen = stock_and_optimized(), []
+    cache, ids = transformers.DynamicCache(config=ours.config), torch.arange(3, 96)[None].to("webgpu")
+
+    def criterion(ids, scores):
+        seen.append((ids.shape[1] - cache.get_seq_length(), ids.shape[1] - cache.layers[1].keys.shape[2]))
+        return False
+
+    ours.generate(ids, past_key_values=cache, stopping_criteria=[criterion], **EXACTLY_12, **options)
+    assert seen == [(1, 1)] * 12

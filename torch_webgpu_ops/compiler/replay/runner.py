@@ -34,7 +34,7 @@ from ...torch_private import MODULE_CONTENTS, MODULE_FORWARD_HOOKS, global_forwa
 from .effects import ModelChanged, Undo, trace_effects
 from .reads import Reads
 from .snapshot import ModelParts, Snapshot
-from .state import Cell, write
+from .state import Cell, Container, read, write
 from .structure import Structure
 
 M = TypeVar("M", bound=torch.nn.Module)
@@ -100,15 +100,10 @@ class Replay(Generic[M, S]):
         with self._lock:
             if repeat := self._repeat():
                 return self._run(*repeat, self._queued if self._conventions.is_read_next else self._repeated)
-            try:
-                snapshot, call = self._look_up()
-            except BaseException:
-                self.forget()
-                raise
-            return self._run(snapshot, call, self._queued)
+            return self._run(*self._look_up(), self._queued)
 
     def run_ahead(self, state: S, is_state_kept: bool) -> list[Tensor] | None:
-        """Does as `run` does, but only if that needs no new program and `undo` could take it back."""
+        """Does as `run` does, but only if that needs no new program and `swap` could take it back."""
         self._root[0] = state
         with self._lock:
             try:
@@ -119,11 +114,30 @@ class Replay(Generic[M, S]):
                 return None
             return self._run(snapshot, call, self._repeated)
 
-    def undo(self) -> None:
-        """Takes the last call back, and with it any complaint about its data."""
+    def run_undoably(self, state: S) -> list[Tensor]:
+        """Does as `run` does, but also refuses a call that `swap` could not take back."""
+        self._root[0] = state
         with self._lock:
-            for owner, key, value in reversed(self._undo):
+            snapshot, call = self._repeat() or self._look_up()
+            if not self._can_undo(snapshot, call.program, is_state_kept=True):
+                raise NoVariantError("it overwrites its state in place")
+            return self._run(snapshot, call, self._repeated)
+
+    def only_appended_to(self, containers: Collection[Container]) -> bool:
+        """Whether the last call wrote only to appended tensors, and assigned only in these containers."""
+        if not (self._last and self._can_undo(*self._last, is_state_kept=True)):
+            return False
+        return set(map(id, containers)).issuperset(id(owner) for owner, _, _ in self._undo)
+
+    def swap(self) -> None:
+        """Puts back what the last call's assignments replaced. Done a second time, it assigns again."""
+        with self._lock:
+            undo, self._undo = self._undo, [(owner, key, read(owner, key)) for owner, key, _ in self._undo]
+            for owner, key, value in undo:
                 write(owner, key, value)
+
+    def forgive(self) -> None:
+        """Drops any complaint about the last call's data."""
         with contextlib.suppress(BadIndexError, InvalidArgumentError):
             current_gpu().synchronize()
 
@@ -186,6 +200,13 @@ class Replay(Generic[M, S]):
         return snapshot, call
 
     def _look_up(self) -> tuple[Snapshot, Call]:
+        try:
+            return self._find_or_trace()
+        except BaseException:
+            self.forget()
+            raise
+
+    def _find_or_trace(self) -> tuple[Snapshot, Call]:
         while True:
             snapshot, known = self._find()
             if known:

@@ -5,7 +5,6 @@ Transformers' own way, `custom_generate`, drops the streamer and the tokenizer.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,8 +15,8 @@ from ...compat.table import wrapped
 from ...compiler.replay.runner import lock_of
 from ...device.storage import NAME
 from . import transformers_private as private
-from .generation import assist, sample, slowly
-from .stepping import NOTICES, warn_once
+from .generation import Loop, assist, sample, search_beams, slowly
+from .notices import NOTICES, warn_once
 
 
 def _is_on_host(value: object) -> bool:
@@ -52,12 +51,12 @@ def blank_model(stock: type) -> object:
 
 @functools.cache
 def _subclass_of(stock: type) -> type:
-    loops: dict[str, Callable[..., object]] = {
-        private.SAMPLE: sample,
-        private.BEAMS: functools.partial(slowly, "beam search runs the model's Python"),
-        private.ASSISTED: assist,
+    loops: dict[str, Loop] = {private.SAMPLE: sample, private.BEAMS: search_beams, private.ASSISTED: assist}
+    own = functools.partial(slowly, "the model has a decoding loop of its own")
+    members = {
+        name: wrapped(own if private.has_own_loop(stock, name) else loop, getattr(stock, name))
+        for name, loop in loops.items()
     }
-    members = {name: wrapped(loops[name], getattr(stock, name)) for name in loops if hasattr(stock, name)}
     names = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
     return type(stock)(stock.__name__, (_Optimized, stock), members | names)  # type: ignore[misc]
 

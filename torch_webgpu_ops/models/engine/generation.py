@@ -1,4 +1,4 @@
-"""The loop inside `generate()` of an optimized model.
+"""The loops inside `generate()` of an optimized model.
 
 The GPU chooses a token and goes straight on to the model's next step. Meanwhile the host reads the token,
 streams it, and decides whether that step was needed.
@@ -16,8 +16,13 @@ from ...device.storage import NAME
 from ...device.transfer import start_download
 from ...errors import InvalidArgumentError
 from . import transformers_private as private
-from .sampling import TOO_MANY_TIES, Sampler, tensors_to_device
-from .stepping import Stepper, warn_once
+from .beams import BeamModel
+from .drafts import Drafter, drafter_for
+from .notices import warn_once
+from .sampling import TOO_MANY_TIES, Sampler, is_stock, tensors_to_device
+from .speculation import SpeculativeStepper
+from .step import MASK
+from .stepping import Stepper
 from .stopping import Scores, Stopper
 
 if TYPE_CHECKING:
@@ -33,14 +38,10 @@ def slowly(reason: str, stock: Loop, model: "PreTrainedModel", /, *args: object,
     return stock(model, *args, **kwargs)
 
 
-def assist(
-    stock: Loop, model: "PreTrainedModel", input_ids: torch.Tensor, *args: object, **kwargs: object
-) -> object:
-    if model.device.type == NAME and input_ids.device.type != NAME:
-        raise InvalidArgumentError(
-            f"assisted decoding needs the prompt on the device; call .to({NAME!r}) on it"
-        )
-    return slowly("assisted decoding runs the model's Python", stock, model, input_ids, *args, **kwargs)
+def _why_stock(config: "GenerationConfig", synced_gpus: bool) -> str | None:
+    if synced_gpus or config.output_attentions or config.output_hidden_states:
+        return "output_attentions, output_hidden_states and synced_gpus run the model's Python"
+    return None
 
 
 def sample(
@@ -58,12 +59,66 @@ def sample(
     arguments = model, input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer
     if model.device.type != NAME or config.is_assistant:
         return stock(*arguments, **model_kwargs)
-    if synced_gpus or config.output_attentions or config.output_hidden_states:
-        reason = "output_attentions, output_hidden_states and synced_gpus run the model's Python"
+    if reason := _why_stock(config, synced_gpus):
         return slowly(reason, stock, *arguments, **model_kwargs)
-    with Stepper(model, config, tensors_to_device(model_kwargs)) as stepper:
-        sampler = Sampler(logits_processor, config, input_ids.device, functools.partial(warn_once, model))
-        results = _decode(stepper, sampler, Stopper(stopping_criteria, config, input_ids), streamer)
+    stepper = Stepper(model, config, tensors_to_device(model_kwargs))
+    return _generate(stepper, logits_processor, Stopper(stopping_criteria, config, input_ids), streamer)
+
+
+def assist(
+    stock: Loop,
+    model: "PreTrainedModel",
+    input_ids: torch.Tensor,
+    logits_processor: "LogitsProcessorList",
+    stopping_criteria: "StoppingCriteriaList",
+    generation_config: "GenerationConfig",
+    synced_gpus: bool = False,
+    streamer: "BaseStreamer | None" = None,
+    **options: Any,
+) -> object:
+    config = generation_config
+    arguments = model, input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer
+    if model.device.type != NAME or len(input_ids) > 1 or not config.use_cache:  # The stock loop refuses two.
+        return stock(*arguments, **options)
+    kwargs = tensors_to_device({name: options[name] for name in options if name not in private.FOR_DRAFTS})
+    drafter = _why_stock(config, synced_gpus) or drafter_for(model, config, options, kwargs.get(MASK))
+    if isinstance(drafter, Drafter):
+        stepper = SpeculativeStepper(model, config, kwargs, drafter)
+        return _generate(stepper, logits_processor, Stopper(stopping_criteria, config, input_ids), streamer)
+    if input_ids.device.type != NAME:
+        raise InvalidArgumentError(
+            f"this kind of assisted decoding needs the prompt on the device; call .to({NAME!r}) on it"
+        )
+    return slowly(drafter, stock, *arguments, **options)
+
+
+def search_beams(
+    stock: Loop,
+    model: "PreTrainedModel",
+    input_ids: torch.Tensor,
+    logits_processor: "LogitsProcessorList",
+    stopping_criteria: "StoppingCriteriaList",
+    generation_config: "GenerationConfig",
+    synced_gpus: bool = False,
+    **model_kwargs: object,
+) -> object:
+    arguments = input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus
+    if model.device.type != NAME:
+        return stock(model, *arguments, **model_kwargs)
+    if reason := _why_stock(generation_config, synced_gpus) or private.why_stock_beams(model):
+        return slowly(reason, stock, model, *arguments, **model_kwargs)
+    with Stepper(model, generation_config, tensors_to_device(model_kwargs)) as stepper:
+        runs_users_code = not all(map(is_stock, (*logits_processor, *stopping_criteria)))
+        return stock(BeamModel(stepper, runs_users_code), *arguments, **model_kwargs)
+
+
+def _generate(
+    stepper: Stepper, processors: "LogitsProcessorList", stopper: Stopper, streamer: "BaseStreamer | None"
+) -> object:
+    model, config = stepper.model, stopper.config
+    with stepper:
+        sampler = Sampler(processors, config, stopper.prompt.device, functools.partial(warn_once, model))
+        results = _decode(stepper, sampler, stopper, streamer)
     if streamer is not None:
         streamer.end()
     if not config.return_dict_in_generate:
@@ -107,4 +162,5 @@ def _decode(
             padded = finished
         if has_users_streamer or not stopper.is_stock:
             stepper.look_again()
+        stepper.note(tokens)
         logits = stepper.next(ids)

@@ -61,6 +61,11 @@ class PreallocatedLayer(DynamicLayer):
         self.length = end
         return self._view(self.key_buffer, oldest, end), self._view(self.value_buffer, oldest, end)
 
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        for states in (self.keys, self.values):
+            if states is not None:
+                states.copy_(states.index_select(0, beam_idx))
+
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         oldest = self._oldest()
         return self.length - oldest + query_length, oldest
@@ -94,7 +99,8 @@ def _is_replaceable(layer: object) -> bool:
 class PreallocatedCache:
     """A cache whose stock layers are swapped for preallocated ones, until `vacate`."""
 
-    def __init__(self, cache: object, needed: int, wanted: int) -> None:
+    def __init__(self, cache: object, needed: int, wanted: int, chunk: int | None = None) -> None:
+        """If what is needed comes in chunks, a layer that slides makes room for only one."""
         cache = getattr(cache, "self_attention_cache", cache)
         self._layers: list[Any] = [] if getattr(cache, "offloading", True) else getattr(cache, "layers", [])
         self._stock = {index: layer for index, layer in enumerate(self._layers) if _is_replaceable(layer)}
@@ -102,7 +108,7 @@ class PreallocatedCache:
         try:
             for index, stock in self._stock.items():
                 layer = PreallocatedLayer(stock)
-                layer.move(stock.keys, stock.values, needed, wanted)
+                layer.move(stock.keys, stock.values, chunk if chunk and layer.is_sliding else needed, wanted)
                 self._layers[index] = layer
                 if layer.length:
                     stock.keys = stock.values = None
@@ -110,18 +116,32 @@ class PreallocatedCache:
             self.vacate()
             raise
 
-    def reserve_one(self, wanted: int) -> None:
-        """Makes sure of the capacity for one more position. It is called before each step."""
-        if self._spare <= 0 and self._stock:
-            layers = [self._layers[index] for index in self._stock]
+    @property
+    def layers(self) -> list[Any]:
+        return [self._layers[index] for index in self._stock]
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the cache has no layer of another kind."""
+        return 0 < len(self._stock) == len(self._layers)
+
+    def reserve(self, count: int, wanted: int) -> None:
+        """Makes sure of the capacity for so many more positions. It is called before each step."""
+        if self._spare < count and (layers := self.layers):
             # Without this copy, the kernel that moves buffers would compile in the middle of a text.
             if layers[0].is_initialized:
                 layers[0].key_buffer[:2].clone()
             for layer in layers:
-                if layer.spare < 1:
-                    layer.move(layer.keys, layer.values, 1, wanted)
+                if layer.spare < count:
+                    layer.move(layer.keys, layer.values, count, wanted)
             self._spare = min(layer.spare for layer in layers)
-        self._spare -= 1
+        self._spare -= count
+
+    def shift(self, change: int) -> None:
+        """Changes the number of positions that count as filled."""
+        for layer in self.layers:
+            if layer.is_initialized:
+                layer.length += change
 
     def vacate(self) -> None:
         """Puts the stock layers back, with views of the buffers. They never write into what they hold."""
