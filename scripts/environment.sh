@@ -19,6 +19,11 @@ install_package() {
   "${install[@]}"
 }
 
+# Prints the newest release that pyproject.toml admits, such as 2.14.
+newest_torch() {
+  echo "2.$(($(sed -nE 's/.*"torch>=.*,<2\.([0-9]+)".*/\1/p' pyproject.toml) - 1))"
+}
+
 has_adapter() {
   TORCH_WEBGPU_BACKEND=$1 python -W ignore -c "import torch_webgpu_ops as wg; wg.adapter_info()" 2>/dev/null
 }
