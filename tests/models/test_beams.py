@@ -3,9 +3,17 @@
 import pytest
 import torch
 from support import to_device
-from support.language import WINDOW, check, padded_batch, prompt, python_calls, stock_and_optimized
+from support.language import (
+    FAST_PATH_ONLY,
+    WINDOW,
+    check,
+    padded_batch,
+    prompt,
+    python_calls,
+    stock_and_optimized,
+)
 
-pytestmark = pytest.mark.filterwarnings("error:.*slower path", "ignore:.*Use `cache` instead")
+pytestmark = FAST_PATH_ONLY
 BEAMS = {"num_beams": 3, "num_return_sequences": 2, "max_new_tokens": 8, "output_scores": True}
 
 

@@ -7,10 +7,11 @@ import torch
 import transformers
 from support import to_device
 from support.language import (
+    FAST_PATH_ONLY,
     WINDOW,
-    WITH_LOGITS,
     Collector,
     NGrams,
+    check,
     miniature,
     passes,
     prompt,
@@ -21,20 +22,14 @@ from support.language import (
 
 import torch_webgpu_ops as wg
 
-pytestmark = pytest.mark.filterwarnings("error:.*slower path", "ignore:.*Use `cache` instead")
+pytestmark = FAST_PATH_ONLY
 LENGTH = {"min_new_tokens": 30, "max_new_tokens": 30}
 LOOKUP = {"prompt_lookup_num_tokens": 3}
 
 
-def check(stock, ours, batch, drafts, **options):
-    """Compares with the stock model's text without drafts, and returns both outputs."""
-    options = LENGTH | WITH_LOGITS | options
-    expected, actual = (
-        stock.generate(**batch, **options),
-        ours.generate(**to_device(batch), **options, **drafts),
-    )
-    assert actual.sequences.tolist() == expected.sequences.tolist()
-    torch.testing.assert_close(actual.logits, expected.logits, check_device=False, atol=1e-4, rtol=1e-4)
+def check_drafts(stock, ours, batch, drafts, **options):
+    """Compares with the stock model's text and cache without drafts, and returns both outputs."""
+    expected, actual = check(stock, ours, batch, drafts, **LENGTH | options)
     for own, theirs in zip(actual.past_key_values.layers, expected.past_key_values.layers, strict=True):
         if torch.is_tensor(getattr(theirs, "keys", None)):
             torch.testing.assert_close(own.keys.cpu(), theirs.keys, atol=1e-4, rtol=1e-4)
@@ -56,7 +51,7 @@ def similar(model, noise):
 @pytest.mark.each_torch
 def test_lookup_gives_the_stock_text_in_fewer_steps_with_no_python_of_the_model(kind, sizes):
     (stock, ours), batch = stock_and_optimized(kind, **sizes), prompt()
-    check(stock, ours, batch, LOOKUP, **few_tokens(3))
+    check_drafts(stock, ours, batch, LOOKUP, **few_tokens(3))
     with python_calls(ours.model.norm) as python, wg.trace() as calls:
         ours.generate(**to_device(batch), **LENGTH, **LOOKUP, suppress_tokens=[0, 1, *range(4, 96)])
     assert not python
@@ -66,7 +61,7 @@ def test_lookup_gives_the_stock_text_in_fewer_steps_with_no_python_of_the_model(
 @pytest.mark.parametrize(("kind", "sizes"), [("llama", {}), ("mistral", WINDOW)])
 def test_an_assistant_that_is_often_wrong_changes_no_token(kind, sizes):
     stock, ours = stock_and_optimized(kind, **sizes)
-    check(stock, ours, prompt(), similar(stock, 0.08))
+    check_drafts(stock, ours, prompt(), similar(stock, 0.08))
 
 
 def test_an_assistant_that_is_right_saves_steps_and_one_that_is_wrong_is_seldom_asked():
@@ -77,7 +72,7 @@ def test_an_assistant_that_is_right_saves_steps_and_one_that_is_wrong_is_seldom_
     counts = []
     for assistant in (right, miniature("llama")):
         with wg.trace() as calls:
-            check(stock, ours, batch, {"assistant_model": wg.optimize(assistant)}, **long)
+            check_drafts(stock, ours, batch, {"assistant_model": wg.optimize(assistant)}, **long)
         counts.append(passes(calls))
     assert counts[0] <= 20 and 60 < counts[1] <= 90
 
@@ -97,7 +92,9 @@ def test_a_text_ends_and_streams_in_the_middle_of_right_guesses():
     batch["attention_mask"][0, 0] = 0
     end = transformers.StoppingCriteriaList([lambda ids, scores: ids.shape[1] == 15])
     streamer = Collector()
-    expected, _ = check(stock, ours, batch, similar(stock, 0) | {"streamer": streamer}, stopping_criteria=end)
+    expected, _ = check_drafts(
+        stock, ours, batch, similar(stock, 0) | {"streamer": streamer}, stopping_criteria=end
+    )
     assert streamer.calls[1:] == [*([token] for token in expected.sequences[0, 5:].tolist()), "end"]
 
 
@@ -115,20 +112,20 @@ def test_the_past_of_an_ngram_layer_is_taken_back_with_wrong_guesses():
     ours = wg.optimize(copy.deepcopy(stock))
     for end in (20, 22):
         stop = transformers.StoppingCriteriaList([lambda ids, scores, end=end: ids.shape[1] == end])
-        check(stock, ours, prompt(), LOOKUP, stopping_criteria=stop, **few_tokens(2))
+        check_drafts(stock, ours, prompt(), LOOKUP, stopping_criteria=stop, **few_tokens(2))
         assert ours.model.embed_tokens.past.tolist() == stock.model.embed_tokens.past.tolist()
 
 
 def test_no_guess_goes_past_the_last_position():
     stock, ours = stock_and_optimized("gpt2", max_position_embeddings=16)
     stop = transformers.StoppingCriteriaList([lambda ids, scores: ids.shape[1] == 17])
-    check(stock, ours, prompt(), LOOKUP, stopping_criteria=stop, **few_tokens(1))
+    check_drafts(stock, ours, prompt(), LOOKUP, stopping_criteria=stop, **few_tokens(1))
 
 
 def test_a_model_with_recurrent_state_decodes_without_drafts():
     stock, ours = stock_and_optimized("lfm2", layer_types=["conv", "full_attention"])
     with slower("cannot take tokens back"):
-        check(stock, ours, prompt(), LOOKUP, **few_tokens(2))
+        check_drafts(stock, ours, prompt(), LOOKUP, **few_tokens(2))
 
 
 def test_an_assistant_that_is_not_optimized_takes_the_stock_loop_which_needs_the_prompt_on_the_device():

@@ -8,6 +8,7 @@ import transformers
 from support import thorough, to_device
 from support.language import (
     EXACTLY_12,
+    FAST_PATH_ONLY,
     WINDOW,
     WITH_LOGITS,
     Collector,
@@ -25,7 +26,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.gpu.context import current_gpu
 
-pytestmark = pytest.mark.filterwarnings("error:.*slower path", "ignore:.*Use `cache` instead")
+pytestmark = FAST_PATH_ONLY
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import torch
 import transformers
 from support import to_device
 from support.language import (
+    FAST_PATH_ONLY,
     WINDOW,
     WITH_LOGITS,
     check,
@@ -20,7 +21,7 @@ from support.language import (
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.models.engine import stepping
 
-pytestmark = pytest.mark.filterwarnings("error:.*slower path", "ignore:.*Use `cache` instead")
+pytestmark = FAST_PATH_ONLY
 EXACTLY_3 = {"min_new_tokens": 3, "max_new_tokens": 3}
 
 

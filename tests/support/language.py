@@ -19,6 +19,7 @@ SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 EXACTLY_12 = {"min_new_tokens": 12, "max_new_tokens": 12}
 WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 WINDOW = {"sliding_window": 10, "head_dim": 8}  # It fills in the middle of the text.
+FAST_PATH_ONLY = pytest.mark.filterwarnings("error:.*slower path", "ignore:.*Use `cache` instead")
 
 
 def miniature(kind, dtype=torch.float32, **sizes):
@@ -49,9 +50,11 @@ def slower(reason):
     return pytest.warns(UserWarning, match=f"slower path.*{reason}") if reason else contextlib.nullcontext()
 
 
-def check(stock, ours, batch, **options):
+def check(stock, ours, batch, ours_alone=None, **options):
+    """Compares the two models' texts and returns both outputs. The stock one gets no `ours_alone` options."""
     options = WITH_LOGITS | options
-    expected, actual = stock.generate(**batch, **options), ours.generate(**to_device(batch), **options)
+    expected = stock.generate(**batch, **options)
+    actual = ours.generate(**to_device(batch), **options, **ours_alone or {})
     assert actual.sequences.device.type == "webgpu"
     assert actual.sequences.tolist() == expected.sequences.tolist()
     for field in ("logits", "scores"):
