@@ -18,6 +18,8 @@ from . import transformers_private as private
 from .generation import Loop, assist, sample, search_beams, slowly
 from .notices import NOTICES, warn_once
 
+_OWN_LOOP = "the model has a decoding loop of its own"
+
 
 def _is_on_host(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.is_cpu and value.dim() > 0
@@ -52,7 +54,7 @@ def blank_model(stock: type) -> object:
 @functools.cache
 def _subclass_of(stock: type) -> type:
     loops: dict[str, Loop] = {private.SAMPLE: sample, private.BEAMS: search_beams, private.ASSISTED: assist}
-    own = functools.partial(slowly, "the model has a decoding loop of its own")
+    own = functools.partial(slowly, _OWN_LOOP)
     members = {
         name: wrapped(own if private.has_own_loop(stock, name) else loop, getattr(stock, name))
         for name, loop in loops.items()
@@ -68,7 +70,7 @@ def speed_up(model: torch.nn.Module) -> None:
     vars(model).setdefault(NOTICES, set())
     if name := private.missing_name():
         warn_once(model, f"transformers {transformers.__version__} has no {name} of the kind that it needs")
-    elif private.has_own_loop(type(model)):
-        warn_once(model, "the model has a decoding loop of its own")
+    elif private.has_own_loop(type(model), private.SAMPLE):
+        warn_once(model, _OWN_LOOP)
     else:
         model.__class__ = _subclass_of(model.__class__)  # type: ignore[arg-type]

@@ -113,6 +113,8 @@ class Stepper(contextlib.ExitStack):
         assert self._replay
         step, whole, logits = self._step, self._step.by_token(), None
         self._preallocated = PreallocatedCache(self.cache, count, count + self._left(), chunk)
+        if not self._preallocated.is_whole:
+            return None
 
         def up_to(rest: int) -> torch.Tensor:
             step.model_kwargs.update({name: without_last(values, rest) for name, values in whole.items()})
@@ -123,10 +125,9 @@ class Stepper(contextlib.ExitStack):
         step.input_ids, step.prefill = up_to(rest), private.prefill_options(self._config, rest)
         is_divisible = False
         with contextlib.suppress(NoVariantError):
-            if self._preallocated.is_whole:
-                self._replay.run_undoably(step)
-                if not (is_divisible := self._only_appended(self._replay)):
-                    self._replay.swap()
+            self._replay.run_undoably(step)
+            if not (is_divisible := self._only_appended(self._replay)):
+                self._replay.swap()
         if not is_divisible:
             step.input_ids = up_to(0)
             return None

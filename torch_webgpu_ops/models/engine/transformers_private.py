@@ -36,7 +36,7 @@ def missing_name() -> str | None:
     return None if CACHE_NAMES else "ALL_CACHE_NAMES"
 
 
-def has_own_loop(kind: type, loop: str = SAMPLE) -> bool:
+def has_own_loop(kind: type, loop: str) -> bool:
     return getattr(kind, loop) is not getattr(GenerationMixin, loop)
 
 
