@@ -15,7 +15,7 @@ from ...compat.table import wrapped
 from ...compiler.replay.runner import lock_of
 from ...device.storage import NAME
 from . import transformers_private as private
-from .generation import Loop, assist, sample, search_beams, slowly
+from .generation import Loop, assist, make_cache, sample, search_beams, slowly
 from .notices import NOTICES, warn_once
 
 _OWN_LOOP = "the model has a decoding loop of its own"
@@ -59,6 +59,7 @@ def _subclass_of(stock: type) -> type:
         name: wrapped(own if private.has_own_loop(stock, name) else loop, getattr(stock, name))
         for name, loop in loops.items()
     }
+    members[private.MAKE_CACHE] = wrapped(make_cache, getattr(stock, private.MAKE_CACHE))
     names = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
     return type(stock)(stock.__name__, (_Optimized, stock), members | names)  # type: ignore[misc]
 

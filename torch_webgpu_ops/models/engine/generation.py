@@ -4,6 +4,7 @@ The GPU chooses a token and goes straight on to the model's next step. Meanwhile
 streams it, and decides whether that step was needed.
 """
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from ...errors import InvalidArgumentError
 from . import transformers_private as private
 from .beams import BeamModel
 from .drafts import Drafter, drafter_for
+from .kv_cache import asks_for_packing
 from .notices import warn_once
 from .sampling import TOO_MANY_TIES, Sampler, is_stock, tensors_to_device
 from .speculation import SpeculativeStepper
@@ -36,6 +38,16 @@ def slowly(reason: str, stock: Loop, model: "PreTrainedModel", /, *args: object,
     if model.device.type == NAME:
         warn_once(model, reason)
     return stock(model, *args, **kwargs)
+
+
+def make_cache(
+    stock: Loop, model: "PreTrainedModel", config: "GenerationConfig", *args: object, **kwargs: object
+) -> object:
+    """A packed cache begins as a plain one, whose layers the stepper swaps."""
+    if model.device.type == NAME and asks_for_packing(config):
+        config = copy.copy(config)
+        config.cache_implementation = None
+    return stock(model, config, *args, **kwargs)
 
 
 def _why_stock(config: "GenerationConfig", synced_gpus: bool) -> str | None:

@@ -8,6 +8,7 @@ import torch
 
 from ...compiler.replay.runner import Conventions
 from . import transformers_private as private
+from .kv_layers import PackedLayer
 from .notices import NOTICES
 
 if TYPE_CHECKING:
@@ -22,10 +23,10 @@ CONVENTIONS = Conventions(
     growing={
         **dict.fromkeys(_BY_TOKEN, -1),
         **dict.fromkeys(["keys", "values", "inputs_embeds", "last_hidden_state"], -2),
-        **dict.fromkeys(["key_buffer", "value_buffer", "length", "first", "capacity", "chunk"], 0),
+        **dict.fromkeys([*PackedLayer.BUFFERS, "length", "first", "capacity", "chunk"], 0),
         **dict.fromkeys(["cumulative_length", "cumulative_length_int", private.MASK_LENGTH], 0),
     },
-    appended=("key_buffer", "value_buffer"),
+    appended=PackedLayer.BUFFERS,
     skipped=("generation_config", *private.KEPT_CACHE, *private.HOOK_HANDLES, NOTICES),
     pure_hooks=("transformers.", "torch.nn.utils.", "torch_webgpu_ops."),
 )

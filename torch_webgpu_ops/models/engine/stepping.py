@@ -9,7 +9,8 @@ import torch
 from ...compiler.replay.runner import Replay
 from ...errors import NoVariantError
 from . import transformers_private as private
-from .kv_cache import PreallocatedCache
+from .kv_cache import PreallocatedCache, asks_for_packing
+from .kv_layers import PackedLayer, PreallocatedLayer
 from .notices import warn_once
 from .step import CONVENTIONS, MASK, Step, forward, without_last
 
@@ -41,6 +42,7 @@ class Stepper(contextlib.ExitStack):
         self._step = Step(torch.empty(0), kwargs)
         self._replay: Replay[PreTrainedModel, Step] | None = Replay(forward, model, CONVENTIONS)
         self._preallocated: PreallocatedCache | None = None
+        self._kind = PackedLayer if asks_for_packing(config) else PreallocatedLayer
         self._ahead: list[torch.Tensor] | None = None
         self.seen = 0  # The tokens of the text that the cache holds.
         self._sized = 0  # The length of text that the mask and the positions fit.
@@ -102,7 +104,7 @@ class Stepper(contextlib.ExitStack):
         if asked and count > asked:
             return None
         step.prefill = private.prefill_options(self._config)
-        self._preallocated = PreallocatedCache(self.cache, count, count + self._left())
+        self._preallocated = PreallocatedCache(self.cache, self._kind, count, count + self._left())
         return self._replay.run(step)[0]
 
     def _in_chunks(self, input_ids: torch.Tensor, count: int, chunk: int) -> torch.Tensor | None:
@@ -112,7 +114,7 @@ class Stepper(contextlib.ExitStack):
         """
         assert self._replay
         step, whole, logits = self._step, self._step.by_token(), None
-        self._preallocated = PreallocatedCache(self.cache, count, count + self._left(), chunk)
+        self._preallocated = PreallocatedCache(self.cache, self._kind, count, count + self._left(), chunk)
         if not self._preallocated.is_whole:
             return None
 
@@ -149,7 +151,9 @@ class Stepper(contextlib.ExitStack):
         """Makes room for so many more tokens. Windows keep what they hold until that is used up."""
         if self._replay:
             wanted = self._left() + count
-            self._preallocated = self._preallocated or PreallocatedCache(self.cache, count, wanted)
+            self._preallocated = self._preallocated or PreallocatedCache(
+                self.cache, self._kind, count, wanted
+            )
             self._preallocated.reserve(count, wanted)
 
     def _take(self, input_ids: torch.Tensor, is_scored: bool = False) -> None:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 CACHE_NAMES: list[str] = getattr(utils, "ALL_CACHE_NAMES", [])
 SAMPLE, BEAMS, ASSISTED = "_sample", "_beam_search", "_assisted_decoding"  # The loops that `generate` calls.
+MAKE_CACHE = "_prepare_cache_for_generation"
 KEPT_CACHE, MASK_LENGTH = ("_cache", "_previous_max_cache_length"), "_mask_length"
 HOOK_HANDLES = "_require_grads_hook", "_require_grads_hooks"  # Gradient checkpointing leaves them.
 FOR_DRAFTS = "inputs_tensor", "assistant_model", "tokenizer", "assistant_tokenizer"  # Not for the model.
@@ -22,6 +23,7 @@ _METHODS = {
     BEAMS: "input_ids logits_processor stopping_criteria generation_config synced_gpus",
     ASSISTED: "input_ids logits_processor stopping_criteria generation_config synced_gpus streamer",
     "_get_candidate_generator": "generation_config input_ids inputs_tensor logits_processor model_kwargs",
+    MAKE_CACHE: "generation_config model_kwargs",
     "_prefill": "input_ids generation_config model_kwargs is_first_iteration",
     "_update_model_kwargs_for_generation": "outputs model_kwargs is_encoder_decoder",
 }
