@@ -70,7 +70,7 @@ def test_it_takes_under_55_percent_of_the_bytes_and_another_length_runs_no_pytho
             with python_calls(ours.model.norm) as calls:
                 ours.generate(**batch, max_new_tokens=1, stopping_criteria=note, **options)
             assert not calls
-        held.append(sizes[1] - sizes[0] - 3 * 8 * 192)  # The prompt, the ids and the positions are int64.
+        held.append(sizes[1] - sizes[0] - 3 * 8 * 192)  # Three rows of int64, such as the ids, grew too.
     assert 0.5 * held[0] < held[1] <= 0.55 * held[0]
 
 
