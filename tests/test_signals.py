@@ -4,6 +4,7 @@ import contextlib
 import signal
 import sys
 import time
+import weakref
 
 import pytest
 import torch
@@ -114,6 +115,20 @@ def test_while_a_model_is_traced(function, skipped, monkeypatch):
         ours.generate(**to_device(inputs))
     assert_unharmed()
     assert ours.generate(**to_device(inputs)).tolist() == stock.generate(**inputs).tolist()
+
+
+def test_in_a_finalizer(monkeypatch):
+    def finalize(fault=None):
+        if fault:
+            raise fault
+
+    class Garbage: ...
+
+    monkeypatch.setattr(sys, "unraisablehook", (reported := []).append)
+    with alarm_on_entering(finalize.__qualname__):
+        weakref.finalize(Garbage(), finalize)
+    weakref.finalize(Garbage(), finalize, KeyError())
+    assert [report.exc_type for report in reported] == [KeyError]
 
 
 @pytest.mark.dawn

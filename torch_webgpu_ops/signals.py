@@ -9,6 +9,7 @@ import functools
 import importlib
 import inspect
 import os
+import sys
 import threading
 import traceback
 from _thread import get_ident, interrupt_main, start_new_thread
@@ -30,15 +31,42 @@ postponing: set[int] = set()  # Threads that must not run a handler, though they
 class _Wrapped:
     def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
         self.handler = handler
+        self.dropped: list[BaseException] = []  # What it raised in a finalizer, to be raised again.
 
     def __call__(self, number: Any, frame: FrameType | None) -> None:
-        edges = _WholeBlock.__enter__, _WholeBlock.__exit__
+        edges = _WholeBlock.__enter__, _WholeBlock.__exit__, _Rescue.__call__
         if _is_holding:
             _waiting[number] = self
         elif get_ident() in postponing or _is_in(edges, traceback.walk_stack(frame)):
-            start_new_thread(interrupt_main, (number,))  # Sent from this thread, it would be handled at once.
+            _send_again(number)
         else:
-            self.handler(number, frame)
+            try:
+                if self.dropped:
+                    raise self.dropped.pop().with_traceback(None)
+                self.handler(number, frame)
+            except BaseException:
+                if not isinstance(sys.unraisablehook, _Rescue):
+                    sys.unraisablehook = _Rescue(sys.unraisablehook)
+                raise
+
+
+class _Rescue:
+    """Python only prints an exception that leaves a finalizer. This has a handler's raised again."""
+
+    def __init__(self, hook: Callable[["sys.UnraisableHookArgs"], object]) -> None:
+        self._hook = hook
+
+    def __call__(self, dropped: "sys.UnraisableHookArgs") -> None:
+        for frame, _ in traceback.walk_tb(dropped.exc_traceback):
+            if frame.f_code is _Wrapped.__call__.__code__:
+                frame.f_locals["self"].dropped.append(dropped.exc_value)
+                _send_again(frame.f_locals["number"])
+                return
+        self._hook(dropped)
+
+
+def _send_again(number: Any) -> None:
+    start_new_thread(interrupt_main, (number,))  # Sent from this thread, it would be handled at once.
 
 
 def _is_in(functions: tuple[Callable[..., object], ...], frames: Iterator[tuple[FrameType, int]]) -> bool:

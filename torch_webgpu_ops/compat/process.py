@@ -7,7 +7,8 @@ from .table import T, replaces
 
 @replaces(
     "signal:signal",
-    reason="A handler's exception must wait for a moment at which torch and the GPU's library survive it.",
+    reason="A handler's exception must wait for a moment at which torch and the GPU's library survive it, "
+    "and be raised again if a finalizer drops it.",
 )
 def signal_handlers(install: T) -> T:
     wrap_handlers()
