@@ -8,6 +8,7 @@ from torch import Tensor, UntypedStorage, is_inference_mode_enabled
 
 from ..gpu.context import Gpu
 from ..gpu.native import Handle
+from ..gpu.pool import Buffer
 from ..runtime.program import Call, Placed
 from ..torch_private import storage_address, storage_use_count
 from .storage import buffer_of, storage_of, tensor_on
@@ -17,9 +18,17 @@ _SMALL = 64 << 10  # The bytes of the largest spare. So all hold at most 32 MiB,
 
 def new_results(gpu: Gpu, call: Call, table: list[Handle], inputs: Sequence[Any] = ()) -> list[Any]:
     """Returns the call's results, and adds their buffers to the table. The caller holds the GPU's lock."""
-    storages = [storage_of(gpu.pool.acquire(nbytes), nbytes) for nbytes in call.made]
-    table += [storage.buffer.handle for storage in storages]  # type: ignore[attr-defined]
-    return _tensors(call.results, storages, inputs)
+    return results_in(new_buffers(gpu, call, table), call, inputs)
+
+
+def new_buffers(gpu: Gpu, call: Call, table: list[Handle]) -> list[Buffer]:
+    buffers = list(map(gpu.pool.acquire, call.made))
+    table += [buffer.handle for buffer in buffers]
+    return buffers
+
+
+def results_in(buffers: list[Buffer], call: Call, inputs: Sequence[Any]) -> list[Any]:
+    return _tensors(call.results, list(map(storage_of, buffers, call.made)), inputs)
 
 
 def _tensors(results: list[Any], storages: list[UntypedStorage], inputs: Sequence[Any]) -> list[object]:

@@ -1,10 +1,11 @@
 """Moves bytes between CPU tensors and device tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
 from ..gpu.context import current_gpu
+from ..gpu.pool import Buffer
 from ..runtime.tensors import is_block, is_flagged
 from ..runtime.transfers import empty_result
 from ..torch_private import is_zero_tensor, set_conj, set_neg
@@ -32,12 +33,19 @@ def recall_bytes(tensor: torch.Tensor, first: int, count: int) -> torch.Tensor:
     return data
 
 
-def start_download(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
-    """Starts to read a contiguous tensor. The function returned waits only for the work queued by now."""
-    gpu, host = current_gpu(), torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    first = int(tensor.storage_offset()) * tensor.itemsize
+def start_download(
+    sources: Sequence[tuple[Buffer, int]], shape: Sequence[int], dtype: torch.dtype
+) -> Callable[[], torch.Tensor]:
+    """Starts to read contiguous tensors that are alike, each from a buffer and an offset.
+
+    The function returned gives them stacked, and waits only for the work queued by now.
+    """
+    gpu, host = current_gpu(), torch.empty((len(sources), *shape), dtype=dtype, device="cpu")
+    parts = zip(sources, host.unbind(), strict=True)
     with gpu.lock:
-        land = gpu.faults.start_download([(buffer_of(tensor).handle, first, host)])
+        land = gpu.faults.start_download(
+            [(at.handle, offset * dtype.itemsize, row) for (at, offset), row in parts]
+        )
 
     def finish() -> torch.Tensor:
         with gpu.lock:

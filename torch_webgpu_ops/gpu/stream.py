@@ -31,6 +31,10 @@ class CommandStream:
         self._bytes += nbytes
         self._cost += cost
 
+    def hold(self, commands: Iterable[Command]) -> None:
+        """Queues them for a submit that the caller is about to make."""
+        self._commands += commands
+
     def submit(self, *commands: Command) -> None:
         """Send what is queued and then these, in one submit."""
         self._commands += commands

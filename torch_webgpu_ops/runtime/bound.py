@@ -100,6 +100,8 @@ class RepeatedProgram(BoundProgram):
     Encoding takes the host longer than the work takes a GPU, so the next call's is done meanwhile.
     """
 
+    is_read_next = False  # Whether a read follows soon, whose submit can take the work along.
+
     def __init__(self) -> None:
         self.forget_buffers()
 
@@ -117,9 +119,11 @@ class RepeatedProgram(BoundProgram):
         return self.scratch
 
     def submit(self, gpu: Gpu, dispatches: list[Dispatch], nbytes: int, cost: float) -> None:
+        gpu.kernels.holders.add(self)
+        if self.is_read_next:
+            return gpu.stream.hold(dispatches)
         (steady, encoded), last = self._ahead, self._sent
         self._ahead, self._sent = (slice(0), None), dispatches
-        gpu.kernels.holders.add(self)
         if encoded and dispatches[steady] == last[steady]:
             gpu.stream.submit(*dispatches[: steady.start], encoded, *dispatches[steady.stop :])
         else:

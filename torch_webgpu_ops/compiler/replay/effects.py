@@ -17,7 +17,7 @@ from ...torch_private import tree_flatten
 from .kinds import ABSENT, PLAIN
 from .reads import Reads
 from .snapshot import Snapshot
-from .state import Cell, Container, read, write
+from .state import Cell, Container, State, read, write
 from .tracer import Tracer
 from .watch import Watch
 
@@ -43,6 +43,9 @@ class _Assignment(NamedTuple):
     key: Hashable
     tree: Any  # Torch's `TreeSpec` of nested tuples, lists and dicts, or None for a single value.
 
+    def owner(self, state: State) -> Container:
+        return state.containers[self.container] if self.container >= 0 else state.owners[~self.container]
+
 
 @dataclass(frozen=True)
 class Effects:
@@ -55,9 +58,9 @@ class Effects:
         state = snapshot.state
         undo: Undo = []
         leaves = (state.branches[x.number] if type(x) is _Branch else x for x in results)
-        for container, key, tree in self.assignments:
+        for assignment in self.assignments:
+            owner, (_, key, tree) = assignment.owner(state), assignment
             value = tree.unflatten([next(leaves) for _ in range(tree.num_leaves)]) if tree else next(leaves)
-            owner = state.containers[container] if container >= 0 else state.owners[~container]
             undo.append((owner, key, read(owner, key)))
             write(owner, key, value)
         return undo

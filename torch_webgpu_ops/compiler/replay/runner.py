@@ -18,19 +18,21 @@ import torch
 from torch import Tensor
 
 from ...cache import Cache
-from ...device.results import new_results
+from ...device.results import new_buffers, results_in
 from ...device.storage import NAME, buffer_of
 from ...errors import BadIndexError, DeviceError, InvalidArgumentError, NoVariantError, ShaderError
 from ...gpu.context import current_gpu
+from ...gpu.native import Handle
 from ...ir.graph import Graph
 from ...runtime import executor
 from ...runtime.bound import BoundProgram, RepeatedProgram
 from ...runtime.context import current_context
-from ...runtime.program import Call, Program
+from ...runtime.program import Call
 from ...runtime.program_cache import find, make
 from ...runtime.settings import current_settings
 from ...signals import reraise_if_from_handler
 from ...torch_private import MODULE_CONTENTS, MODULE_FORWARD_HOOKS, global_forward_hooks, is_watched
+from .chain import Chain, Started
 from .effects import ModelChanged, Undo, trace_effects
 from .reads import Reads
 from .snapshot import ModelParts, Snapshot
@@ -77,6 +79,12 @@ def lock_of(model: torch.nn.Module) -> contextlib.AbstractContextManager[object]
     return _memory_of(model).lock
 
 
+def forgive() -> None:
+    """Drops any complaint about the data of calls that are left unfinished."""
+    with contextlib.suppress(BadIndexError, InvalidArgumentError):
+        current_gpu().synchronize()
+
+
 class Replay(Generic[M, S]):
     """The calls of one loop. Between them the state may change, but nothing else without `is_current`."""
 
@@ -92,36 +100,54 @@ class Replay(Generic[M, S]):
 
     def forget(self) -> None:
         self._parts: ModelParts | None = None
-        self._last: tuple[Snapshot, Program] | None = None
+        self._last: tuple[Snapshot, Call] | None = None
 
     def run(self, state: S) -> list[Tensor]:
         """Returns the results. Raises NoVariantError, with nothing done, if it cannot be replayed."""
         self._root[0] = state
         with self._lock:
             if repeat := self._repeat():
-                return self._run(*repeat, self._queued if self._conventions.is_read_next else self._repeated)
-            return self._run(*self._look_up(), self._queued)
+                return self.finish(self._start_again(*repeat))
+            return self.finish(self._start(*self._look_up(), self._queued))
 
-    def run_ahead(self, state: S, is_state_kept: bool) -> list[Tensor] | None:
-        """Does as `run` does, but only if that needs no new program and `swap` could take it back."""
+    def run_ahead(self, state: S, is_state_kept: bool) -> Started | None:
+        """Starts a call, but only one that needs no new program, and that may be left unfinished."""
         self._root[0] = state
         with self._lock:
             try:
                 snapshot, call = self._repeat() or self._find()
             except NoVariantError:
                 return None
-            if call is None or not self._can_undo(snapshot, call.program, is_state_kept):
+            if call is None or not self._can_undo(snapshot, call, is_state_kept):
                 return None
-            return self._run(snapshot, call, self._repeated)
+            return self._start_again(snapshot, call)
+
+    def chain(self) -> Chain | None:
+        """Returns a chain of the last program, if any number of its calls may be left unfinished."""
+        with self._lock:
+            last, self._last = self._last, None
+            if not (last and self._is_fresh(last[0])):
+                return None
+            self._last = last
+            return Chain(*last, self._start_again) if self._can_undo(*last, is_state_kept=True) else None
+
+    def finish(self, started: Started) -> list[Tensor]:
+        """Makes the call's assignments, and returns its results."""
+        snapshot, call, made = started
+        with self._lock:
+            with current_gpu().lock:
+                results = iter(results_in(made, call, snapshot.tensors.by_slot)[1:])
+            self._undo = call.results[0].apply(snapshot, results)
+        return list(results)
 
     def run_undoably(self, state: S) -> list[Tensor]:
         """Does as `run` does, but also refuses a call that `swap` could not take back."""
         self._root[0] = state
         with self._lock:
             snapshot, call = self._repeat() or self._look_up()
-            if not self._can_undo(snapshot, call.program, is_state_kept=True):
+            if not self._can_undo(snapshot, call, is_state_kept=True):
                 raise NoVariantError("it overwrites its state in place")
-            return self._run(snapshot, call, self._repeated)
+            return self.finish(self._start_again(snapshot, call))
 
     def only_appended_to(self, containers: Collection[Container]) -> bool:
         """Whether the last call wrote only to appended tensors, and assigned only in these containers."""
@@ -136,24 +162,22 @@ class Replay(Generic[M, S]):
             for owner, key, value in undo:
                 write(owner, key, value)
 
-    def forgive(self) -> None:
-        """Drops any complaint about the last call's data."""
-        with contextlib.suppress(BadIndexError, InvalidArgumentError):
-            current_gpu().synchronize()
-
-    def _can_undo(self, snapshot: Snapshot, program: Program, is_state_kept: bool) -> bool:
-        written = program.written_inputs
+    def _can_undo(self, snapshot: Snapshot, call: Call, is_state_kept: bool) -> bool:
+        written = call.program.written_inputs
         if not is_state_kept and not self._memory.assigned:
             return not written or written[0] >= len(snapshot.parts.tensors.handles)
         return snapshot.slots_under(self._conventions.appended).issuperset(written)
 
+    def _is_fresh(self, snapshot: Snapshot) -> bool:
+        """Refreshes it. An interruption must leave none half refreshed, so `_last` is None meanwhile."""
+        return snapshot.signature[1] is current_context() and snapshot.refresh()
+
     def _repeat(self) -> tuple[Snapshot, Call] | None:
         """Returns a call of the last program, if that still fits."""
-        last, self._last = self._last, None  # An interruption must leave no half-refreshed snapshot.
-        if not last or last[0].signature[1] is not current_context() or not last[0].refresh():
+        last, self._last = self._last, None
+        if not (last and self._is_fresh(last[0])):
             return None
-        snapshot, program = last
-        return (snapshot, call) if (call := program.call(snapshot.numbers)) else None
+        return (last[0], call) if (call := last[1].program.call(last[0].numbers)) else None
 
     def _look_at_model(self) -> None:
         """Finds its tensors, and notes whether the model or anything else that was read has changed."""
@@ -236,14 +260,22 @@ class Replay(Generic[M, S]):
             reraise_if_from_handler(fault)
             raise NoVariantError(f"tracing it raised {type(fault).__name__}: {fault}") from None
 
-    def _run(self, snapshot: Snapshot, call: Call, bound: BoundProgram) -> list[Tensor]:
-        gpu, effects = current_gpu(), call.results[0]
-        constants = None if effects.constants is None else buffer_of(effects.constants).handle
-        table = [*snapshot.tensors.handles, constants]
+    def _start_again(self, snapshot: Snapshot, call: Call, handles: list[Handle] | None = None) -> Started:
+        """A chain passes its own handles, and ends with a read."""
+        self._repeated.is_read_next = self._conventions.is_read_next or handles is not None
+        return self._start(snapshot, call, self._repeated, handles)
+
+    def _start(
+        self, snapshot: Snapshot, call: Call, bound: BoundProgram, handles: list[Handle] | None = None
+    ) -> Started:
+        gpu, settings, constants = current_gpu(), current_settings(), call.results[0].constants
+        table = [
+            *(handles or snapshot.tensors.handles),
+            None if constants is None else buffer_of(constants).handle,
+        ]
         with gpu.lock:
-            results = iter(new_results(gpu, call, table, snapshot.tensors.by_slot)[1:])
-            kernels = executor.run(gpu, call, table, current_settings().is_timed, bound)
-        self._undo = effects.apply(snapshot, results)
-        self._last, self._calls = (snapshot, call.program), self._calls + 1
-        current_settings().announce(kernels)
-        return list(results)
+            made = new_buffers(gpu, call, table)
+            kernels = executor.run(gpu, call, table, settings.is_timed, bound)
+        self._last, self._calls = (snapshot, call), self._calls + 1
+        settings.announce(kernels)
+        return Started(snapshot, call, made)

@@ -74,6 +74,13 @@ class Snapshot:
             self._slots_under = {self.tensors.slots[id(buffer_of(value).handle)] for value in values}
         return self._slots_under
 
+    def sole_slot(self, value: Any, dtype: torch.dtype, rank: int) -> int | None:
+        """Returns the slot of an argument, if it is such a tensor and no other has its buffer."""
+        if not torch.is_tensor(value) or (value.dtype, value.ndim) != (dtype, rank):
+            return None
+        slot = self.tensors.slots[id(buffer_of(value).handle)]
+        return slot if self.tensors.uses[slot] == 1 else None
+
     def refresh(self) -> bool:
         """Brings the numbers and the tensors up to date. Returns False if the structure has changed."""
         before, values = self.state.values, self.state.current()

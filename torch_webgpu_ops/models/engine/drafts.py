@@ -10,7 +10,7 @@ from transformers import GenerationConfig, LogitsProcessorList
 from ...device.storage import DEVICE, NAME
 from . import transformers_private as private
 from .notices import NOTICES, warn_once
-from .sampling import Sampler
+from .sampling import IDS, Sampler
 from .step import without_last
 from .stepping import Stepper
 
@@ -113,9 +113,9 @@ class Assistant(Drafter):
             stepper, logits = self._start(input_ids)
         self._known, count = len(text), min(count, self._count)
         stepper.reserve(count)
-        input_ids = self._sampler.choose(input_ids, logits)[1]
+        input_ids = self._sampler.choose(input_ids, logits)[IDS]
         for _ in range(count - 1):
-            input_ids = self._sampler.choose(input_ids, stepper.next(input_ids))[1]
+            input_ids = self._sampler.choose(input_ids, stepper.next(input_ids))[IDS]
         return input_ids.tolist()[0][len(text) :]  # type: ignore[no-any-return]
 
     def learn(self, accepted: int) -> None:

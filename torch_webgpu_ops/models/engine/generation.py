@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
-from ...device.storage import NAME
+from ...device.storage import NAME, buffer_of
 from ...device.transfer import start_download
 from ...errors import InvalidArgumentError
 from . import transformers_private as private
 from .beams import BeamModel
+from .bursts import Bursts
 from .drafts import Drafter, drafter_for
 from .kv_cache import asks_for_packing
 from .notices import warn_once
@@ -146,33 +147,53 @@ def _decode(
     config, home, ids = stopper.config, stopper.prompt.device, stopper.prompt.to(NAME)
     all_scores: Scores = () if config.return_dict_in_generate and config.output_scores else None
     all_logits: Scores = () if config.return_dict_in_generate and config.output_logits else None
-    logits, padded = stepper.first(ids), 0
     has_users_streamer = streamer is not None and not type(streamer).__module__.startswith("transformers.")
+    runs_users_code = has_users_streamer or not stopper.is_stock
+    is_unwatched = not runs_users_code and all_scores is all_logits is None
+
+    def pad() -> None:
+        if stopper.pad_token is not None:
+            sampler.pad(stopper.finished, stopper.pad_token, stopper.end_tokens)
+
+    def ends_with(tokens: torch.Tensor, ids: torch.Tensor | None) -> bool:
+        is_last = stopper.add(tokens, ids, all_scores)
+        if streamer is not None:
+            streamer.put(tokens[:, 0])
+        return is_last
+
+    pad()
+    logits = stepper.first(ids)
     while True:
-        on_device, ids, *scores = sampler.choose(before := ids, logits)
+        *scores, on_device, ids = sampler.choose(before := ids, logits)
         if not sampler.is_stock:
             stepper.look_again()
-        arrival = start_download(on_device)
+        place = buffer_of(on_device), int(on_device.storage_offset())
+        arrival = start_download([place], on_device.shape, on_device.dtype)
         if ids.shape[1] < config.max_length:
-            stepper.queue(ids)
-        tokens = arrival()
+            stepper.queue(ids, may_run_again=runs_users_code or sampler.may_choose_again)
+        (tokens,) = arrival()
         if [TOO_MANY_TIES] in tokens.tolist():
             stepper.take_back()
-            on_device, ids, *scores = sampler.choose_among_all(before, logits)
+            pad()
+            *scores, on_device, ids = sampler.choose_among_all(before, logits)
             tokens = on_device.cpu()
         if all_scores is not None:
             all_scores += (scores[0].to(home),)
         if all_logits is not None:
             all_logits += (logits.to(home),)
-        finished = stopper.add(tokens, ids, all_scores)
-        if streamer is not None:
-            streamer.put(tokens[:, 0])
-        if finished == len(tokens):
-            return {"sequences": ids.to(home), "scores": all_scores, "logits": all_logits}
-        if finished > padded and stopper.pad_token is not None:
-            sampler.pad(stopper.finished, stopper.pad_token)
-            padded = finished
-        if has_users_streamer or not stopper.is_stock:
-            stepper.look_again()
+        is_last = ends_with(tokens, ids)
         stepper.note(tokens)
+        if is_unwatched and not (is_last or stopper.has_news):
+            done, left = stopper.length - stopper.prompt.shape[1], config.max_length - stopper.length
+            with (bursts := Bursts(stepper, sampler, ids, done, left)) as columns:
+                for tokens in columns:
+                    if (is_last := ends_with(tokens, None)) or stopper.has_news:
+                        break
+            ids = bursts.ids
+        if is_last:
+            return {"sequences": ids.to(home), "scores": all_scores, "logits": all_logits}
+        if stopper.has_news:
+            pad()
+        if runs_users_code:
+            stepper.look_again()
         logits = stepper.next(ids)

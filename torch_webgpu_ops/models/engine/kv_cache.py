@@ -28,7 +28,7 @@ class PreallocatedCache:
         cache = getattr(cache, "self_attention_cache", cache)
         self._layers: list[Any] = [] if getattr(cache, "offloading", True) else getattr(cache, "layers", [])
         self._stock = {index: layer for index, layer in enumerate(self._layers) if _is_replaceable(layer)}
-        self._spare = 0
+        self.spare = 0  # The positions that every layer is known to have room for.
         try:
             for index, stock in self._stock.items():
                 layer = kind(stock)
@@ -52,15 +52,15 @@ class PreallocatedCache:
 
     def reserve(self, count: int, wanted: int) -> None:
         """Makes sure of the capacity for so many more positions. It is called before each step."""
-        if self._spare < count and (layers := self.layers):
+        if self.spare < count and (layers := self.layers):
             # Without this copy, the kernel that moves buffers would compile in the middle of a text.
             for buffer in layers[0].buffers if layers[0].is_initialized else ():
                 buffer[:2].clone()
             for layer in layers:
                 if layer.spare < count:
                     layer.move(layer.visible, count, wanted)
-            self._spare = min(layer.spare for layer in layers)
-        self._spare -= count
+            self.spare = min(layer.spare for layer in layers)
+        self.spare -= count
 
     def shift(self, change: int) -> None:
         """Changes the number of positions that count as filled."""

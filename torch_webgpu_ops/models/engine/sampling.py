@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ import torch
 import transformers
 from transformers import LogitsProcessorList, TopKLogitsWarper
 
+from ...compiler.replay.chain import Chain, Started
 from ...compiler.replay.runner import Conventions, Replay
 from ...device.storage import NAME
 from ...errors import NoVariantError
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 Warn = Callable[[str], None]  # It takes the reason for a slower path.
 TOO_MANY_TIES = -1  # It comes in place of a token, which must then be chosen again among all.
+TOKENS, IDS = -2, -1  # Their places among the results of a choice.
 _LEAST_CANDIDATES = 128  # Top-k passes on 2k or this many, since transformers keeps ties with the k-th.
 # They look at scores alone, and not at which tokens have them.
 _BLIND = {
@@ -41,11 +43,13 @@ _NO_MODEL = torch.nn.Identity()
 class _Choice:
     processors: list[Any]
     keeps_scores: bool
+    key: int | None  # With the text's length it keys each random draw. None asks for the likeliest token.
     input_ids: Any = None
     logits: Any = None
-    key: int | None = None  # The key of the random draw, or None for the likeliest token.
     narrows: bool = True  # Whether top-k may leave only some candidates to the processors after it.
-    padding: torch.Tensor | None = None  # For each row the token that it must take, or -1.
+    finished: torch.Tensor | None = None  # A column that tells which rows must take `pad_token`.
+    pad_token: int = 0
+    end_tokens: Any = None
 
 
 def _first_to_narrow(processors: list["LogitsProcessor"]) -> int:
@@ -68,16 +72,17 @@ def _choose(_: torch.nn.Module | None, choice: _Choice) -> list[torch.Tensor]:
     if choice.key is None:
         tokens = scores.argmax(-1, keepdim=True)
     else:
-        tokens = KEYED[aten.multinomial.default](scores.softmax(-1), choice.key, 1)
+        tokens = KEYED[aten.multinomial.default](scores.softmax(-1), choice.key + ids.shape[1], 1)
     if candidates is not None:
         tokens = candidates.gather(-1, tokens)
         if candidates.shape[-1] < whole.shape[-1]:  # If the last one stays, more may tie with it.
             tokens = tokens.masked_fill(top[:, -1:] > -math.inf, TOO_MANY_TIES)
         if choice.keeps_scores:
             scores = torch.full_like(whole, -math.inf).scatter(-1, candidates, scores)
-    if choice.padding is not None:
-        tokens = torch.where(choice.padding < 0, tokens, choice.padding)
-    return [tokens, torch.cat([ids, tokens], -1), *[scores] * choice.keeps_scores]
+    if choice.finished is not None:
+        tokens = tokens.masked_fill(choice.finished, choice.pad_token)
+        choice.finished = choice.finished | (tokens == choice.end_tokens).any(-1, keepdim=True)
+    return [*[scores] * choice.keeps_scores, tokens, torch.cat([ids, tokens.clamp(min=0)], -1)]
 
 
 def is_stock(part: object) -> bool:
@@ -102,7 +107,7 @@ class Sampler:
         self, processors: LogitsProcessorList, config: "GenerationConfig", home: torch.device, warn: Warn
     ) -> None:
         """`home` is where the caller's tokens are, and where the caller's own processors expect theirs."""
-        self._draws, self._warn = bool(config.do_sample), warn
+        self._warn = warn
         self._replay: Replay[torch.nn.Module, _Choice] | None = Replay(_choose, _NO_MODEL, _CONVENTIONS)
         self._device = torch.device(NAME)
         if custom := [type(processor).__name__ for processor in processors if not is_stock(processor)]:
@@ -112,22 +117,33 @@ class Sampler:
             processors = LogitsProcessorList(map(_on_device, processors))
         self.is_stock = not custom
         keeps_scores = bool(config.return_dict_in_generate and config.output_scores)
-        self._choice = _Choice(list(processors), keeps_scores, narrows=self.is_stock)
+        key = draw_key() // 2 if config.do_sample else None
+        self._choice = _Choice(list(processors), keeps_scores, key, narrows=self.is_stock)
+        self._has_top_k = _first_to_narrow(self._choice.processors) < len(processors)
 
-    def pad(self, finished: torch.Tensor, token: int) -> None:
-        self._choice.padding = torch.where(finished, token, -1)[:, None].to(self._device)
+    @property
+    def may_choose_again(self) -> bool:
+        return self._has_top_k and self._choice.narrows
+
+    def pad(self, finished: torch.Tensor, token: int, end_tokens: Collection[int]) -> None:
+        """These rows take the token from now on, and so will each row that comes to an end token."""
+        choice = self._choice
+        choice.finished, choice.pad_token = finished[:, None].to(self._device, copy=True), token
+        if choice.end_tokens is None:
+            choice.end_tokens = torch.tensor([*end_tokens], dtype=torch.int64, device=self._device)
+
+    def chain(self, input_ids: torch.Tensor) -> tuple[Chain, object] | None:
+        """Returns a chain of choices that continues this text, and its state."""
+        self._choice.input_ids = input_ids
+        return (chain, self._choice) if self._replay and (chain := self._replay.chain()) else None
+
+    def accept(self, started: Started) -> torch.Tensor:
+        """Ends a chain with this choice, and returns the ids."""
+        assert self._replay
+        return self._replay.finish(started)[IDS]
 
     def choose(self, input_ids: torch.Tensor, logits: torch.Tensor) -> list[torch.Tensor]:
-        """Returns the tokens as a column, the ids with them appended, and the scores if they are wanted."""
-        self._choice.key = draw_key() if self._draws else None
-        return self._run(input_ids, logits)
-
-    def choose_among_all(self, input_ids: torch.Tensor, logits: torch.Tensor) -> list[torch.Tensor]:
-        """Makes the same choice again, after `TOO_MANY_TIES`. Later ones look at all tokens too."""
-        self._choice.narrows = False
-        return self._run(input_ids, logits)
-
-    def _run(self, input_ids: torch.Tensor, logits: torch.Tensor) -> list[torch.Tensor]:
+        """Returns the scores if they are wanted, the tokens as a column, and the ids with them appended."""
         choice = self._choice
         choice.input_ids, choice.logits = input_ids, logits
         if self._replay:
@@ -138,3 +154,8 @@ class Sampler:
                 self._warn(f"a logits processor cannot be replayed, because {refusal}")
         choice.input_ids, choice.logits = input_ids.to(self._device), logits.to(self._device)
         return [result.to(NAME) for result in _choose(None, choice)]
+
+    def choose_among_all(self, input_ids: torch.Tensor, logits: torch.Tensor) -> list[torch.Tensor]:
+        """Makes the same choice again, after `TOO_MANY_TIES`. Later ones look at all tokens too."""
+        self._choice.narrows = False
+        return self.choose(input_ids, logits)

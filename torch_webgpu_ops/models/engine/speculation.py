@@ -44,9 +44,12 @@ class SpeculativeStepper(Stepper):
     def note(self, tokens: torch.Tensor) -> None:
         self._text.append(int(tokens))
 
-    def queue(self, input_ids: torch.Tensor) -> None:
+    def queue(self, input_ids: torch.Tensor, may_run_again: bool) -> None:
         if not self._wants_check:
-            super().queue(input_ids)
+            super().queue(input_ids, may_run_again)
+
+    def chain(self) -> None:
+        """Any token may lead to a guess, and the steps queued after it would be wasted."""
 
     def look_again(self) -> None:
         super().look_again()

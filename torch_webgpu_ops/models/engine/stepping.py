@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from ...compiler.replay.runner import Replay
+from ...compiler.replay.chain import Chain, Started
+from ...compiler.replay.runner import Replay, forgive
 from ...errors import NoVariantError
 from . import transformers_private as private
 from .kv_cache import PreallocatedCache, asks_for_packing
@@ -30,6 +31,13 @@ def _is_causal(model: "PreTrainedModel") -> bool:
     return all(getattr(part, "is_causal", True) for part in (model.config, *model.get_decoder().modules()))
 
 
+class StepChain(NamedTuple):
+    first: Started
+    chain: Chain
+    state: Step
+    most: int  # The steps that the cache has room for.
+
+
 class Stepper(contextlib.ExitStack):
     """It is given the whole text at each step, and runs the tokens that the cache lacks.
 
@@ -43,7 +51,7 @@ class Stepper(contextlib.ExitStack):
         self._replay: Replay[PreTrainedModel, Step] | None = Replay(forward, model, CONVENTIONS)
         self._preallocated: PreallocatedCache | None = None
         self._kind = PackedLayer if asks_for_packing(config) else PreallocatedLayer
-        self._ahead: list[torch.Tensor] | None = None
+        self._ahead: Started | None = None
         self.seen = 0  # The tokens of the text that the cache holds.
         self._sized = 0  # The length of text that the mask and the positions fit.
         self._is_cache_kept = bool(config.return_dict_in_generate) or private.is_users(self.cache)
@@ -170,13 +178,27 @@ class Stepper(contextlib.ExitStack):
         self.seen = input_ids.shape[1]
         self._sized = self.seen + 1
 
-    def queue(self, input_ids: torch.Tensor) -> None:
+    def queue(self, input_ids: torch.Tensor, may_run_again: bool) -> None:
         """Starts the step that `next` may ask for, if it can be taken back. Until then nobody sees it."""
         if self._replay:
             self._take(input_ids)
-            self._ahead = self._replay.run_ahead(self._step, self._is_cache_kept)
-            if self._ahead:
-                self._replay.swap()
+            self._ahead = self._replay.run_ahead(self._step, self._is_cache_kept or may_run_again)
+
+    def chain(self) -> StepChain | None:
+        """Returns the step that is queued with a way to queue more, if all of them can be taken back."""
+        if not (self._replay and self._ahead and self._preallocated and (chain := self._replay.chain())):
+            return None
+        chain.follow(self._ahead)
+        return StepChain(self._ahead, chain, self._step, self._preallocated.spare + 1)
+
+    def accept(self, started: Started, count: int) -> None:
+        """Ends a chain with this step, which is its `count`-th."""
+        assert self._replay and self._preallocated
+        self._ahead = None
+        self._replay.finish(started)
+        self._preallocated.spare -= count - 1
+        self.seen += count
+        self._sized = self.seen + 1
 
     def look_again(self) -> None:
         """Takes the queued step back if code of the user's has changed the model meanwhile."""
@@ -186,16 +208,16 @@ class Stepper(contextlib.ExitStack):
     def take_back(self) -> None:
         """Forgets the step that was queued, if there is one."""
         ahead, self._ahead = self._ahead, None
-        if ahead and self._replay:
-            self._replay.forgive()
+        if ahead:
+            forgive()
 
     def note(self, tokens: torch.Tensor) -> None:
         """Learns, on the CPU, the column of tokens with which the next step's text will end."""
 
     def next(self, input_ids: torch.Tensor) -> torch.Tensor:
-        results, self._ahead = self._ahead, None
-        if results and self._replay:
-            self._replay.swap()
+        ahead, self._ahead = self._ahead, None
+        if ahead and self._replay:
+            results = self._replay.finish(ahead)
         else:
             self._take(input_ids)
             results = self._run()

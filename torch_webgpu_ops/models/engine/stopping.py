@@ -32,30 +32,34 @@ class Stopper:
         self, criteria: "StoppingCriteriaList", config: "GenerationConfig", input_ids: torch.Tensor
     ) -> None:
         self.config, self.prompt, self._criteria = config, input_ids, criteria
-        self._host_ids, self._length = [input_ids.cpu()], input_ids.shape[1]
+        self._host_ids, self.length = [input_ids.cpu()], input_ids.shape[1]
         self._on_host = [is_stock(criterion) for criterion in criteria]
         self.is_stock = all(self._on_host)
-        self.finished, self._count = torch.zeros(len(input_ids), dtype=torch.bool, device="cpu"), 0
+        self.finished = torch.zeros(len(input_ids), dtype=torch.bool, device="cpu")
         pads = len(input_ids) > 1 and any(hasattr(criterion, "eos_token_id") for criterion in criteria)
         self.pad_token = _pad_token(config, criteria) if pads else None
-        self._last_tokens, self._ask_from = set[int](), math.inf
+        self.has_news = (
+            False  # Whether the last tokens have finished a row in another way than by an end token.
+        )
+        self.end_tokens, self._ask_from = set[int](), math.inf
         for criterion in criteria:
             if type(criterion) is EosTokenCriteria:
-                self._last_tokens.update(criterion.eos_token_id.flatten().tolist())
+                self.end_tokens.update(criterion.eos_token_id.flatten().tolist())
             elif type(criterion) is MaxLengthCriteria:
                 limits = criterion.max_length, criterion.max_position_embeddings or math.inf
                 self._ask_from = min(self._ask_from, *limits)
             else:
                 self._ask_from = 0
 
-    def add(self, tokens: torch.Tensor, input_ids: torch.Tensor, scores: Scores) -> int:
-        """Takes a column of new tokens, and returns how many rows have finished now."""
+    def add(self, tokens: torch.Tensor, input_ids: torch.Tensor | None, scores: Scores) -> bool:
+        """Takes a column of new tokens, and tells whether all rows have finished now."""
         self._host_ids.append(tokens)
-        self._length += 1
-        if self._length >= self._ask_from or any(token in self._last_tokens for (token,) in tokens.tolist()):
-            self._host_ids = [torch.cat(self._host_ids, -1)]
-            for criterion, on_host in zip(self._criteria, self._on_host, strict=True):
-                verdict = criterion(self._host_ids[0] if on_host or self.prompt.is_cpu else input_ids, scores)
-                self.finished |= torch.as_tensor(verdict, device="cpu").bool()
-            self._count = sum(self.finished.tolist())
-        return self._count
+        self.length, self.has_news = self.length + 1, False
+        if self.length < self._ask_from and not any(token in self.end_tokens for (token,) in tokens.tolist()):
+            return False
+        self._host_ids, before = [torch.cat(self._host_ids, -1)], self.finished.clone()
+        for criterion, on_host in zip(self._criteria, self._on_host, strict=True):
+            verdict = criterion(self._host_ids[0] if on_host or self.prompt.is_cpu else input_ids, scores)
+            self.finished |= torch.as_tensor(verdict, device="cpu").bool()
+        self.has_news = not self.end_tokens.issuperset(tokens[self.finished & ~before, 0].tolist())
+        return bool(self.finished.all())
