@@ -1,11 +1,13 @@
 """Expressions in the inputs and outputs of hand-written kernels. All run between guard words."""
 
+import dataclasses
 import json
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ROOT, check_compiled, to_device
+from support import ROOT, check_compiled, ops, to_device
+from support.samples import packed_weight
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.gpu.context import current_gpu
@@ -58,6 +60,63 @@ def test_a_product_takes_expressions_on_all_three_sides(variant, dtype):
 def test_a_quantized_weight_is_never_written_out(rows):
     args = torch.randn(rows, 256), torch.randint(-128, 128, (512, 256), dtype=torch.int8), torch.rand(512, 1)
     assert ran(lambda a, w, scale: F.linear(a, w.float() * scale), *args, atol=1e-2) == ["fused_matmul"]
+
+
+def rotated(y, cos, sin):
+    lower, upper = y.chunk(2, -1)
+    return y * cos + torch.cat([-upper, lower], -1) * sin
+
+
+def interleaved(y, cos, sin):
+    return y * cos + torch.stack([-y[..., 1::2], y[..., ::2]], -1).flatten(-2) * sin
+
+
+@pytest.mark.parametrize(("rotate", "rows", "depth"), [(rotated, 1, 8), (rotated, 3, 6), (interleaved, 2, 8)])
+def test_a_product_rotates_its_result_into_a_cache(rotate, rows, depth):
+    def layer(x, weight, bias, cos, sin, cache):
+        cache[2 : 2 + rows] = rotate(F.linear(x, weight, bias).view(rows, 2, depth), cos, sin)
+
+    args = torch.randn(rows, 16), torch.randn(2 * depth, 16), torch.randn(2 * depth)
+    assert ran(layer, *args, *torch.randn(2, rows, 1, depth), torch.zeros(9, 2, depth)) == ["fused_matmul"]
+
+
+@pytest.mark.parametrize("rows", [1, 24])
+def test_pairs_that_a_kernel_does_not_store_together_are_rotated_apart(rows):
+    def layer(x, weight, cos, sin):
+        return rotated((x @ weight).view(rows, 2, 8), cos, sin)
+
+    args = torch.randn(rows, 16), torch.randn(16, 16), *torch.randn(2, 8)
+    assert ran(layer, *args) == ["fused_matmul", "elementwise"]
+
+
+@pytest.mark.dawn
+@pytest.mark.parametrize(("variant", "dtype"), [("gemv", torch.float32), ("gemv_integer", torch.float16)])
+def test_a_packed_product_takes_a_norm_and_a_rotation(variant, dtype):
+    def layer(x, scale, weight, cos, sin):
+        y = ops.quantized_matmul(F.rms_norm(x, (256,), scale).to(dtype), weight, "q4_k")
+        return rotated(y.view(2, 12).float(), cos, sin)
+
+    args = torch.randn(1, 256) * 50, torch.rand(256), packed_weight("q4_k", 24, 256), *torch.randn(2, 12)
+    size = layer(*args).abs().max().item()
+    with wg.options(variant=variant):
+        assert ran(layer, *args, rtol=0, atol=size * max(2 * torch.finfo(dtype).eps, 1e-5)) == [
+            "quantized_matmul"
+        ]
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "cores", "kernels"),
+    [(1, 1100, 1, 1), (1, 37, 1, 1), (2, 36, 1, 2), (1, 5000, 1, 2), (1, 5000, 2, 1)],
+)
+def test_one_row_is_normalized_in_the_product_if_the_gpu_has_cores_to_spare(
+    rows, width, cores, kernels, monkeypatch
+):
+    def layer(x, scale, bias, weight):
+        return F.linear(F.layer_norm(x, (width,), scale, bias), weight)
+
+    monkeypatch.setattr(current_gpu(), "profile", dataclasses.replace(current_gpu().profile, cores=cores))
+    args = torch.randn(rows, width) + 3, *torch.randn(2, width), torch.randn(8, width) / width
+    assert len(ran(layer, *args)) == kernels
 
 
 def test_dear_work_is_written_out_if_the_kernel_would_repeat_it():

@@ -68,6 +68,15 @@ def test_a_new_prompt_or_a_longer_text_runs_no_python_of_the_model_and_compiles_
     assert current_gpu().kernels.compiled == pipelines
 
 
+@pytest.mark.parametrize(("kind", "kernels"), [("llama", 5), ("qwen3", 6)])
+def test_a_layer_is_few_kernels(kind, kernels):
+    _, ours = stock_and_optimized(kind, num_hidden_layers=3, head_dim=8)
+    with wg.trace() as calls:
+        ours.generate(**to_device(prompt()), min_new_tokens=2, max_new_tokens=2)
+    *_, first, second, _ = (place for place, call in enumerate(calls) if call.op == "attention")
+    assert second - first == kernels
+
+
 def test_the_next_step_is_queued_before_a_token_is_streamed():
     _, ours = stock_and_optimized()
     ours.generate(**to_device(prompt()), **EXACTLY_12)

@@ -33,11 +33,22 @@ def test_products_of_other_formats_and_sizes_share_one(variant, dtype):
     assert ran.count("quantized_matmul") == 1
 
 
-def test_one_that_needs_anothers_result_waits_for_it():
-    def gated(x, gate, up):
-        return F.silu(F.linear(x, gate)) * F.linear(x, up)
+@pytest.mark.dawn
+@pytest.mark.usefixtures("between_guards")
+def test_one_that_needs_only_its_own_elements_of_anothers_result_follows_it():
+    def gated(x, gate, up, beside):
+        return F.silu(F.linear(x, gate)) * F.linear(x, up), F.linear(x, beside)
 
-    assert check_compiled(gated, torch.randn(2, 16), *torch.randn(2, 8, 16), **CLOSE) == ["fused_matmul"] * 2
+    weights = *torch.randn(2, 40, 16), torch.randn(7, 16)
+    assert check_compiled(gated, torch.randn(3, 16), *weights, **CLOSE) == ["fused_matmul"]
+
+
+@pytest.mark.parametrize("moved", [torch.t, lambda y: y[:1], lambda y: y[:, 2:3]], ids=["t", "row", "column"])
+def test_one_that_needs_other_elements_waits_for_them(moved):
+    def gated(x, gate, up):
+        return moved(F.linear(x, gate)) * F.linear(x, up)
+
+    assert len(check_compiled(gated, torch.randn(4, 16), *torch.randn(2, 4, 16), **CLOSE)) > 1
 
 
 def test_none_overtakes_a_write_to_what_it_reads():
@@ -54,7 +65,7 @@ def test_the_devices_limit_on_buffers_holds(monkeypatch):
     profile = current_gpu().profile
     limits = {**profile.limits, "maxStorageBuffersPerShaderStage": 8}
     monkeypatch.setattr(current_gpu(), "profile", dataclasses.replace(profile, limits=limits))
-    weights = [torch.randn(rows, 16) for rows in (8, 4, 12)]
+    weights = [torch.randn(rows, 16) for rows in (8, 4, 12, 4)]  # The input is bound once.
     assert check_compiled(projections, torch.randn(2, 16), *weights, **CLOSE) == ["fused_matmul"] * 2
 
 

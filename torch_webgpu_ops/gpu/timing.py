@@ -24,6 +24,7 @@ _OPERATIONS = 64 * 64 * 32  # The operations of one workgroup.
 _LONG_ENOUGH = 0.004  # The seconds beside which a round trip hardly counts.
 # A submit may hold what takes this long at the peak rate. At a quarter of that rate it takes 200 ms.
 _SECONDS_AT_PEAK = 0.05
+CORE_BUDGET = 0.26e12 * _SECONDS_AT_PEAK  # What 128 lanes at 2 GHz reach here: half of their nominal rate.
 
 
 class Timer:

@@ -1,5 +1,6 @@
-"""The file in which `torch-webgpu tune` keeps its winners: one for each adapter and back end."""
+"""What is kept for each adapter and back end: the winners of `torch-webgpu tune`, and its cores."""
 
+import contextlib
 import hashlib
 import json
 import re
@@ -11,6 +12,7 @@ from .adapter import Adapter
 from .disk import cache_folder, write_whole
 
 _VERSION = 1
+_NOISE = 1.25
 
 
 def tuning_path(adapter: Adapter) -> Path:
@@ -39,3 +41,17 @@ def save_tunings(adapter: Adapter, tunings: dict[str, Tuning]) -> None:
     header = {"version": _VERSION, "adapter": str(adapter.info), "driver": adapter.driver}
     content = header | {"manifests": {name: tuning._asdict() for name, tuning in tunings.items()}}
     write_whole(tuning_path(adapter), json.dumps(content, indent=2).encode())
+
+
+def steady_cores(adapter: Adapter, measured: int) -> int:
+    """Returns what an earlier process measured, unless this is far more.
+
+    Plans depend on it, and the last bits of results on plans, so a GPU that is busy must not change it.
+    """
+    path = tuning_path(adapter).with_suffix(".cores")
+    with contextlib.suppress(OSError, ValueError):
+        if (kept := int(path.read_bytes())) * _NOISE >= measured:
+            return kept
+    with contextlib.suppress(OSError):
+        write_whole(path, str(measured).encode())
+    return measured

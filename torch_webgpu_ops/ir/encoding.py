@@ -12,6 +12,7 @@ from ..symbolic.numbers import sure_factor
 from .code import Access, Block, Instruction, Phase, Write
 from .job import Job, Store
 from .node import Node, in_order
+from .port_wgsl import JobInPort
 from .step import bound_buffers
 from .view import FAULT_SLOT, NO_SLOT, View, window
 from .wgsl import JobCode
@@ -82,8 +83,13 @@ class Encoding:
             for group, keys in self._groups.items()
             for key in keys
         )
-        numbers = self._numbers("offsets") | {"count": self._jobs[0].numel}
-        return Filling(self._code[0], buffers, numbers, self._row_lanes() == GROUP)
+        job, code = self._jobs[0], self._code[0]
+        numbers = self._numbers("offsets") | {"count": job.numel}
+        has_whole_groups = self._row_lanes() == GROUP and not job.pair_gap
+        reductions = sum(len(phase.results) for phase in code.phases)
+        return Filling(
+            JobInPort(code, job.pair_gap), buffers, numbers, has_whole_groups, reductions, job.pair_gap
+        )
 
     def _numbers(self, starts: str) -> dict[str, object]:
         return {

@@ -81,9 +81,17 @@ class Job:
 
     @property
     def fits_a_port(self) -> bool:
-        """Whether it is one plain expression: it reports no fault, and has no loop."""
-        is_plain = len(self.stores) == 1 and not self.row_axes and not self.stores[0].scatter
+        """Whether it is one expression that reports no fault, has no loop, and reduces one row at most."""
+        store = self.stores[0]
+        if self.row_axes and (self.numel != self.row_length or self.is_per_row(store.view)):
+            return False
+        is_plain = len(self.stores) == 1 and not store.scatter
         return is_plain and not any(node.op in ("checked", *LOOPS) for node in self.nodes)
+
+    @property
+    def pair_gap(self) -> int:
+        """In an output's port, how far apart the two results lie that each element needs, or else 0."""
+        return next((node.detail.gap for node in self.nodes if node.op == "stored_value" and node.detail), 0)
 
     def is_per_row(self, view: View) -> bool:
         return self.row_axes > 0 and self.row_length != 1 and not any(view.steps[self.outer_axes :])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import NoVariantError
 from ..planner.layout import DTYPES
@@ -16,6 +16,13 @@ LOOPS = ("quotient", "shifted_remainder")
 _INTEGER_OPS = frozenset(["and", "or", "xor", "scramble", "shift_left", "shift_right", "whole_part", *LOOPS])
 _TESTS = frozenset(["equal", "less", "less_equal", "is_nan"])
 _FULL_WIDTH = frozenset(["float32", "int32", "uint32", "int64"])
+
+
+class Half(NamedTuple):
+    """The lower or the upper of two elements that lie `gap` apart, in runs of twice that length."""
+
+    is_upper: bool
+    gap: int
 
 
 def kind_of(dtype: str) -> str:
@@ -44,7 +51,7 @@ class Node:
     checked   its first argument, and the fault in `detail` is reported unless the second is true
     reduce    its first argument over the row, combined by the op in `detail`, starting from the second
     bits      the 32 bits of its argument, as another kind
-    stored_value       in a port, the value that the kernel stores
+    stored_value       in a port, the value that the kernel stores, or with a `Half` that of a pair
     whole_part         the quotient of two 32-bit integers that are not negative
     shifted_remainder  its first argument times 2 to its second, modulo its third, which is under 2^24
     """

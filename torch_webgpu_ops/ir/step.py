@@ -90,7 +90,7 @@ class Step:
         jobs = self.running_jobs
         groups = [[job] for job in jobs] if self.outputs else [list(jobs)]  # Each port binds its own.
         buffers = [views for group in groups for views in bound_buffers(group).values()]
-        for_partial_sums = any(job.row_axes for job in jobs)
+        for_partial_sums = not self.outputs and any(job.row_axes for job in jobs)
         return (
             not self._races()
             and len(buffers) + len(_stored(self.tensors)) + for_partial_sums

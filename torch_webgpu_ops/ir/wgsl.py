@@ -14,7 +14,7 @@ _BITWISE = {"and": "&", "or": "|", "xor": "^"}
 _TESTS = {"equal": "==", "less": "<", "less_equal": "<="}
 
 
-def _lanes_type(buffer: BufferView) -> str:
+def lanes_type(buffer: BufferView) -> str:
     value, lanes = buffer["value"], buffer["lanes"]
     if lanes == 1:
         return value
@@ -49,7 +49,7 @@ def _shifted_remainder(name: str, value: str, shift: str, modulus: str) -> list[
     ]
 
 
-def _lines(lines: Sequence[str], depth: int = 1) -> str:
+def indented(lines: Sequence[str], depth: int = 1) -> str:
     return textwrap.indent("".join(f"{line}\n" for line in lines), "  " * depth)
 
 
@@ -95,7 +95,7 @@ class Printer(Record):
             moves = map("{} * {}".format, coordinates, strides[first:last])
             start = f"{base}{view}" if base else self.offsets[view]
             lines.append(f"let {name}{view} = {' + '.join([start, *moves])};")
-        return _lines(lines)
+        return indented(lines)
 
     def _place(self, access: Access, lane: int, *moves: str) -> str:
         along_row = [f"{lane}u * {self.strides[access.view][-1]}"] if lane and access.moves else []
@@ -131,13 +131,15 @@ class Printer(Record):
             case "checked":
                 return it.args[0]
             case "stored_value":
-                return f"stored_values[{lane}]"
+                return f"stored_values[{1 + it.detail.is_upper if it.detail else lane}]"
         return self.operation(it.op, it.of, it.args)
 
     def each_lane(self, code: Sequence[Instruction], lanes: int, then: Callable[[int], str]) -> str:
         """Evaluates `code` for each lane, in a block that `then` completes."""
         loads = filter(self._is_grouped, code)
-        text = _lines([f"let group{i.id} = load_{self._buffer(i)['name']}(at{i.view} / 4u);" for i in loads])
+        text = indented(
+            [f"let group{i.id} = load_{self._buffer(i)['name']}(at{i.view} / 4u);" for i in loads]
+        )
         for lane in range(lanes):
             lines = []
             for it in code:
@@ -148,13 +150,13 @@ class Printer(Record):
                     lines += _shifted_remainder(f"v{it.id}", *it.args)
                 else:
                     lines.append(f"let v{it.id} = {self.expression(it, lane)};")
-            text += f"  {{\n{_lines(lines, 2)}{then(lane)}  }}\n"
+            text += f"  {{\n{indented(lines, 2)}{then(lane)}  }}\n"
         return text
 
     def accumulate(self, phase: Phase, lanes: int) -> str:
         joined = {i.id: self.operation(i.detail, i.kind, [f"v{i.id}", i.args[0]]) for i in phase.results}
         sums = [f"v{number} = {value};" for number, value in joined.items()]
-        return self.each_lane(phase.code, lanes, lambda _: _lines(sums, 2))
+        return self.each_lane(phase.code, lanes, lambda _: indented(sums, 2))
 
     def store(self, block: Block, lanes: int) -> str:
         """All lanes are computed before any is stored, so a job may write what it reads."""
@@ -165,14 +167,16 @@ class Printer(Record):
             if write.scatter:
                 declarations.append(f"var scatter{n} = array<vec2u, {lanes}>();")
                 kept.append(f"scatter{n}[{{}}] = vec2u(v{write.scatter[0]}, v{write.scatter[1]});")
-        body = self.each_lane(block.code, lanes, lambda lane: _lines([line.format(lane) for line in kept], 2))
+        body = self.each_lane(
+            block.code, lanes, lambda lane: indented([line.format(lane) for line in kept], 2)
+        )
         writes = [line for n, write in enumerate(block.stores) for line in self._writes(write, n, lanes)]
-        return _lines(declarations) + body + _lines(writes)
+        return indented(declarations) + body + indented(writes)
 
     def _writes(self, write: Write, n: int, lanes: int) -> list[str]:
         buffer, values = self._buffer(write), [f"stored{n}[{lane}]" for lane in range(lanes)]
         if buffer["lanes"] > 1:
-            vector = f"{_lanes_type(buffer)}({', '.join(values)})"
+            vector = f"{lanes_type(buffer)}({', '.join(values)})"
             return [f"store_{buffer['name']}(at{write.view} / 4u, {vector});"]
         lines = []
         for lane, value in enumerate(values):
@@ -192,35 +196,6 @@ class Printer(Record):
         swap = f"atomicCompareExchangeWeak({word}, old, {joined})"
         return f"loop {{ let old = atomicLoad({word}); if ({swap}.exchanged) {{ break; }} }}"
 
-    def port_load(self, block: Block, port: BufferView, group: int, first: str, count: str) -> str:
-        name, lanes, vector = port["name"], port["lanes"], _lanes_type(port)
-        values, starts = f"array<{port['value']}, {group}>", range(0, lanes, group)
-        kept = self.each_lane(block.code, group, lambda i: f"    values[{i}] = v{block.stores[0].value};\n")
-        body = f"{self.locate('at', None, 'element')}  var values = {values}();\n{kept}  return values;\n"
-        lines = [f"let first = {first} + index * {lanes}u;"]
-        for at in starts:  # A kernel's last vector may reach past the end of the tensor.
-            place = f"min(first + {at}u, {count} - {group}u)" if at else "first"
-            lines.append(f"let part{at} = {name}_port({place});")
-        parts = ", ".join(f"part{at}[{i}]" for at in starts for i in range(group))
-        lines.append(f"return {vector}({parts});")
-        return (
-            f"fn {name}_port(element: u32) -> {values} {{\n{body}}}\n\n"
-            f"fn load_{name}(index: u32) -> {vector} {{\n{_lines(lines)}}}\n"
-        )
-
-    def port_store(self, block: Block, port: BufferView, group: int, first: str, count: str) -> str:
-        name, lanes, values = port["name"], port["lanes"], f"array<{port['value']}, {group}>"
-        body = self.locate("at", None, "element") + self.store(block, group)
-        lines = [f"let first = {first} + index * {lanes}u;"]
-        for at in range(0, lanes, group):
-            parts = ", ".join(f"value[{at + lane}]" if lanes > 1 else "value" for lane in range(group))
-            call = f"{name}_port(first + {at}u, {values}({parts}));"
-            lines.append(f"if (first + {at}u < {count}) {{ {call} }}" if at else call)
-        return (
-            f"fn {name}_port(element: u32, stored_values: {values}) {{\n{body}}}\n\n"
-            f"fn store_{name}(index: u32, value: {_lanes_type(port)}) {{\n{_lines(lines)}}}\n"
-        )
-
 
 @dataclass(frozen=True)
 class JobCode(Record):
@@ -235,11 +210,3 @@ class JobCode(Record):
         uniforms = wgsl["uniforms"]
         sizes, strides, offsets = (uniforms[name][self.number] for name in ("sizes", "strides", "offsets"))
         return Printer(wgsl["buffers"], sizes, strides, offsets, uniforms["constants"])
-
-    def accessor(
-        self, port: BufferView, group: int, buffers: Mapping[str, BufferView], uniforms: Mapping[str, Any]
-    ) -> str:
-        """Prints the job as a port, in which position n is element n of the storage that it stands for."""
-        printer = self.printer({"buffers": buffers, "uniforms": uniforms})
-        printed = printer.port_store if port["writable"] else printer.port_load
-        return printed(self.per_element, port, group, uniforms["first"], uniforms["count"])

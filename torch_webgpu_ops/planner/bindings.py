@@ -19,6 +19,7 @@ from .templates.shader import Access, Binding
 _ELEMENT = re.compile(
     r"(?:vec(?P<lanes>[24])<|atomic<)?(?P<scalar>[fiu]32|f16)>?|vec(?P<short>[24])(?P<kind>[fiuh])"
 )
+_WIDEST_VALUE = 8
 _pack = traced(struct.pack)
 
 
@@ -33,6 +34,8 @@ class Bindings:
     """The bindings of one pass, in order."""
 
     has_halves_in_words: bool
+    pair_gap: int = 0  # That of the output's port. A pass that does not bind the output must know it too.
+    port_memory: int = 0  # The bytes of workgroup memory that the ports take.
     declared: list[Binding] = field(default_factory=list)
     windows: list[Window] = field(default_factory=list)
     uniform_bytes: list[bytes] = field(default_factory=list)
@@ -85,6 +88,7 @@ class Bindings:
             "atomic": atomic,
             "inWords": in_words,
             "isPort": False,
+            "reduces": False,
         }
         access: Access = "Storage" if binding.writable else "ReadOnlyStorage"
         window = Window(index, start, (size + (unit - 1)) // unit * unit)
@@ -97,7 +101,9 @@ class Bindings:
         fields = {item.name: (item.type, item.value(scope)) for item in binding.fields}
         self._uniforms |= self._bind_uniform(binding.name, binding.struct_name, fields)
 
-    def add_port(self, view: BufferView, layout: Layout, filling: Filling, first_buffer: int) -> None:
+    def add_port(
+        self, view: BufferView, layout: Layout, filling: Filling, first_buffer: int, team: int
+    ) -> None:
         """The template still sees the tensor, but what is bound belongs to its expression."""
         name = view["name"]
         if view["atomic"]:
@@ -111,9 +117,10 @@ class Bindings:
         numbers = {**filling.numbers, "first": layout.offset - layout.lead}
         fields = {key: ("u32", value) for key, value in numbers.items()}
         uniforms = self._bind_uniform(f"{name}_numbers", f"{name}_Numbers", fields)
-        code = filling.code.accessor(view, group, buffers, uniforms)
+        code = filling.code.accessor(view, group, team, buffers, uniforms)
+        self.port_memory += _WIDEST_VALUE * team * filling.reductions
         self._ports.append({"buffers": list(buffers.values()), "accessor": code})
-        self._buffers[name] = {**view, "isPort": True}
+        self._buffers[name] = {**view, "isPort": True, "reduces": filling.reductions > 0}
 
     def _bind_buffer(self, buffer: Buffer) -> BufferView:
         self.declared.append(buffer.binding)
@@ -149,7 +156,12 @@ class Bindings:
 
     def template_view(self) -> dict[str, object]:
         """What templates see as `env.wgsl`. The module prints its bindings, so their place stays empty."""
-        bound = {"buffers": self._buffers, "uniforms": self._uniforms, "ports": self._ports}
+        bound = {
+            "buffers": self._buffers,
+            "uniforms": self._uniforms,
+            "ports": self._ports,
+            "pairGap": self.pair_gap,
+        }
         return {"resourceDeclarations": "", **bound}
 
 

@@ -37,7 +37,12 @@ def _device_scope(profile: DeviceProfile, packed: bool) -> Scope:
 
     features = {"has": lambda name: name in profile.features}
     values = {
-        "device": {"limits": dict(profile.limits), "features": features, "adapterInfo": info},
+        "device": {
+            "limits": dict(profile.limits),
+            "features": features,
+            "adapterInfo": info,
+            "cores": profile.cores,
+        },
         "f16Ok": lambda dtype: dtype not in ("f16", "float16") or "shader-f16" in profile.features,
         "dtypeBytes": dtype_bytes,
         "matrixConfig": matrix_config,

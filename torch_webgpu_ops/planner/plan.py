@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .layout import Layout
+from .ports import PortOffer
 from .templates.shader import Shader
 
 
@@ -32,7 +33,7 @@ class Plan:
     input_count: int  # Those that are absent count too.
     intermediates: tuple[Layout, ...]
     launches: tuple[Launch, ...]
-    loads: Mapping[str, int]  # For each input with a port, how many elements the kernels read through it.
+    ports: Mapping[str, PortOffer]  # The keys are the tensors' names.
 
 
 @dataclass(frozen=True)

@@ -21,11 +21,25 @@ class BufferView(TypedDict):
     atomic: bool
     inWords: bool
     isPort: bool
+    reduces: bool  # Whether its port needs a call of `prepare_x`.
+
+
+class PortOffer(NamedTuple):
+    """What a variant does with a port."""
+
+    loads: int  # The elements that it reads there, with repeats.
+    team: int  # The threads that can reduce the whole expression before it is read, or 0.
+    takes_pairs: bool  # Whether it can store two columns that lie apart at once.
 
 
 class PortCode(Protocol):
     def accessor(
-        self, port: BufferView, group: int, buffers: Mapping[str, BufferView], uniforms: Mapping[str, Any]
+        self,
+        port: BufferView,
+        group: int,
+        team: int,
+        buffers: Mapping[str, BufferView],
+        uniforms: Mapping[str, Any],
     ) -> str:
         """The WGSL of `load_x` or `store_x`, for the binding that `port` describes."""
 
@@ -44,3 +58,5 @@ class Filling(NamedTuple):
     buffers: tuple[PortBuffer, ...]
     numbers: dict[str, object]  # Words, or nested lists of them.
     has_whole_groups: bool
+    reductions: int  # Each needs a team, and a place in workgroup memory for each of its threads.
+    pair_gap: int  # If it is not 0, each element needs the one that lies so far from it.

@@ -43,5 +43,6 @@ class DeviceProfile:
     subgroup_sizes: tuple[int, int] | None = None  # The least and the most, where the adapter tells.
     matrix_configs: tuple[MatrixConfig, ...] = ()
     vendor: str = ""  # "amd", "apple", "intel" or "nvidia", if it is one of them.
+    cores: int = 16  # An estimate from its speed. A core has 128 lanes.
     tunings: Mapping[str, Tuning] = field(default_factory=dict)  # The keys are manifests' full names.
     disabled: frozenset[str] = frozenset()  # Variants, as "op.variant".

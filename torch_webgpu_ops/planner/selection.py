@@ -10,6 +10,7 @@ from .fitting import FOLD_WIDTH, FittedCall, count
 from .layout import Layout
 from .manifest.model import Capability, Pass, Requirements, StorageBinding, UniformBinding, Variant
 from .plan import Launch, Plan, Verdict
+from .ports import PortOffer
 from .profile import DeviceProfile
 from .templates.expression import Expression, ExpressionError, Scope
 from .templates.limits import MAX_ROUNDS
@@ -39,6 +40,7 @@ class _Candidate:
     scope: Scope
     intermediates: tuple[Layout, ...]
     passes: list[_BoundPass]
+    ports: dict[str, PortOffer]
 
 
 def plan_call(call: FittedCall, forced: str | None = None) -> Plan:
@@ -126,10 +128,30 @@ def _admit(call: FittedCall, variant: Variant) -> _Candidate:
         scratch = {tensor.name: call.infer(tensor, scope) for tensor in variant.intermediates}
         has_work = any(layout and layout.numel for layout in call.layouts_of(call.manifest.outputs))
         specs = variant.passes if has_work else ()
-        passes = [_bind(call, spec, inner, scratch) for spec in specs for inner in _rounds(spec, scope)]
+        ports = dict(_offers(call, scope)) if has_work else {}
+        passes = [
+            _bind(call, spec, inner, scratch, ports) for spec in specs for inner in _rounds(spec, scope)
+        ]
     except ExpressionError as fault:
         raise _Rejection(fault.__str__) from None
-    return _Candidate(variant, scope, tuple(scratch.values()), [p for p in passes if 0 not in p.grid])
+    return _Candidate(variant, scope, tuple(scratch.values()), [p for p in passes if 0 not in p.grid], ports)
+
+
+def _offers(call: FittedCall, scope: Scope) -> Iterator[tuple[str, PortOffer]]:
+    """Yields what the variant does with each port. It is rejected if a filling needs more."""
+    for tensor in (*call.manifest.inputs, *call.manifest.outputs):
+        if (port := tensor.port) and (layout := call.layouts[tensor.name]):
+            loads = count(port.loads, scope) if port.loads else layout.numel
+            team = specialized(count(port.team, scope)) if port.team else 0
+            offer, filling = (
+                PortOffer(loads, team, bool(port.pairs and port.pairs(scope))),
+                call.fillings.get(tensor.name),
+            )
+            if filling and (
+                (filling.reductions and not team) or (filling.pair_gap and not offer.takes_pairs)
+            ):
+                _require(f"the port of {tensor.name} does not take this expression")
+            yield tensor.name, offer
 
 
 def _rounds(spec: Pass, scope: Scope) -> list[Scope]:
@@ -160,9 +182,11 @@ def _members(call: FittedCall, binding: StorageBinding, scope: Scope) -> list[tu
     ]
 
 
-def _bind(call: FittedCall, spec: Pass, outer: Scope, scratch: dict[str, Layout]) -> _BoundPass:
+def _bind(
+    call: FittedCall, spec: Pass, outer: Scope, scratch: dict[str, Layout], ports: dict[str, PortOffer]
+) -> _BoundPass:
     scope, layouts = Scope(spec.derive, outer), call.layouts | scratch
-    bound = Bindings(call.has_halves_in_words)
+    bound = Bindings(call.has_halves_in_words, sum(filling.pair_gap for filling in call.fillings.values()))
     in_ports = [(name, buffer.name) for name, filling in call.fillings.items() for buffer in filling.buffers]
     order: list[object] = [*call.layouts, *in_ports, *scratch]
     for binding in spec.bindings:
@@ -177,7 +201,7 @@ def _bind(call: FittedCall, spec: Pass, outer: Scope, scratch: dict[str, Layout]
             _within(call, "maxStorageBufferBindingSize", f"the byte size of {name}", buffer.window.size)
             if filling := call.fillings.get(name):
                 first = order.index((name, filling.buffers[0].name)) if filling.buffers else 0
-                bound.add_port(buffer.view, layout, filling, first)
+                bound.add_port(buffer.view, layout, filling, first, ports[name].team)
             else:
                 bound.add_buffer(buffer)
     _within(call, "maxStorageBuffersPerShaderStage", "the number of buffers", len(bound.windows))
@@ -205,15 +229,10 @@ def _render(call: FittedCall, candidate: _Candidate) -> Plan:
         is_unfolded = bound.spec.dispatch.folded and FIRST_OF_RUN in module.names
         can_be_cut = is_unfolded and Capability.CUTTING in manifest.capabilities
         needs = [specialized(count(need, bound.scope)) for need in bound.spec.shares if can_be_cut]
-        sharing = Sharing(*needs) if needs else None
+        sharing = Sharing(needs[0], needs[1] + bound.bindings.port_memory) if needs else None
         is_whole = Capability.WHOLE_BUFFERS in manifest.capabilities
         shader = Shader(bound.spec.name, module, manifest.is_builtin, is_whole, can_be_cut, sharing)
         windows, uniforms = tuple(bound.bindings.windows), tuple(bound.bindings.uniform_bytes)
         launches.append(Launch(shader, windows, uniforms, bound.grid, bound.cost))
-    loads = {
-        tensor.name: count(tensor.loads, candidate.scope) if tensor.loads else layout.numel
-        for tensor in manifest.inputs
-        if tensor.port and launches and (layout := call.layouts[tensor.name])
-    }
     input_count = len(call.layouts_of(manifest.inputs))
-    return Plan(candidate.variant.id, input_count, candidate.intermediates, tuple(launches), loads)
+    return Plan(candidate.variant.id, input_count, candidate.intermediates, tuple(launches), candidate.ports)

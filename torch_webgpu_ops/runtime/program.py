@@ -15,8 +15,9 @@ from ..ir.view import FAULT_SLOT, NO_SLOT, View, views_in
 from ..planner.layout import DTYPES, dense_strides
 from ..planner.plan import Launch, Window
 from ..symbolic.numbers import Symbolic, SymbolicTrace, traced
+from .linking import joined
 from .scratch import Scratch
-from .sharing import in_groups, joined
+from .sharing import in_groups
 from .tensors import torch_dtype
 from .traces import TracedCall
 from .transfers import Transfer
@@ -75,9 +76,7 @@ class Program:
         kept, scratch = [*range(graph.inputs), *made], Scratch()
         steps = _fused(graph, set(kept))
         plans = [None if step.is_transfer else graph.target.plan(step) for step in steps]
-        places = in_groups(
-            steps, [planned and planned.plan for planned in plans], graph.target.profile.limits
-        )
+        places = in_groups(steps, plans, graph.target.profile.limits)
         groups = [[(steps[place], plans[place]) for place in group] for group in places]
         work = list(_placed_work(graph, groups, kept, scratch))
         self.kernels, self.kernel_of = list[TracedCall](), list[int]()  # For each launch, its kernel.

@@ -1,42 +1,43 @@
-"""Lets independent kernels that read one tensor share a dispatch, as the projections of attention do.
+"""Lets kernels that read one tensor share a dispatch.
 
 Each is too small to fill a GPU, and a dispatch waits for the one before it. Their shaders are linked into
-one, and each gets a stretch of the grid.
+one. Independent kernels, such as the projections of attention, each get a stretch of the grid. A kernel that
+needs another's result only where it stores its own, as a gated layer's second product does, follows that one
+in the same threads.
 """
 
-import functools
-import itertools
-import struct
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from ..gpu.native import DYNAMIC_UNIFORMS
 from ..ir.step import Step
+from ..ir.target import Planned
+from ..ir.view import View
 from ..planner.fitting import FOLD_WIDTH
-from ..planner.plan import Launch, Plan
-from ..planner.templates.shader import FIRST_OF_RUN, Binding, Declaration, Module, Shader
-from ..planner.templates.syntax import renamed, without_attributes
-from ..symbolic.numbers import traced
+from ..planner.plan import Launch, Window
+from .linking import MOST_MEMBERS, find_links
 
-_MOST_MEMBERS = 4
 _REACH = 4  # The dispatches that a kernel may overtake. Its result takes memory that much sooner.
-_pack = traced(struct.pack)
 
 
 def in_groups(
-    steps: Sequence[Step], plans: Sequence[Plan | None], limits: Mapping[str, int]
+    steps: Sequence[Step], plans: Sequence[Planned | None], limits: Mapping[str, int]
 ) -> list[list[int]]:
     """Returns the steps' places in groups that share a dispatch, in an order of the same effect."""
     groups: list[list[int]] = []
-    sharers = [_sharer(plan) for plan in plans]
+    sharers = [planned and _sharer(planned) for planned in plans]
 
     def group_to_join(place: int) -> list[int] | None:
         step = steps[place]
         for group in reversed(groups[-_REACH:]):
-            if any(step.depends_on(steps[other]) for other in group):
+            needed = [other for other in group if step.depends_on(steps[other])]
+            if needed and not (needed == group[-1:] and _can_follow(step, steps[group[-1]])):
                 return None
             launches = [sharers[member] for member in (*group, place)]
             if step.reads & steps[group[0]].reads and _fit_together(launches, limits):
                 return group
+            if needed:
+                return None
         return None
 
     for place, sharer in enumerate(sharers):
@@ -47,68 +48,47 @@ def in_groups(
     return groups
 
 
-def _sharer(plan: Plan | None) -> Launch | None:
-    is_willing = plan and len(plan.launches) == 1 and plan.launches[0].shader.sharing
-    return plan.launches[0] if plan and is_willing else None
+def _sharer(planned: Planned) -> Launch | None:
+    """Returns the plan's one launch, with windows that count storages, if it may share a dispatch."""
+    plan, slots = planned
+    if len(plan.launches) != 1 or plan.intermediates or not (launch := plan.launches[0]).shader.sharing:
+        return None
+    return launch._replace(windows=tuple(Window(slots[w.tensor], *w[1:]) for w in launch.windows))
+
+
+def _form(view: View | None) -> object:
+    """All of a tensor that may decide which thread stores an element. Of indices, that is their content."""
+    if view is None or view.dtype in ("int32", "int64"):
+        return view
+    return view.layout._replace(offset=view.layout.lead)
+
+
+def _can_follow(step: Step, leader: Step) -> bool:
+    """Whether each of its threads needs only the elements that the same thread of the leader stores."""
+    port = step.ports.get(len(step.inputs))
+    if not port or any(job.pair_gap for job in (port, *leader.ports.values())):
+        return False
+    ours, theirs = ((it.op, it.attrs, *map(_form, it.tensors)) for it in (step, leader))
+    if ours != theirs or step.writes & (leader.reads | leader.writes):
+        return False
+    early = replace(step, ports={index: job for index, job in step.ports.items() if job is not port})
+    needed = [node.detail for node in port.loads if node.detail.slot in leader.writes]
+    views = (*leader.written_views, *needed)
+    is_in_order = all(view.layout.is_dense and view.extent == (0, port.numel) for view in views)
+    return is_in_order and early.reads.isdisjoint(leader.writes)
 
 
 def _fit_together(members: Sequence[Launch | None], limits: Mapping[str, int]) -> bool:
     launches = list(filter(None, members))
     needs = [launch.shader.sharing for launch in launches if launch.shader.sharing]
+    if not (len(launches) == len(members) <= MOST_MEMBERS and (links := find_links(launches))):
+        return False
+    ours, theirs = launches[-1], launches[-2]
     return (
-        len(launches) == len(members) <= _MOST_MEMBERS
-        and len({need.threads for need in needs}) == 1
+        len({need.threads for need in needs}) == 1
+        and (not links.follows[-1] or (ours.shader.name, ours.grid) == (theirs.shader.name, theirs.grid))
         and sum(need.memory for need in needs) <= limits["maxComputeWorkgroupStorageSize"]
-        and sum(len(launch.windows) for launch in launches) <= limits["maxStorageBuffersPerShaderStage"]
-        and sum(len(launch.uniforms) for launch in launches) < DYNAMIC_UNIFORMS
+        and len(links.windows) <= limits["maxStorageBuffersPerShaderStage"]
+        and len(links.uniforms) < DYNAMIC_UNIFORMS
         and sum(launch.grid[0] for launch in launches) <= FOLD_WIDTH
     )
-
-
-def joined(launches: Sequence[Launch]) -> Launch:
-    ends = list(itertools.accumulate(launch.grid[0] for launch in launches))
-    stretches = _pack(f"<{len(ends)}I{4 * (_MOST_MEMBERS - len(ends))}x", *ends)
-    return Launch(
-        _linked(tuple(launch.shader for launch in launches)),
-        tuple(window for launch in launches for window in launch.windows),
-        (*(content for launch in launches for content in launch.uniforms), stretches),
-        (ends[-1], 1, 1),
-        sum(launch.cost for launch in launches),
-    )
-
-
-@functools.lru_cache(maxsize=256)
-def _linked(shaders: tuple[Shader, ...]) -> Shader:
-    assert shaders[0].sharing
-    modules, branches = [shader.module for shader in shaders], list[str]()
-    bindings, declarations = list[Binding](), list[Declaration]()
-    for number, module in enumerate(modules):
-        # WGSL has no namespaces, so all that a member declares gets a name of its own.
-        declared = {"main", *module.names, *(binding.name for binding in module.bindings)}
-        declared.update(binding.type for binding in module.bindings if binding.members)
-        names = {name: f"member{number}_{name}" for name in declared}
-        bindings += [b._replace(name=names[b.name], type=renamed(b.type, names)) for b in module.bindings]
-        for name, text in (*module.declarations, ("main", without_attributes(module.body))):
-            declarations.append(Declaration(names[name], renamed(text, names)))
-        first = f"stretch_ends[{number - 1}]" if number else "0u"
-        branches.append(
-            f"if (index < stretch_ends[{number}]) {{\n"
-            f"    {names['main']}(vec3u(index - {first}, 0u, 0u), thread);\n  }}"
-        )
-    body = f"""
-@compute @workgroup_size({shaders[0].sharing.threads})
-fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) thread: u32) {{
-  let index = {FIRST_OF_RUN} + workgroup.x;
-  {" else ".join(branches)}
-}}"""
-    linked = Module(
-        frozenset(name for module in modules for name in module.extensions),
-        frozenset(directive for module in modules for directive in module.directives),
-        (*bindings, Binding("stretch_ends", "Uniform", "vec4u")),
-        (*declarations, Declaration(FIRST_OF_RUN, f"\n\nconst {FIRST_OF_RUN} = 0u;")),
-        body,
-    )
-    is_builtin = all(shader.is_builtin for shader in shaders)
-    is_whole = all(shader.takes_whole_buffers for shader in shaders)
-    name = " + ".join(shader.name for shader in shaders)
-    return Shader(name, linked, is_builtin, is_whole, can_be_cut=True)

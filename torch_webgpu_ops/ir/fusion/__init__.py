@@ -7,7 +7,7 @@ from .flow import Flow
 from .forward import forward_copies
 from .in_place import write_in_place
 from .inline import inline_into_elementwise, inline_producers
-from .input_ports import fill_input_ports
+from .input_ports import fill_input_ports, fill_ports_with_norms
 from .merge import merge_small_steps
 from .output_ports import fill_output_ports
 
@@ -20,7 +20,8 @@ _PASSES = (
     write_in_place,
     fill_output_ports,  # It precedes the inputs', because a kernel stores each element only once.
     fill_input_ports,
-    inline_producers,  # It comes last, because a reduction computes what it takes in once for each phase.
+    inline_producers,  # It comes late, because a reduction computes what it takes in once for each phase.
+    fill_ports_with_norms,  # Only now is a norm one job.
     drop_dead_work,
     merge_small_steps,
 )

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from ...planner.ports import PortOffer
 from ..graph import Graph
 from ..step import Step
 
@@ -18,6 +19,11 @@ class Flow:
 
     def fits(self, step: Step) -> bool:
         return step.fits(self.target.profile) and (step.op not in self._doubted or self.target.takes(step))
+
+    def offer(self, kernel: Step, tensor: str) -> PortOffer:
+        """Tells what the variant that takes the kernel now does with this port."""
+        ports = self.target.plan(kernel).plan.ports if self.target.takes(kernel) else {}
+        return ports.get(tensor, PortOffer(0, 0, takes_pairs=False))
 
     def put(self, place: int, step: Step) -> None:
         self._unlink(place)

@@ -16,6 +16,7 @@ from .model import (
     Grid,
     Manifest,
     Pass,
+    Port,
     Requirements,
     StorageBinding,
     Tensor,
@@ -182,8 +183,8 @@ class _Loader:
     def _tensor(self, name: str, node: JsonNode, names: Names) -> Tensor:
         node.only("id role onnx dtype rank shape optional strided variadic port groupedAxis widens")
         port = node.get("port", False)
-        has_cost = isinstance(port.value, dict)
-        is_port = has_cost or port.expect(bool)
+        terms = port.only("loads team pairs").value if isinstance(port.value, dict) else {}
+        is_port = isinstance(port.value, dict) or port.expect(bool)
         if is_port and (name not in self.tensors or node.get("variadic", False).value):
             port.fail("only a single input or output can be a port")
         if is_port and _ACCESSORS not in self.templates.sources:
@@ -196,8 +197,7 @@ class _Loader:
             optional=node.get("optional", False).expect(bool),
             strided=node.get("strided", False).expect(bool),
             variadic=node.get("variadic", False).expect(bool),
-            port=is_port,
-            loads=names.optional(port.only("loads"), "loads") if has_cost else None,
+            port=Port(**{key: names.expression(port[key]) for key in terms}) if is_port else None,
             widens=node.get("widens", False).expect(bool),
             grouped_axis=node["groupedAxis"].expect(int) if "groupedAxis" in node else None,
         )

@@ -22,6 +22,15 @@ class Capability(enum.StrEnum):
 
 
 @dataclass(frozen=True)
+class Port:
+    """Kernels reach its tensor only through `load_x` or `store_x`. The expressions see a variant's names."""
+
+    loads: Expression | None = None  # How many elements the variant reads through it, with repeats.
+    team: Expression | None = None  # The threads that call `prepare_x` together, or 0 if none do.
+    pairs: Expression | None = None  # Whether the variant takes its columns in the order of `paired`.
+
+
+@dataclass(frozen=True)
 class Tensor:
     name: str
     dtype: str  # A type variable or a dtype.
@@ -30,8 +39,7 @@ class Tensor:
     optional: bool = False
     strided: bool = False  # Its kernels honour `strides` and `offsets`; other tensors arrive dense.
     variadic: bool = False  # It stands for all remaining tensors, which are numbered from 0.
-    port: bool = False  # Its kernels reach it only through `load_x` or `store_x`.
-    loads: Expression | None = None  # How many elements a variant reads through its port, with repeats.
+    port: Port | None = None
     grouped_axis: int | None = None  # Each entry along it may serve several of the first input's in a row.
     widens: bool = False  # It may also be float32, whatever its type variable is.
 
