@@ -171,6 +171,12 @@ def test_options_give_the_cpus_tokens(options, reason):
         check(stock, ours, padded_batch(), **EXACTLY_12, **options)
 
 
+def test_a_number_among_the_keywords_may_change_between_calls():
+    stock, ours = stock_and_optimized(num_hidden_layers=1)
+    for kept in (1, 2):
+        check(stock, ours, prompt(), max_new_tokens=2, logits_to_keep=kept)
+
+
 def test_a_slower_path_warns_once():
     _, ours = stock_and_optimized()
     with slower("runs in Python") as caught:

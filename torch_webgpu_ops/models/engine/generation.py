@@ -148,7 +148,7 @@ def _decode(
     all_scores: Scores = () if config.return_dict_in_generate and config.output_scores else None
     all_logits: Scores = () if config.return_dict_in_generate and config.output_logits else None
     has_users_streamer = streamer is not None and not type(streamer).__module__.startswith("transformers.")
-    runs_users_code = has_users_streamer or not stopper.is_stock
+    runs_users_code = has_users_streamer or not (stopper.is_stock and sampler.is_stock)
     is_unwatched = not runs_users_code and all_scores is all_logits is None
 
     def pad() -> None:
@@ -165,8 +165,6 @@ def _decode(
     logits = stepper.first(ids)
     while True:
         *scores, on_device, ids = sampler.choose(before := ids, logits)
-        if not sampler.is_stock:
-            stepper.look_again()
         place = buffer_of(on_device), int(on_device.storage_offset())
         arrival = start_download([place], on_device.shape, on_device.dtype)
         if ids.shape[1] < config.max_length:
@@ -194,6 +192,6 @@ def _decode(
             return {"sequences": ids.to(home), "scores": all_scores, "logits": all_logits}
         if stopper.has_news:
             pad()
-        if runs_users_code:
+        if runs_users_code:  # The GPU is at work on the next step meanwhile.
             stepper.look_again()
         logits = stepper.next(ids)

@@ -19,6 +19,7 @@ _BY_TOKEN = """
 input_ids attention_mask position_ids token_type_ids mm_token_type_ids
 decoder_attention_mask decoder_position_ids
 """.split()
+_PLAIN_KINDS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float}
 CONVENTIONS = Conventions(
     growing={
         **dict.fromkeys(_BY_TOKEN, -1),
@@ -85,6 +86,9 @@ def without_last(values: torch.Tensor, count: int) -> torch.Tensor:
 
 def forward(model: Any, step: Step) -> list[torch.Tensor]:
     kwargs = step.model_kwargs
+    for name, value in kwargs.items():
+        if kind := _PLAIN_KINDS.get(type(value)):  # A model asks whether `logits_to_keep` is an int.
+            kwargs[name] = kind(value)
     step.reorder()
     if step.prefill is None:
         fresh = (step.chunk or len(step.scored)) if kwargs["use_cache"] else None
