@@ -1,4 +1,4 @@
-"""Writes a transformers model as a GGUF file with no vocabulary, in llama.cpp's conventions."""
+"""Writes a transformers model as a GGUF file with no tokenizer, in llama.cpp's conventions."""
 
 import math
 from collections.abc import Callable
@@ -11,6 +11,7 @@ import torch
 from gguf import GGMLQuantizationType as Kind
 
 _ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
+_MERGES_A_TOKEN = 2.2  # As in Llama 3.
 Edit = Callable[[gguf.GGUFWriter, dict[str, Any]], object]
 
 
@@ -60,6 +61,22 @@ def write_enlarged(source: Path, model: Any, path: Path) -> Path:
         first = 1000 * number * gguf.GGML_QUANT_SIZES[kind][1] % len(stock[kind])
         shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
         writer.add_tensor(key, np.resize(stock[kind][first:][: math.prod(shape)], shape), raw_dtype=kind)
+    return _finish(writer, path)
+
+
+def write_with_vocabulary(source: Path, path: Path) -> Path:
+    """Copies a file, and adds made-up tokens and merges, so that its header is as long as a real one."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, field.contents(), field.types[0])
+    count = reader.fields[f"{writer.arch}.vocab_size"].contents()
+    writer.add_token_list([f"w{index}" for index in range(count)])
+    writer.add_token_types([gguf.TokenType.NORMAL] * count)
+    writer.add_token_merges([f"w {index}" for index in range(int(count * _MERGES_A_TOKEN))])
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
     return _finish(writer, path)
 
 

@@ -1,5 +1,6 @@
-"""Drives llama.cpp's programs: one makes the quantized files, and one is the peer."""
+"""Drives llama.cpp's programs: one makes the quantized files, and two are the peer."""
 
+import functools
 import json
 import statistics
 import subprocess
@@ -9,26 +10,50 @@ from ..results import Figures
 from .rows import TABLE, Task
 
 NAME = "llama.cpp"
-_RUNS = 9
+_RUNS, _RUNS_OF_A_BATCH = 9, 3
 
 
 def quantize(tools: Path, source: Path, target: Path, kind: str) -> None:
     subprocess.run([tools / "llama-quantize", source, target, kind], check=True, capture_output=True)
 
 
-def measure(tools: Path, folder: Path, task: Task) -> Figures:
-    """The median of its second process. It samples nothing.
+def _run(program: Path, options: dict[str, object]) -> str:
+    """Returns what its second process prints.
 
     A process that has shaders to compile stays slow for most of its runs, on a prompt by three or four times.
     """
-    prompt, tokens = (task.prompt, 0) if task.tokens == 1 else (0, task.tokens)
-    options = {"-m": task.path(folder), "-p": prompt, "-n": tokens, "-d": task.depth}
-    options |= {"-fa": 1, "-r": _RUNS, "-o": "json"}
-    command = [tools / "llama-bench", *(str(word) for pair in options.items() for word in pair)]
+    command = [program, *(str(word) for pair in options.items() for word in pair)]
     subprocess.run(command, capture_output=True)
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        return Figures(TABLE, task.name, NAME, "eager", fault=done.stderr.strip()[-200:] or "it failed")
-    (run,) = json.loads(done.stdout)
-    fault = "it found no Vulkan GPU" if not ("Vulkan" in run["backends"] and run["gpu_info"]) else None
-    return Figures(TABLE, task.name, NAME, "eager", 1 / statistics.median(run["samples_ts"]), fault=fault)
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def _has_gpu(tools: Path) -> bool:
+    devices = subprocess.run([tools / "llama-bench", "--list-devices"], capture_output=True, text=True)
+    return "Vulkan0" in devices.stdout
+
+
+def _rates(tools: Path, path: Path, task: Task) -> list[float]:
+    prompt, tokens = (task.prompt, 0) if task.tokens == 1 else (0, task.tokens)
+    options = {"-m": path, "-p": prompt, "-n": tokens, "-d": task.depth, "-fa": 1, "-r": _RUNS, "-o": "json"}
+    return json.loads(_run(tools / "llama-bench", options))[0]["samples_ts"]
+
+
+def _batch_rates(tools: Path, path: Path, task: Task) -> list[float]:
+    """Returns the tokens a second of all rows together, without the prompt's time."""
+    options = {"-m": path, "-npp": task.prompt, "-ntg": task.tokens, "-fa": "on", "-ngl": "all"}
+    options["-npl"] = ",".join([str(task.batch)] * _RUNS_OF_A_BATCH)
+    options["-c"] = task.batch * (task.prompt + task.tokens)
+    lines = _run(tools / "llama-batched-bench", options | {"--output-format": "jsonl"}).splitlines()
+    return [json.loads(line)["speed_tg"] for line in lines if line.startswith("{")]
+
+
+def measure(tools: Path, folder: Path, task: Task) -> Figures:
+    """Returns the median of its runs. It samples nothing."""
+    figures = functools.partial(Figures, TABLE, task.name, NAME, "eager")
+    if not _has_gpu(tools):
+        return figures(fault="it found no Vulkan GPU")
+    try:
+        rates = (_batch_rates if task.batch > 1 else _rates)(tools, task.path(folder), task)
+    except subprocess.CalledProcessError as failure:
+        return figures(fault=" ".join(failure.stderr.split())[-200:] or "it failed")
+    return figures(1 / statistics.median(rates)) if rates else figures(fault="it printed no rate")

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 import torch_webgpu_ops as wg
 
-from .rows import load_expanded
+from .work import load_expanded
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.language.perplexity", description=__doc__)

@@ -1,32 +1,63 @@
 """The rows: a file, and a call of `generate()` on it."""
 
 import functools
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..models import architectures
-from ..models.rows import ModelRow
-from ..models.work import Call, Generate
-from ..timing import median_seconds
+from ..models.rows import ModelRow, smollm2_decoding
+from ..models.work import Work
+from . import work
 
-TABLE = "language"
+TABLE, COSTS = "language", "costs"
 MODELS = {"Llama-3.2-1B": architectures.LLAMA_1B, "Llama-3.1-8B": architectures.LLAMA_8B}
 ENLARGED = {"Llama-3.1-8B": "Llama-3.2-1B"}  # Its file is filled with the other's blocks.
+WITH, STEP = ", with ", ", the GPU's time for a step of "
 _NEAR_TIE = 5e-2
 _SHORT_PROMPT = 16
-_BUDGET = 2.0  # Seconds for a row. The host sets the pace, and varies from call to call.
+
+
+def _read_last_token(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    """It waits for the token as a grammar does, and bars nothing."""
+    input_ids[0, -1].item()
+    return scores
+
+
+# A guess repeats a pair of tokens, so barring that makes every guess wrong. The bar has a cost of its own.
+WAYS: dict[str, dict[str, Any]] = {
+    "a processor that reads the last token": {"logits_processor": [_read_last_token]},
+    "no pair repeated": {"no_repeat_ngram_size": 2},
+    "no pair repeated, and lookup that never hits": {
+        "no_repeat_ngram_size": 2,
+        "prompt_lookup_num_tokens": 7,
+    },
+    "four beams": {"num_beams": 4},
+}
+
+
+def yardstick_of(name: str) -> str:
+    """Returns the name of the row of ours that this one is set against, which is its own if there is none."""
+    file, is_step, _ = name.partition(STEP)
+    return f"{file}{STEP}1" if is_step else name.partition(WITH)[0]
 
 
 @dataclass(frozen=True)
 class Task:
+    """A rate of tokens."""
+
     model: str
     kind: str
     prompt: int = _SHORT_PROMPT
     tokens: int = 256  # With one, it is the prompt that is timed.
     sampling: dict[str, Any] = field(default_factory=dict)
+    batch: int = 1
+    way: str = ""  # A key of WAYS.
+    has_vocabulary: bool = False
+    table = TABLE
 
     @property
     def depth(self) -> int:
@@ -35,53 +66,95 @@ class Task:
 
     @property
     def name(self) -> str:
-        work = "decode" if self.tokens > 1 else f"prefill of {self.prompt}"
-        work += f" at depth {self.depth:,}" if self.depth else ""
-        work += ", top-k {top_k}, top-p {top_p}".format(**self.sampling) if self.sampling else ""
-        return f"{self.model} {self.kind}, {work}"
+        what = "decode" if self.tokens > 1 else f"prefill of {self.prompt}"
+        what += f" at depth {self.depth:,}" if self.depth else ""
+        what += ", top-k {top_k}, top-p {top_p}".format(**self.sampling) if self.sampling else ""
+        what += f", batch of {self.batch}" if self.batch > 1 else ""
+        what += WITH + self.way if self.way else ""
+        return f"{self.model} {self.kind}, {what}"
+
+    @property
+    def has_peer(self) -> bool:
+        """Whether llama.cpp's programs can time the same work."""
+        return self.table == TABLE and not self.way
 
     def path(self, folder: Path) -> Path:
-        return folder / f"{self.model}-{self.kind}.gguf"
+        return folder / f"{self.model}-{self.kind}{'-vocabulary' * self.has_vocabulary}.gguf"
+
+    def load(self, folder: Path, device: str) -> Work:
+        options = self.sampling | WAYS.get(self.way, {})
+        kind = work.AtDepth if self.depth else work.Decode if self.tokens > 1 else work.Prefill
+        return kind(device, self.path(folder), self._ids(), self.tokens, **options)
+
+    def _ids(self) -> torch.Tensor:
+        return torch.randint(3, 1000, (self.batch, self.prompt))
 
 
+@dataclass(frozen=True)
+class Step(Task):
+    table = COSTS
+
+    @property
+    def name(self) -> str:
+        return f"{self.model} {self.kind}{STEP}{self.tokens}"
+
+    def load(self, folder: Path, device: str) -> Work:
+        return work.Steps(device, self.path(folder), self.prompt, self.tokens)
+
+
+@dataclass(frozen=True)
+class HostTime(Task):
+    table = COSTS
+
+    @property
+    def name(self) -> str:
+        return f"{self.model} {self.kind}, our own host time in a call for one token"
+
+    def load(self, folder: Path, device: str) -> Work:
+        return work.HostShare(device, self.path(folder), self._ids(), 1)
+
+
+@dataclass(frozen=True)
+class StartUp(Task):
+    has_vocabulary: bool = True
+    table = COSTS
+
+    @property
+    def name(self) -> str:
+        return f"{self.model} {self.kind}, start-up: from the imports to the first token"
+
+    def load(self, folder: Path, device: str) -> Work:
+        return work.NewProcess(device, self.path(folder), self._ids(), 1)
+
+
+_KINDS = "F16", "Q8_0", "Q4_0", "Q4_K_M"
+_USUAL = "Llama-3.2-1B", "Q4_K_M"
 TASKS = (
-    *(Task("Llama-3.2-1B", kind) for kind in ("F16", "Q8_0", "Q4_0", "Q4_K_M")),
-    Task("Llama-3.2-1B", "Q4_K_M", prompt=4096),
-    Task("Llama-3.2-1B", "Q4_K_M", sampling={"top_k": 50, "top_p": 0.9}),
-    *(Task("Llama-3.2-1B", kind, prompt=512, tokens=1) for kind in ("F16", "Q4_K_M")),
+    *(Task("Llama-3.2-1B", kind) for kind in _KINDS),
+    *(Task(*_USUAL, way=way) for way in WAYS),
+    Task(*_USUAL, prompt=4096),
+    Task(*_USUAL, sampling={"top_k": 50, "top_p": 0.9}),
+    *(Task("Llama-3.2-1B", kind, prompt=512, tokens=1) for kind in _KINDS),
+    *(Task(*_USUAL, batch=batch) for batch in (4, 16, 32)),
+    *(Step(*_USUAL, tokens=tokens) for tokens in (1, 2, 4, 8)),
+    HostTime(*_USUAL),
+    StartUp(*_USUAL),
     Task("Llama-3.1-8B", "Q4_K_M"),
 )
 
 
-def load_expanded(path: Path, dtype: torch.dtype) -> Any:
-    """By transformers alone, on the CPU."""
-    from transformers import AutoModelForCausalLM
-
-    return AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=dtype)
+def compiled_rows() -> list[list[ModelRow]]:
+    return [[replace(smollm2_decoding(), on_cpu=False)]]
 
 
-class _FromFile(Generate):
-    def __init__(self, task: Task, folder: Path, device: str) -> None:
-        prompt = torch.randint(3, 1000, (1, task.prompt))
-        if device == "webgpu":
-            import torch_webgpu_ops as wg
-
-            model = wg.load_gguf(task.path(folder))
-        else:
-            model = load_expanded(task.path(folder), torch.float16)
-        super().__init__(device, model, prompt, task.tokens, **task.sampling)
-        self._task = task
-
-    def time(self, call: Call) -> float:
-        seconds = median_seconds(call, _BUDGET)
-        if not self._task.depth:
-            return seconds / self._task.prompt if self.count == 1 else seconds
-        one_token = self._options | {"min_new_tokens": 1, "max_new_tokens": 1}
-        prefill = median_seconds(lambda: self._model.generate(self._prompt, **one_token), _BUDGET / 4)
-        return (seconds - prefill) * self.count / (self.count - 1)
-
-
-def catalog(tasks: tuple[Task, ...], folder: Path) -> list[list[ModelRow]]:
-    """A worker for each, so that its first call is the first of a process."""
-    row = functools.partial(ModelRow, tolerance=_NEAR_TIE, modes=("eager",), table=TABLE)
-    return [[row(task.name, functools.partial(_FromFile, task, folder))] for task in tasks]
+def catalog(
+    tasks: tuple[Task, ...], folder: Path, others: Callable[[], list[list[ModelRow]]]
+) -> list[list[ModelRow]]:
+    """A row shares a worker only with its yardstick, since the host's speed varies between processes."""
+    groups: dict[str, list[ModelRow]] = {}
+    for task in tasks:
+        row = ModelRow(
+            task.name, functools.partial(task.load, folder), _NEAR_TIE, ("eager",), table=task.table
+        )
+        groups.setdefault(yardstick_of(task.name), []).append(row)
+    return [*groups.values(), *others()]

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -13,10 +13,11 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from ..command_line import Settings
 from ..models import run as model_run
+from ..models.run import Catalog
 from ..results import Results
 from . import llama_cpp
-from .gguf_writer import write_enlarged, write_gguf
-from .rows import ENLARGED, MODELS, Task, catalog
+from .gguf_writer import write_enlarged, write_gguf, write_with_vocabulary
+from .rows import ENLARGED, MODELS, Task, catalog, yardstick_of
 
 _CONTEXT = 8192
 
@@ -24,7 +25,10 @@ _CONTEXT = 8192
 def _make_file(task: Task, folder: Path, tools: Path) -> Path:
     if not (path := task.path(folder)).exists():
         draft = path.with_suffix(".part")  # A run may be killed while it writes.
-        if task.kind == "F16":
+        if task.has_vocabulary:
+            source = _make_file(dataclasses.replace(task, has_vocabulary=False), folder, tools)
+            write_with_vocabulary(source, draft)
+        elif task.kind == "F16":
             torch.manual_seed(0)
             model = MODELS[task.model].build(torch.float16)
             model.config.max_position_embeddings = _CONTEXT
@@ -43,12 +47,21 @@ def _make_file(task: Task, folder: Path, tools: Path) -> Path:
     return path
 
 
-def run(tasks: Iterable[Task], folder: Path, tools: Path, settings: Settings) -> Results:
-    chosen = tuple(task for task in tasks if re.search(settings.only, task.name))
+def run(
+    tasks: Sequence[Task], folder: Path, tools: Path, settings: Settings, others: Catalog = list
+) -> Results:
+    """`others` gives rows of the model benchmark that are to run too."""
+    names = {task.name for task in tasks if re.search(settings.only, task.name)}
+    names |= set(map(yardstick_of, names))
+    chosen = tuple(task for task in tasks if task.name in names)
     folder.mkdir(parents=True, exist_ok=True)
     sizes = {task.name: _make_file(task, folder, tools).stat().st_size for task in chosen}
-    results = model_run.run(functools.partial(catalog, chosen, folder), settings)
+    only = "|".join([settings.only, *(f"^{re.escape(name)}$" for name in sizes)])
+    rows = functools.partial(catalog, chosen, folder, others)
+    results = model_run.run(rows, dataclasses.replace(settings, only=only))
     results.facts |= sizes
+    results.add([], settings.json)
     for task in chosen:
-        results.add([llama_cpp.measure(tools, folder, task)], settings.json)
+        if task.has_peer:
+            results.add([llama_cpp.measure(tools, folder, task)], settings.json)
     return results

@@ -1,51 +1,36 @@
-"""Times a process's first token from a loaded GGUF file, and how much of that went to compiling shaders.
+"""Times this process's first token from a GGUF file, and prints the seconds of each part as JSON.
 
-Run it twice with TORCH_WEBGPU_CACHE naming an empty folder: the second process finds Dawn's shaders there.
+The yardstick is the import of torch and of transformers' Llama, which any way to run the model pays.
+Run it twice: the second process finds its shaders on disk.
 """
 
 import argparse
+import json
 import time
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
-
-import torch
-
-import torch_webgpu_ops as wg
-from torch_webgpu_ops.gpu.context import current_gpu
-
-from ..timing import clock
-
-
-def _noting_spans(function: Callable[..., Any], spans: list[tuple[float, float]]) -> Callable[..., Any]:
-    def timed(*args: Any) -> Any:
-        start, result = time.perf_counter(), function(*args)
-        spans.append((start, time.perf_counter()))
-        return result
-
-    return timed
-
-
-def _covered(spans: list[tuple[float, float]]) -> float:
-    """Shaders compile side by side."""
-    total = reached = 0.0
-    for start, end in sorted(spans):
-        total, reached = total + max(end - max(start, reached), 0), max(end, reached)
-    return total
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.language.start_up", description=__doc__)
-    parser.add_argument("file", type=Path)
-    model, spans = wg.load_gguf(parser.parse_args().file), list[tuple[float, float]]()
-    native, prompt = current_gpu().native, torch.randint(3, 1000, (1, 16)).to("webgpu")
-    native.create_pipeline = _noting_spans(native.create_pipeline, spans)
-    wg.synchronize()
-    print(wg.adapter_info())
-    for count, name in ((1, "the first token"), (2, "then a call of two")):
-        spans.clear()
-        seconds = clock(lambda n=count: model.generate(prompt, min_new_tokens=n, max_new_tokens=n).tolist())
-        print(f"{name}: {seconds:.2f} s, with {_covered(spans):.2f} s for {len(spans)} shaders")
+    parser.add_argument("file")
+    parser.add_argument("--prompt", type=int, nargs="+", default=list(range(3, 19)), metavar="ID")
+    args = parser.parse_args()
+
+    start = time.perf_counter()
+    import torch
+    from transformers import LlamaForCausalLM  # noqa: F401
+
+    imported = time.perf_counter()
+    import torch_webgpu_ops as wg
+
+    model = wg.load_gguf(args.file)
+    loaded = time.perf_counter()
+    tokens = model.generate(torch.tensor([args.prompt]), min_new_tokens=1, max_new_tokens=1).tolist()
+    end = time.perf_counter()
+
+    report = {"imports": imported - start, "after the imports": end - imported}
+    report |= {"of that, loading": loaded - imported, "of that, generate()": end - loaded}
+    seconds = {name: round(value, 3) for name, value in report.items()}
+    print(json.dumps(seconds | {"adapter": wg.adapter_info().name, "tokens": tokens}))
 
 
 if __name__ == "__main__":

@@ -181,6 +181,10 @@ class _Maker:
         ]
 
 
+def smollm2_decoding(miniature: bool = False) -> ModelRow:
+    return _Maker(miniature).generate("SmolLM2-135M", models.SMOLLM2, SINGLE, on_cpu=True)
+
+
 def all_rows(miniature: bool = False) -> list[list[ModelRow]]:
     """Neighbouring groups prepare side by side, so they are about equally slow to compile.
 
@@ -190,7 +194,7 @@ def all_rows(miniature: bool = False) -> list[list[ModelRow]]:
     return [
         [make.generate("Llama-3.2-1B", models.LLAMA_1B, HALF)],
         [make.generate("Llama-3.2-1B", models.LLAMA_1B, HALF, top_k=50, top_p=0.9)],
-        [make.generate("SmolLM2-135M", models.SMOLLM2, SINGLE, on_cpu=True)],
+        [smollm2_decoding(miniature)],
         [make.generate("GPT-2", models.GPT2, SINGLE, on_cpu=True)],
         [make.prefill("Llama-3.2-1B", models.LLAMA_1B, dtype, 512) for dtype in (HALF, BFLOAT)],
         [make.prefill("SmolLM2-135M", models.SMOLLM2, SINGLE, 1024), make.minilm(SINGLE), make.minilm(HALF)],

@@ -65,10 +65,10 @@ class Forward(Work):
 
 
 class Generate(Work):
-    def __init__(self, device: str, model: Any, prompt: torch.Tensor, tokens: int, **sampling: Any) -> None:
-        self._model, self._prompt, self.count = model.to(device), prompt.to(device), tokens
-        self._top_k = sampling.get("top_k", 1)
-        self._options = dict(sampling, do_sample=bool(sampling), min_new_tokens=tokens, max_new_tokens=tokens)
+    def __init__(self, device: str, model: Any, prompt: torch.Tensor, tokens: int, **options: Any) -> None:
+        self._model, self._prompt, self.count = model.to(device), prompt.to(device), tokens * len(prompt)
+        self._top_k = options.get("top_k", 1)
+        self._options = dict(options, do_sample=self._top_k > 1, min_new_tokens=tokens, max_new_tokens=tokens)
         self._options["attention_mask"] = torch.ones_like(prompt).to(device)
 
     def start(self, mode: str) -> Call:
@@ -87,18 +87,28 @@ class Generate(Work):
         """Sequences part ways at a near tie, so the peer scores each token after the ones before it.
 
         The error is how far the worst token falls short of the peer's top k, in the logits' deviations.
+        A search keeps no more continuations of one text than it has beams, so that number is its k.
         """
         start = self._prompt.shape[1]
-        if result.shape != (1, start + self.count) or not result[:, :start].equal(own[:, :start]):
+        if result.shape != own.shape or not result[:, :start].equal(own[:, :start]):
             return math.inf
-        logits = self._model(result.to(self._prompt.device)).logits[0, start - 1 : -1].float().cpu()
-        deviation = logits.std()
+        return float(torch.stack([self._shortfall(text) for text in result]).max().clamp(min=0))
+
+    def _shortfall(self, text: torch.Tensor) -> torch.Tensor:
+        from transformers import NoRepeatNGramLogitsProcessor
+
+        start, device = self._prompt.shape[1], self._prompt.device
+        logits = self._model(text[None].to(device)).logits[0, start - 1 : -1].float()
+        text, deviation = text.to(device), logits.std()
         logits[:, self._model.config.eos_token_id] = -math.inf  # min_new_tokens bars it.
-        best = logits.topk(self._top_k).values
-        chosen = logits.gather(1, result[0, start:, None].clamp(0, logits.shape[1] - 1))[:, 0]
+        if size := self._options.get("no_repeat_ngram_size"):
+            for place, row in enumerate(logits, start):
+                row[:] = NoRepeatNGramLogitsProcessor(size)(text[None, :place], row[None])[0]
+        best = logits.topk(self._options.get("num_beams", self._top_k)).values
+        chosen = logits.gather(1, text[start:, None].clamp(0, logits.shape[1] - 1))[:, 0]
         if self._top_k > 1 and chosen.equal(best[:, 0]):
-            return math.inf  # Nothing was sampled.
-        return float((best[:, -1] - chosen).max().clamp(min=0) / deviation)
+            return torch.tensor(math.inf)  # Nothing was sampled.
+        return ((best[:, -1] - chosen).max() / deviation).cpu()
 
 
 class Train(Work):

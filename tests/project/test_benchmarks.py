@@ -6,6 +6,7 @@ import os
 import shutil
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,9 +14,11 @@ import torch
 from benchmarks import results
 from benchmarks.command_line import Settings
 from benchmarks.contenders import CPU, Machine
+from benchmarks.language import llama_cpp
 from benchmarks.language import rows as language_rows
 from benchmarks.language import run as language_run
 from benchmarks.language import tables as language_tables
+from benchmarks.language.steps import StepLog
 from benchmarks.models import architectures, host
 from benchmarks.models import run as model_run
 from benchmarks.models import tables as model_tables
@@ -141,14 +144,16 @@ def test_ratios_take_dawn_even_where_wgpu_is_faster_and_later_files_win(tmp_path
     }
 
 
-@pytest.mark.parametrize("sampling", [{}, {"top_k": 50, "top_p": 0.9}])
-def test_the_check_of_generate_passes_its_own_tokens_and_no_others(sampling):
+@pytest.mark.parametrize(
+    "options", [{}, {"top_k": 50, "top_p": 0.9}, {"num_beams": 4}, {"no_repeat_ngram_size": 2}]
+)
+def test_the_check_of_generate_passes_its_own_tokens_and_no_others(options):
     model = architectures.LLAMA_1B.shrunk().build(torch.float32)
-    work = Generate("cpu", model, torch.randint(3, 1000, (1, 4)), 8, **sampling)
+    work = Generate("cpu", model, torch.randint(3, 1000, (2, 4)), 8, **options)
     own = work.start("eager")()
     assert work.error(work.start("eager")(), own) < 1e-4
     wrong = own.clone()
-    wrong[0, -1] = model(own[:, :-1]).logits[0, -1].argsort(descending=True)[200]
+    wrong[1, -1] = model(own[:, :-1]).logits[1, -1].argsort(descending=True)[200]
     assert work.error(wrong, own) > 0.1
     assert work.error(own[:, :-1], own) == math.inf
 
@@ -168,20 +173,75 @@ def test_rows_have_distinct_names_and_generate_comes_first():
     assert len(set(names)) == len(names) and "generate()" in names[0]
 
 
-@pytest.mark.skipif(os.name == "nt", reason="the stand-in for llama-bench is a shell script")
+@pytest.fixture
+def tools(tmp_path):
+    """Stand-ins for llama.cpp's programs. Each notes its arguments, and is slower in its first process."""
+    if os.name == "nt":
+        pytest.skip("the stand-ins are shell scripts")
+    answers = {
+        "llama-bench": '[{"samples_ts": [1, $rate, 510]}]',
+        "llama-batched-bench": '\n{"speed_tg": 1}\n{"speed_tg": $rate}\n{"speed_tg": 510}\n',
+    }
+    (tmp_path / "devices").write_text("Available devices:\n  Vulkan0: a GPU (2048 MiB, 2048 MiB free)\n")
+    for name, answer in answers.items():
+        (tmp_path / name).write_text(
+            f'#!/bin/sh\ncd {tmp_path}\n[ "$1" = --list-devices ] && exec cat devices\n'
+            f'[ -e arguments ] && rate=500 || rate=100\necho "$@" > arguments\ncat <<END\n{answer}\nEND\n'
+        )
+        (tmp_path / name).chmod(0o755)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("sizes", "arguments"),
+    [
+        ({"prompt": 20, "tokens": 4}, "-p 0 -n 4 -d 20 "),
+        ({"prompt": 20, "tokens": 1}, "-p 20 -n 0 -d 0 "),
+        ({"tokens": 4, "batch": 3}, "-npp 16 -ntg 4 -fa on -ngl all -npl 3,3,3 -c 60 "),
+    ],
+)
+def test_llama_cpp_gives_the_median_of_its_second_process(tools, sizes, arguments):
+    assert llama_cpp.measure(tools, tools, language_rows.Task("tiny", "F16", **sizes)).seconds == 1 / 500
+    assert f"tiny-F16.gguf {arguments}" in (tools / "arguments").read_text()
+
+
+def test_llama_cpp_is_not_timed_on_the_cpu(tools):
+    (tools / "devices").write_text("Available devices:\n  BLAS: MKL (0 MiB, 0 MiB free)\n")
+    figures = llama_cpp.measure(tools, tools, language_rows.Task("tiny", "F16"))
+    assert figures.seconds is None and "no Vulkan GPU" in figures.fault
+
+
+def test_a_way_is_set_against_our_greedy_rate_and_a_step_against_one_of_one_token():
+    greedy, beams = (language_rows.Task("tiny", "F16", way=way) for way in ("", "four beams"))
+    single, double = (language_rows.Step("tiny", "F16", tokens=tokens) for tokens in (1, 2))
+    times = [(greedy, 0.002), (beams, 0.005), (single, 0.004), (double, 0.005)]
+    figures = [Figures(task.table, task.name, "dawn", "eager", seconds) for task, seconds in times]
+    rates, costs = language_tables.markdown(Results(MACHINE, {}, figures)).split("###")[1:]
+    assert [row["Dawn vs its greedy rate"] for row in parse(rates).values()] == ["", "0.40"]
+    assert [row["Dawn, in steps of 1"] for row in parse(costs).values()] == ["", "1.25"]
+
+
+def test_a_token_with_no_attention_before_it_counts_for_the_last_step():
+    log = StepLog(calls := [])
+    for ops in (["matmul", "attention"], ["attention", "matmul", "add"], [], ["copy"], ["attention"]):
+        calls += [SimpleNamespace(op=op, gpu_seconds=1.0) for op in ops]
+        log(None, None)
+    assert [(step.gpu_seconds, step.tokens) for step in log.steps] == [(2, 1), (3, 3), (1, 1)]
+
+
 @pytest.mark.thorough
-def test_language_rows_run_on_one_file_and_take_llama_cpps_warm_median(tmp_path, monkeypatch):
-    answer = '[{"samples_ts": [1, %s, 510], "backends": "Vulkan", "gpu_info": "a GPU"}]'
-    (tmp_path / "llama-bench").write_text(
-        f"#!/bin/sh\ncd {tmp_path}\n[ -e arguments ] && rate=500 || rate=100\n"
-        f"echo \"$@\" > arguments\nprintf '{answer}' $rate\n"
-    )
-    (tmp_path / "llama-bench").chmod(0o755)
+def test_every_kind_of_language_row_runs_and_brings_its_yardstick(tools, monkeypatch):
     monkeypatch.setitem(language_rows.MODELS, "tiny", architectures.LLAMA_1B.shrunk())
-    task = language_rows.Task("tiny", "F16", prompt=20, tokens=4)
-    settings = Settings(runners=f"^{BACKEND} ", jobs=2, allow_software=True)
-    found = language_run.run([task], tmp_path, tmp_path, settings)
+    tasks = [
+        *(language_rows.Task("tiny", "F16", prompt=20, tokens=4, way=way) for way in ("", "four beams")),
+        *(language_rows.Step("tiny", "F16", tokens=tokens) for tokens in (1, 2, 4)),
+        language_rows.HostTime("tiny", "F16"),
+        language_rows.StartUp("tiny", "F16"),
+    ]
+    settings = Settings("beams|step of 2|host|start-up", f"^{BACKEND} ", jobs=2, allow_software=True)
+    found = language_run.run(tasks, tools, tools, settings)
     found.exit_on_faults()
-    cells = parse(language_tables.markdown(found))["tiny F16, decode at depth 20"]
-    assert cells["llama.cpp"] == "500" and "*" not in cells[{"dawn": "Dawn", "wgpu": "wgpu"}[BACKEND]]
-    assert "tiny-F16.gguf -p 0 -n 4 -d 20 " in (tmp_path / "arguments").read_text()
+    ours = [figures for figures in found.figures if figures.contender == BACKEND]
+    assert [figures.row for figures in ours] == [task.name for task in tasks if task is not tasks[4]]
+    assert not any(figures.fallbacks for figures in ours)
+    assert [row["llama.cpp"] for row in parse(language_tables.markdown(found)).values()] == ["500", ""]

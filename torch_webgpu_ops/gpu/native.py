@@ -101,6 +101,7 @@ class Native:
     def __init__(self, backend: Backend, adapter: GPUAdapter, on_loss: Callable[[str], None]) -> None:
         self._backend, self._on_loss = backend, on_loss
         self.loss: str | None = None
+        self.waited = 0.0  # The seconds that the host has spent waiting for the GPU.
         self._encoded, self._safe_uniforms = 0, safe_uniforms(adapter)
         self._device_object = backend.request_device(adapter)
         self.is_thread_safe = backend.is_thread_safe(self._device_object)
@@ -323,6 +324,7 @@ class Native:
             self._poll()
             if mapping.status is None and (waited := time.perf_counter() - start) > _SPIN_SECONDS:
                 time.sleep(min(waited / 100, _SPIN_SECONDS))  # A long wait leaves the CPU to others.
+        self.waited += time.perf_counter() - start
         if mapping.status != self._lib.WGPUMapAsyncStatus_Success:
             raise self.lose("a buffer could not be mapped")
 
