@@ -4,15 +4,14 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from jinja2 import Template, TemplateError, Undefined, nodes
+from jinja2 import TemplateError, Undefined, nodes
 from jinja2.parser import Parser
-from jinja2.visitor import NodeTransformer
 
 from ...errors import ManifestError
-from .limits import MAX_EXPRESSION_LENGTH
-from .sandbox import Sandbox, check_syntax
+from .evaluation import evaluate
+from .limits import MAX_EXPRESSION_LENGTH, charge
+from .sandbox import SANDBOX, check_syntax
 
-_SANDBOX = Sandbox()
 _BAD_OPERAND = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 EVALUATION_FAULTS = (TemplateError, RecursionError, SyntaxError, *_BAD_OPERAND)
 
@@ -21,45 +20,30 @@ class ExpressionError(ManifestError):
     """An expression has no value for these tensors."""
 
 
-class _ReadNamesLazily(NodeTransformer):
-    """Jinja looks up all names first. A derived name in an untaken branch must not be evaluated."""
-
-    def visit_Name(self, node: nodes.Name) -> nodes.Expr:
-        return nodes.Getitem(nodes.Name("scope", "load"), nodes.Const(node.name), "load")
-
-
 class Expression:
-    """One Jinja expression: parsed at once, compiled when first needed."""
+    """One Jinja expression, which is called with the scope of its names."""
 
     def __init__(self, source: str) -> None:
         self.source = source
         if len(source) > MAX_EXPRESSION_LENGTH:
             raise ValueError(f"it is longer than the limit of {MAX_EXPRESSION_LENGTH:,} characters")
-        parser = Parser(_SANDBOX, source, state="variable")
-        result = parser.parse_expression()
+        parser = Parser(SANDBOX, source, state="variable")
+        self._tree = parser.parse_expression()
         if not parser.stream.eos:
             parser.fail(f"unexpected {parser.stream.current.value!r} after the expression")
-        tree = nodes.Template([nodes.ExprStmt(result)])
-        check_syntax(tree)
-        self.names = frozenset(name.name for name in tree.find_all(nodes.Name))
+        parts = check_syntax(self._tree)
+        self.names = frozenset(part.name for part in parts if isinstance(part, nodes.Name))
         self.entries = frozenset(
-            (entry.node.name, entry.attr)
-            for entry in tree.find_all(nodes.Getattr)
-            if isinstance(entry.node, nodes.Name)
+            (part.node.name, part.attr)
+            for part in parts
+            if isinstance(part, nodes.Getattr) and isinstance(part.node, nodes.Name)
         )
-        self._result = _ReadNamesLazily().visit(result)
-
-    @functools.cached_property
-    def _template(self) -> Template:
-        tree = nodes.Template([nodes.Assign(nodes.Name("result", "store"), self._result)])
-        return _SANDBOX.from_string(tree)
+        self._cost = 5 + len(parts)
 
     def __call__(self, scope: "Scope") -> Any:
         try:
-            context = self._template.new_context({"scope": scope}, shared=True)
-            for _ in self._template.root_render_func(context):
-                pass
-            result = context.vars["result"]
+            charge(self._cost)
+            result = evaluate(self._tree, scope)
             if isinstance(result, Undefined):
                 result._fail_with_undefined_error()
             return result

@@ -1,11 +1,11 @@
 """Finds and renders the WGSL templates of one manifest."""
 
-import functools
 import traceback
-from dataclasses import dataclass
+from collections.abc import MutableMapping
 from pathlib import Path
+from typing import Any
 
-from jinja2 import FunctionLoader, StrictUndefined, TemplateNotFound, TemplateSyntaxError, meta, nodes
+from jinja2 import BaseLoader, Environment, StrictUndefined, Template, TemplateNotFound, TemplateSyntaxError
 from jinja2.loaders import split_template_path
 
 from ...cache import Cache
@@ -13,54 +13,24 @@ from ...errors import ManifestError
 from ...symbolic.numbers import holds_symbolic
 from .expression import EVALUATION_FAULTS, ExpressionError, Scope
 from .limits import check_file
-from .sandbox import Sandbox, check_syntax
+from .sandbox import Sandbox
+from .source import Source, source_of
 
 # A wheel holds specs/ and wgsl/ inside the package, and a checkout beside it.
 _PACKAGE = Path(__file__).resolve().parents[2]
 DATA_ROOT = _PACKAGE if (_PACKAGE / "wgsl").is_dir() else _PACKAGE.parent
 TEMPLATE_NAMES = frozenset({"env", "source", "range", "dict", "namespace", "self"})
 _MAX_RENDERED = 512
-_MAY_NOT_READ = nodes.Test | nodes.Filter | nodes.For | nodes.Macro | nodes.CallBlock | nodes.And | nodes.Or
 
 
-@dataclass(frozen=True)
-class _Survey:
-    read: frozenset[str]
-    needed: frozenset[str]  # The names that it reads whichever way its conditions go.
-    defined: frozenset[str]
-    pulled_in: tuple[str | None, ...]
+class _Loader(BaseLoader):
+    def __init__(self, sources: dict[str, str]) -> None:
+        self._sources = sources
 
-
-def _always_read(node: nodes.Node) -> set[str]:
-    if isinstance(node, nodes.Name):
-        return {node.name}
-    if isinstance(node, nodes.If | nodes.CondExpr):
-        return _always_read(node.test)
-    if isinstance(node, _MAY_NOT_READ):
-        return set()
-    return set().union(*map(_always_read, node.iter_child_nodes()))
-
-
-@functools.lru_cache(maxsize=256)
-def _survey(source: str) -> _Survey:
-    tree = Sandbox().parse(source)
-    check_syntax(tree)
-    defined, pulls = set[str](), list[nodes.Node]()
-    for node in tree.find_all(nodes.Node):  # One walk does it all, since a process's first op waits for this.
-        if isinstance(node, nodes.Macro) or (isinstance(node, nodes.Name) and node.ctx != "load"):
-            defined.add(node.name)
-        elif isinstance(node, nodes.FromImport):
-            defined.update(name if isinstance(name, str) else name[1] for name in node.names)
-        elif isinstance(node, nodes.Import):
-            defined.add(node.target)
-        if isinstance(node, nodes.Extends | nodes.FromImport | nodes.Import | nodes.Include):
-            pulls.append(node)
-    return _Survey(
-        read=frozenset(meta.find_undeclared_variables(tree)),
-        needed=frozenset(_always_read(tree)),
-        defined=frozenset(defined),
-        pulled_in=tuple(meta.find_referenced_templates(nodes.Template(pulls))),
-    )
+    def load(
+        self, environment: Environment, name: str, globals: MutableMapping[str, Any] | None = None
+    ) -> Template:
+        return Template.from_code(environment, source_of(name, self._sources[name]).code, globals or {})
 
 
 class Templates:
@@ -68,43 +38,46 @@ class Templates:
 
     def __init__(self, folder: Path) -> None:
         self._folders = [folder, DATA_ROOT / "wgsl", DATA_ROOT / "wgsl" / "reference"]
+        self._is_builtin = folder == DATA_ROOT / "specs"
         self.sources: dict[str, str] = {}  # They stay as they were at load, whatever happens to the files.
-        self._sandbox = Sandbox(FunctionLoader(lambda name: (self.sources[name], name, None)))
-        self._surveys: dict[str, list[_Survey]] = {}
+        self._sandbox = Sandbox(_Loader(self.sources))
+        self._parts: dict[str, list[Source]] = {}
         self._names: dict[str, tuple[str, ...]] = {}
         self._rendered = Cache[str](_MAX_RENDERED)
 
     def load(self, template: str) -> frozenset[str]:
         """Reads a template and all that it pulls in. Returns the names that it needs and does not define."""
-        if template not in self._surveys:
-            files, surveys = [template], []
+        if template not in self._parts:
+            files, parts = [template], []
             for file in files:
-                surveys.append(self._read(file))
-                for other in surveys[-1].pulled_in:
+                parts.append(self._read(file))
+                for other in parts[-1].pulled_in:
                     if other is None:
                         raise ManifestError(f"{file}: an include or import must spell out its file name")
                     if other not in files:
                         files.append(other)
-            self._surveys[template] = surveys
-            self._names[template] = tuple(sorted({name for survey in surveys for name in survey.read}))
-        surveys = self._surveys[template]
-        return surveys[0].needed.difference(TEMPLATE_NAMES, *(survey.defined for survey in surveys))
+            self._parts[template] = parts
+            self._names[template] = tuple(sorted({name for part in parts for name in part.read}))
+        parts = self._parts[template]
+        return parts[0].needed.difference(TEMPLATE_NAMES, *(part.defined for part in parts))
 
-    def _read(self, file: str) -> _Survey:
+    def _read(self, file: str) -> Source:
         try:
-            paths = [folder.joinpath(*split_template_path(file)) for folder in self._folders]
-            path = next(filter(Path.is_file, paths), None)
-            if path is None:
-                raise TemplateNotFound(file)
-            check_file(path)
             if file not in self.sources:
+                paths = (folder.joinpath(*split_template_path(file)) for folder in self._folders)
+                if (path := next(filter(Path.is_file, paths), None)) is None:
+                    raise TemplateNotFound(file)
+                check_file(path)
                 self.sources[file] = path.read_text(encoding="utf-8-sig")
-            return _survey(self.sources[file])
+            source = source_of(file, self.sources[file])
+            if not self._is_builtin:
+                _ = source.code  # Compiling finds some more faults. Our own wait until a call needs them.
+            return source
         except TemplateNotFound:
             raise ManifestError(f"no template {file!r} beside the manifest or in wgsl/") from None
         except TemplateSyntaxError as fault:
             raise ManifestError(f"{file}, line {fault.lineno}: {fault.message}") from None
-        except (OSError, ValueError, RecursionError) as fault:
+        except (OSError, ValueError, RecursionError, SyntaxError) as fault:
             raise ManifestError(f"{file} cannot be read: {fault}") from None
 
     def render(self, template: str, scope: Scope) -> str:

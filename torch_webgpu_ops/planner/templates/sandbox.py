@@ -4,7 +4,6 @@ import functools
 import math
 import re
 from collections.abc import Callable, Sized
-from types import CodeType
 from typing import Any
 
 from jinja2 import BaseLoader, StrictUndefined, TemplateSyntaxError, Undefined, nodes
@@ -67,17 +66,19 @@ _FILTERS = {name: FILTERS[name] for name in _PLAIN_FILTERS} | {"format": _format
 _FILTERS |= {name: _paid_first(FILTERS[name]) for name in _GROWING_FILTERS}
 
 
-def check_syntax(tree: nodes.Node) -> None:
-    """Finds what Jinja would find only when it compiles or runs the tree."""
-    waiting = [(tree, 0)]
+def check_syntax(tree: nodes.Node) -> list[nodes.Node]:
+    """Finds what Jinja would find only when it compiles or runs the tree. Returns all of its nodes."""
+    waiting, parts = [(tree, 0)], []
     while waiting:
         node, depth = waiting.pop()
+        parts.append(node)
         if depth > MAX_NESTING:
             raise TemplateSyntaxError(f"it nests deeper than the limit of {MAX_NESTING}", node.lineno or 1)
         known = _FILTERS if isinstance(node, nodes.Filter) else TESTS
         if isinstance(node, nodes.Filter | nodes.Test) and node.name not in known:
             raise TemplateSyntaxError(unknown(type(node).__name__.lower(), node.name, known), node.lineno)
-        waiting += [(child, depth + 1) for child in node.iter_child_nodes()]
+        waiting += [(child, depth + 1) for child in reversed(list(node.iter_child_nodes()))]
+    return parts
 
 
 class _Metering(NodeTransformer):
@@ -131,7 +132,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def compile(self, source: Any, name: Any = None, filename: Any = None, *args: Any, **kwargs: Any) -> Any:
         if isinstance(source, str):
-            return _compiled(source, name, filename)
+            source = self.parse(source, name, filename)
         tree = _Metering().visit(source).set_lineno(1).set_environment(self)
         return super().compile(tree, name, filename, *args, **kwargs)
 
@@ -168,12 +169,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return left // right if exact else left / right
 
 
-@functools.lru_cache(maxsize=256)
-def _compiled(source: str, name: str | None, filename: str | None) -> CodeType:
-    """Each manifest has a sandbox of its own, and most include the same templates."""
-    sandbox = Sandbox()
-    return sandbox.compile(sandbox.parse(source, name, filename), name, filename)
-
-
 def _describe(obj: object) -> str:
     return f"{{{', '.join(map(str, obj))}}}" if isinstance(obj, dict) else repr(hint(obj))[:200]
+
+
+SANDBOX = Sandbox()  # It serves all that needs no loader.
