@@ -27,6 +27,7 @@ Operator = Callable[[Any, Any], Any]
 Method = Callable[["Symbolic", object], "float | Symbolic"]
 
 _FAR = 2**61 - 1
+_SEQUENCES = (list, tuple)
 
 
 class Dynamic(NamedTuple):
@@ -41,6 +42,7 @@ class SymbolicTrace:
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._computed: dict[str, Symbolic] = {}  # Each expression's result, so that it is computed once.
+        self.outcomes: dict[str, float | Symbolic] = {}  # What an operator gave, since layers repeat it.
         self._guards: set[str] = set()
         self._constants: dict[str, object] = {}
         self._bytes: dict[bytes, bytes] = {}
@@ -114,15 +116,18 @@ def _arithmetic(symbol: str, function: Operator, neutral: int | None = None) -> 
                 return 0
         trace = number.trace
         expression = f"{trace.name(left)} {symbol} {trace.name(right)}"
-        result = trace.compute(expression, _attempt(function, left, right))
-        is_dynamic = number.factor or getattr(other, "factor", 0)
-        return _dynamic(result, symbol, function, left, right) if is_dynamic else result
+        if (result := trace.outcomes.get(expression)) is None:
+            result = trace.compute(expression, _attempt(function, left, right))
+            if number.factor or getattr(other, "factor", 0):
+                result = _dynamic(result, symbol, function, left, right)
+            trace.outcomes[expression] = result
+        return result
 
     def forward(self: "Symbolic", other: object) -> "float | Symbolic":
-        return apply(self, as_number(other))
+        return apply(self, _unwrapped(other))
 
     def reflected(self: "Symbolic", other: object) -> "float | Symbolic":
-        return apply(as_number(other), self)
+        return apply(_unwrapped(other), self)
 
     return forward, reflected
 
@@ -149,7 +154,7 @@ def _dynamic(result: "Symbolic", symbol: str, function: Operator, left: Any, rig
 
 def _comparison(symbol: str, function: Callable[..., bool]) -> Callable[["Symbolic", object], bool]:
     def compare(self: "Symbolic", other: object) -> bool:
-        if not isinstance(other := as_number(other), _NUMBERS):
+        if not isinstance(other := _unwrapped(other), _NUMBERS):
             return NotImplemented
         outcome = function(self.value, hint(other))
         if other is not self or isinstance(self.value, float):
@@ -215,12 +220,18 @@ def as_number(value: object) -> Any:
     return value
 
 
+def _unwrapped(value: object) -> Any:
+    return value if type(value) in _NUMBERS else as_number(value)
+
+
 def as_numbers(values: Iterable[object]) -> tuple[int, ...]:
     return tuple(value if type(value) is int else as_number(value) for value in values)
 
 
 def holds_symbolic(value: object) -> bool:
-    if isinstance(value, list | tuple):
+    if type(value) is int:
+        return False
+    if isinstance(value, _SEQUENCES):
         return any(map(holds_symbolic, value))
     if isinstance(value, dict):
         return any(map(holds_symbolic, value.values()))
@@ -275,18 +286,20 @@ def _specialize(number: Symbolic) -> float:
 
 def fingerprint(value: object) -> Hashable:
     """A key that is equal for values that are equal in every call of one trace. It leaves no guard."""
-    if isinstance(value, list | tuple):
+    if type(value) in (int, str):
+        return value
+    if isinstance(value, _SEQUENCES):
         return type(value), *map(fingerprint, value)
     if isinstance(value, dict):
         return *value, *map(fingerprint, value.values())
     if isinstance(value, Symbolic):
         return Symbolic, value.name
-    return value if type(value) in (int, str) else repr(value)
+    return repr(value)
 
 
 def _attempt(function: Callable[..., T], *args: object) -> T:
     try:
-        return function(*hint(args))
+        return function(*map(hint, args))
     except Exception:
         specialized(args)  # The caller may catch it, and other numbers might not raise.
         raise
