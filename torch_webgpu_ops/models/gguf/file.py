@@ -1,7 +1,7 @@
 """Opens a GGUF file through `gguf`, whose private names are all here. Tested with 0.19."""
 
+import itertools
 import struct
-from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -42,21 +42,20 @@ class _Reader(gguf.GGUFReader):
         if count > _MOST_ITEMS:
             raise ValueError(f"its header has a list of {count:,} items; at most {_MOST_ITEMS:,} are read")
         if kind == GGUFValueType.STRING:
-            size = sum(_LENGTH.size + len(text) for text in _texts(self.data[start:], count))
-            items = self._get(start, np.uint8, size)
+            edges = _edges_of_texts(self.data[start:].data, count)
+            items = self._get(start, np.uint8, edges[-1])
         else:
-            items = self._get(start, self.gguf_scalar_to_np[kind], count)
-        return 12 + items.nbytes, [np.array([count]), items], [1], [GGUFValueType.ARRAY, kind]
+            edges, items = [], self._get(start, self.gguf_scalar_to_np[kind], count)
+        return 12 + items.nbytes, [np.array(edges), items], [1], [GGUFValueType.ARRAY, kind]
 
 
-def _texts(data: Array, count: int) -> Iterator[memoryview]:
-    rest, start = data.data, 0
-    for _ in range(count):
-        if start + _LENGTH.size > len(rest):
-            raise EOFError
-        end = start + _LENGTH.size + _LENGTH.unpack_from(rest, start)[0]
-        yield rest[start + _LENGTH.size : end]
-        start = end
+def _edges_of_texts(data: memoryview, count: int) -> list[int]:
+    """Returns where each text's length begins, and where the last text ends."""
+    end, read, size = 0, _LENGTH.unpack_from, _LENGTH.size
+    try:
+        return [0] + [end := end + size + read(data, end)[0] for _ in range(count)]
+    except (struct.error, OverflowError):
+        raise EOFError from None
 
 
 def _check_header(header: bytes) -> None:
@@ -106,7 +105,10 @@ class File:
             return default
         return field.parts[-1].tolist() if field.types[0] == GGUFValueType.ARRAY else field.contents()
 
-    def words(self) -> Iterator[bytes]:
-        """Yields the vocabulary, if there is one."""
+    def words(self) -> list[bytes]:
+        """Returns the vocabulary, which may be empty."""
         field = self._reader.fields.get(gguf.Keys.Tokenizer.LIST)
-        return map(bytes, _texts(field.parts[-1], field.parts[-2][0]) if field else ())
+        if field is None or field.types != [GGUFValueType.ARRAY, GGUFValueType.STRING]:
+            return []
+        edges, data = field.parts[-2].tolist(), field.parts[-1].tobytes()
+        return [data[start + _LENGTH.size : end] for start, end in itertools.pairwise(edges)]
