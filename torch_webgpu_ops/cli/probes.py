@@ -1,6 +1,7 @@
 """Calls that between them fit every variant of every manifest, on awkward sizes and edge values."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -19,7 +20,6 @@ from ..torch_private import tree_leaves, tree_map_only
 FLOATS = SINGLE, HALF, BFLOAT = torch.float32, torch.float16, torch.bfloat16
 _GROUP_ENDS = torch.tensor([3, 3, 40, 45], dtype=torch.int32)
 _EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, 3.0, 1e-20, 6e4, -1e20, math.inf, -math.inf, math.nan]
-_FACTOR_PLACES = {"q4_k": (0, 2), "q5_k": (0, 2), "q6_k": (208,)}  # Other blocks have one float16, at byte 0.
 _SHAPE_PAIRS = ((33, 32), (33, 32)), ((33, 32), ()), ((1,), (33, 32)), ((4, 3), (4, 3)), ((5, 1, 12), (3, 1))
 
 
@@ -56,11 +56,12 @@ def floats(dtype: torch.dtype, *shapes: tuple[int, ...]) -> tuple[torch.Tensor, 
 
 
 def blocks(format: str, rows: int, width: int) -> torch.Tensor:
-    block = FORMATS[format]
-    data = torch.randint(256, (rows * width // block.weights, block.nbytes), dtype=torch.uint8)
-    for at in _FACTOR_PLACES.get(format, (0,)):
-        data[:, at : at + 2] = (torch.randn(len(data), 1) / 500).half().view(torch.uint8)
-    return data.view(rows, -1)
+    """Returns random blocks, of those whose largest weight is near 1."""
+    block, wanted, found = FORMATS[format], rows * width // FORMATS[format].weights, list[torch.Tensor]()
+    while sum(map(len, found)) < wanted:
+        drawn = torch.randint(256, (4 * wanted, block.nbytes), dtype=torch.uint8)
+        found.append(drawn[block.expand(drawn).abs().amax(1).log2().abs() < 2])
+    return torch.cat(found)[:wanted].view(rows, -1)
 
 
 def _add() -> Iterator[Probe]:
@@ -99,7 +100,7 @@ def _fused_matmul() -> Iterator[Probe]:
 
 
 def _quantized_matmul() -> Iterator[Probe]:
-    cases = zip(FORMATS, FLOATS * 2, (1, 35, 3, 35, 3, 35), strict=True)
+    cases = zip(FORMATS, itertools.cycle(FLOATS), itertools.cycle((1, 35, 3, 35)))
     for format, dtype, rows in (*cases, ("q4_k", HALF, 1), ("q8_0", BFLOAT, 1)):
         yield Probe(
             torch.ops.webgpu.quantized_matmul, (*floats(dtype, (rows, 512)), blocks(format, 37, 512), format)

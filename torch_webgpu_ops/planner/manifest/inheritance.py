@@ -9,6 +9,7 @@ from jinja2 import TemplateSyntaxError
 
 from ...errors import unknown
 from ..templates.expression import parse
+from .abbreviations import spelled_out
 from .document import JsonNode
 from .model import BUILTIN_FOLDER
 from .names import TENSOR_GROUPS
@@ -18,7 +19,7 @@ _MAX_ANCESTORS = 4
 
 def extended(root: JsonNode, ancestors: int = 0) -> tuple[JsonNode, Path]:
     """The whole manifest, and the file that has its variants. Their templates are sought beside that."""
-    root = _with_aliases_resolved(root)
+    root = spelled_out(root)
     if "extends" not in root:
         return root, root.file
     link = root["extends"].only("manifest bindings")
@@ -33,6 +34,9 @@ def extended(root: JsonNode, ancestors: int = 0) -> tuple[JsonNode, Path]:
     whole = {key: value for key, value in root.value.items() if key != "extends"}
     for section in ("tunables", "derive", "bindings"):
         whole[section] = base.get(section, {}).expect(dict) | root.get(section, {}).expect(dict)
+    inherited = base.get("attributeConstraints", {}).expect(dict).items()
+    constraints = {name: value for name, value in inherited if name in root.get("attributes", {})}
+    whole["attributeConstraints"] = constraints | root.get("attributeConstraints", {}).expect(dict)
     tensors = {*root["inputs"].expect(dict), *root["outputs"].expect(dict)}
     known = dict.fromkeys(TENSOR_GROUPS, tensors) | {"attrs": set(root.get("attributes", {}).expect(dict))}
     for key in _meaningless(whole["derive"], known) - root.get("derive", {}).value.keys():
@@ -41,19 +45,6 @@ def extended(root: JsonNode, ancestors: int = 0) -> tuple[JsonNode, Path]:
     added = link.get("bindings", []).expect(list)
     whole["variants"] = [_variant(node, base, list(absent), added) for node in root["variants"]]
     return replace(root, value=whole), root.file
-
-
-def _with_aliases_resolved(root: JsonNode) -> JsonNode:
-    """A variant whose `passes` is the id of a sibling has the passes of that one."""
-    variants = [(node, node.get("passes", None)) for node in root.get("variants", [])]
-    if not any(isinstance(passes.value, str) for _, passes in variants):
-        return root
-    shared = {v["id"].expect(str): p.value for v, p in variants if isinstance(p.value, list) and "id" in v}
-    resolved = [
-        node.value | ({"passes": shared[p.choice("variant", shared)]} if isinstance(p.value, str) else {})
-        for node, p in variants
-    ]
-    return replace(root, value=root.value | {"variants": resolved})
 
 
 def _retuned(root: JsonNode, base: JsonNode) -> JsonNode:

@@ -12,6 +12,7 @@ from .inheritance import extended
 from .model import (
     Attribute,
     Capability,
+    Derive,
     Field,
     Grid,
     Manifest,
@@ -149,7 +150,7 @@ class _Loader:
         tunables = {name: _default(node) for name, node in root.get("tunables", {}).items()}
         groups = dict.fromkeys(TENSOR_GROUPS, self.tensors)
         top = Names(GLOBAL_NAMES, {**groups, "attrs": attributes, "tunables": tunables, "dtypes": self.types})
-        names, derive = top.inner(root.get("derive", {}), root.get("constants", {}))
+        names, derive = self._level(top, root.get("derive", {}), root.get("constants", {}))
         variants = [self._variant(node, names) for node in root["variants"]]
         _refuse_repeats(root["variants"], "variant id", [variant.id for variant in variants])
         if not variants or not self.outputs:
@@ -180,6 +181,16 @@ class _Loader:
             root["fusesAs"].fail("the op must have two inputs and one output")
         return manifest
 
+    def _level(self, outer: Names, section: JsonNode, other: JsonNode) -> tuple[Names, Derive]:
+        """Opens a level of names, and reads the templates that they name as parts."""
+        names, derive = outer.inner(section, other)
+        try:
+            for expression in derive.values():
+                list(map(self.templates.load, expression.templates))
+        except ManifestError as fault:
+            section.fail(str(fault))
+        return names, derive
+
     def _tensor(self, name: str, node: JsonNode, names: Names) -> Tensor:
         node.only("id role onnx dtype rank shape optional strided variadic port groupedAxis widens")
         port = node.get("port", False)
@@ -204,7 +215,7 @@ class _Loader:
 
     def _variant(self, node: JsonNode, outer: Names) -> Variant:
         node.only("id priority requires when demoteWhen derive constants intermediates passes")
-        names, derive = outer.inner(node.get("derive", {}), node.get("constants", {}))
+        names, derive = self._level(outer, node.get("derive", {}), node.get("constants", {}))
         scratch = node.get("intermediates", [])
         intermediates = tuple(self._tensor(item["id"].identifier(), item, names) for item in scratch)
         for item in scratch:
@@ -233,7 +244,7 @@ class _Loader:
         if repeat:
             outer = replace(outer, visible=outer.visible | {"round"})
         source = node.get("source", {}).only("shader inputs")
-        names, derive = outer.inner(node.get("derive", {}), source.get("inputs", {}))
+        names, derive = self._level(outer, node.get("derive", {}), source.get("inputs", {}))
         shader = source["shader"] if "shader" in source else node["shader"]
         shader_name = shader.expect(str)
         try:

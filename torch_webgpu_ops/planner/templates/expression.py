@@ -10,7 +10,7 @@ from jinja2.parser import Parser
 from ...errors import ManifestError
 from .evaluation import evaluate
 from .limits import MAX_EXPRESSION_LENGTH, charge
-from .sandbox import SANDBOX, check_syntax
+from .sandbox import SANDBOX, check_syntax, named_templates
 
 _BAD_OPERAND = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 EVALUATION_FAULTS = (TemplateError, RecursionError, SyntaxError, *_BAD_OPERAND)
@@ -38,6 +38,7 @@ class Expression:
             for part in parts
             if isinstance(part, nodes.Getattr) and isinstance(part.node, nodes.Name)
         )
+        self.templates = named_templates(parts)
         self._cost = 5 + len(parts)
 
     def __call__(self, scope: "Scope") -> Any:

@@ -30,6 +30,8 @@ class _Loader(BaseLoader):
     def load(
         self, environment: Environment, name: str, globals: MutableMapping[str, Any] | None = None
     ) -> Template:
+        if name not in self._sources:
+            raise TemplateNotFound(name, f"neither the manifest nor a template spells out {name!r}")
         return Template.from_code(environment, source_of(name, self._sources[name]).code, globals or {})
 
 
@@ -43,6 +45,7 @@ class Templates:
         self._sandbox = Sandbox(_Loader(self.sources))
         self._parts: dict[str, list[Source]] = {}
         self._names: dict[str, tuple[str, ...]] = {}
+        self._slots: dict[str, tuple[str, ...]] = {}
         self._rendered = Cache[str](_MAX_RENDERED)
 
     def load(self, template: str) -> frozenset[str]:
@@ -53,11 +56,14 @@ class Templates:
                 parts.append(self._read(file))
                 for other in parts[-1].pulled_in:
                     if other is None:
-                        raise ManifestError(f"{file}: an include or import must spell out its file name")
+                        raise ManifestError(
+                            f"{file}: an include or import must spell out its file name, or be one name"
+                        )
                     if other not in files:
                         files.append(other)
             self._parts[template] = parts
             self._names[template] = tuple(sorted({name for part in parts for name in part.read}))
+            self._slots[template] = tuple(dict.fromkeys(name for part in parts for name in part.slots))
         parts = self._parts[template]
         return parts[0].needed.difference(TEMPLATE_NAMES, *(part.defined for part in parts))
 
@@ -82,7 +88,13 @@ class Templates:
 
     def render(self, template: str, scope: Scope) -> str:
         """Rendering is the dear part of planning, so it is skipped when all that it reads is unchanged."""
-        values = {name: _value(scope, name) for name in self._names[template] if name in scope}
+        files, values = [template], dict[str, object]()
+        for file in files:
+            values |= {name: _value(scope, name) for name in self._names[file] if name in scope}
+            chosen = (values.get(name) for name in self._slots[file])
+            files += [
+                part for part in chosen if type(part) is str and part in self._names and part not in files
+            ]
         # Only rendering tells which of a scope's names, or of the symbolic numbers, the text depends on.
         if holds_symbolic(values) or any(isinstance(value, Scope) for value in values.values()):
             return self._render(template, values)

@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterable, Sized
 from typing import Any
 
 from jinja2 import BaseLoader, StrictUndefined, TemplateSyntaxError, Undefined, nodes
@@ -79,6 +79,12 @@ def check_syntax(tree: nodes.Node) -> list[nodes.Node]:
             raise TemplateSyntaxError(unknown(type(node).__name__.lower(), node.name, known), node.lineno)
         waiting += [(child, depth + 1) for child in reversed(list(node.iter_child_nodes()))]
     return parts
+
+
+def named_templates(parts: Iterable[nodes.Node]) -> list[str]:
+    """Lists the texts that name a template. Only those are read, and so only those can be included."""
+    texts = (part.value for part in parts if isinstance(part, nodes.Const) and isinstance(part.value, str))
+    return [text for text in texts if text.endswith(".wgsl.jinja")]
 
 
 class _Metering(NodeTransformer):

@@ -6,7 +6,7 @@ from types import CodeType
 
 from jinja2 import meta, nodes
 
-from .sandbox import SANDBOX, check_syntax
+from .sandbox import SANDBOX, check_syntax, named_templates
 
 _MAY_NOT_READ = nodes.Test | nodes.Filter | nodes.For | nodes.Macro | nodes.CallBlock | nodes.And | nodes.Or
 _PULLS = nodes.Extends | nodes.FromImport | nodes.Import | nodes.Include
@@ -17,12 +17,12 @@ class Source:
         self._file, self._text, tree = file, text, SANDBOX.parse(text, file, file)
         parts = check_syntax(tree)
         self.read = frozenset(_read_from_outside(tree, frozenset())).difference(SANDBOX.globals)
-        self.needed = frozenset(
-            _always_read(tree)
-        )  # The names that it reads whichever way its conditions go.
+        self.needed = frozenset(_always_read(tree))  # It reads them whichever way its conditions go.
         self.defined = frozenset(name for part in parts for name in _names_given(part))
-        pulls = [part for part in parts if isinstance(part, _PULLS)]
-        self.pulled_in = tuple(meta.find_referenced_templates(nodes.Template(pulls)))
+        pulls = [part for part in parts if isinstance(part, _PULLS) and not _is_slot(part)]
+        self.pulled_in = (*meta.find_referenced_templates(nodes.Template(pulls)), *named_templates(parts))
+        # The names whose values it includes.
+        self.slots = tuple(part.template.name for part in parts if _is_slot(part))  # type: ignore[attr-defined]
         self._unused_tree = [tree]
 
     @functools.cached_property
@@ -35,6 +35,10 @@ class Source:
 
 
 source_of = functools.lru_cache(maxsize=256)(Source)  # Most manifests include the same templates.
+
+
+def _is_slot(node: nodes.Node) -> bool:
+    return isinstance(node, nodes.Include) and isinstance(node.template, nodes.Name)
 
 
 def _names_given(node: nodes.Node) -> list[str]:
