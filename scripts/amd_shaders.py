@@ -11,7 +11,6 @@ import sys
 import tempfile
 from unittest import mock
 
-import torch
 import torch.nn.functional as F
 
 import torch_webgpu_ops as wg
@@ -36,7 +35,7 @@ def collect_shaders() -> dict:
     for depth in (64, 128, 256, 512):
         tensors = floats(HALF, *[(1, 2, 256, depth)] * 4)
         calls += [(None, Probe(with_gradients, (attend, *tensors)))]
-        calls += [(None, Probe(attend, (tensors[0][:, :, :rows], *tensors[1:3]))) for rows in (1, 4)]
+        calls += [(None, Probe(attend, (tensors[0][:, :, :rows], *tensors[1:3]))) for rows in (1, 8, 100)]
     for op, make in PROBES.items():
         calls += [
             (variant.id, probe) for variant in builtin_manifest(op).variants for probe in list(make())[:3]
@@ -65,7 +64,7 @@ def statistics(compile) -> dict[str, int]:
 
 
 if __name__ == "__main__":
-    timing.Timer.measure_budget = lambda _: torch.inf
+    timing.Timer.measure_budget = lambda _: 1.6e12  # A large GPU's plans have the most kinds of tile.
     staging.Staging.upload = lambda *_: None
     staging.Staging.start_download = lambda *_: lambda: None
     statistics(context.current_gpu)

@@ -126,12 +126,12 @@ def test_a_damaged_file_is_ignored_with_one_warning(content):
     assert len(caught) == 1
 
 
-@pytest.mark.parametrize(("digest", "value"), [("old", 16), (None, "1u; // text")])
+@pytest.mark.parametrize(("digest", "value"), [("old", 2), (None, "1u; // text")])
 def test_an_outdated_or_foreign_value_is_ignored_with_one_warning(digest, value, monkeypatch):
     manifest, x = builtin_manifest("fused_matmul"), torch.ones(9, 9)
     save_tunings(
         current_gpu().adapter,
-        {manifest.full_name: Tuning(digest or manifest.digest, {"LARGE_MIN_TILES": value})},
+        {manifest.full_name: Tuning(digest or manifest.digest, {"LARGE_TILES_A_CORE": value})},
     )
     restart(monkeypatch)
     with pytest.warns(UserWarning, match="is ignored") as caught:

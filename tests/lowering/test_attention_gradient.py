@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from support import to_device
 
 import torch_webgpu_ops as wg
+from torch_webgpu_ops.lowering.aten.nn import attention_products
 
 pytestmark = pytest.mark.kernels
 
@@ -56,6 +57,31 @@ def test_the_gradients_match_float64(dtype, shapes, make_options):
     assert [call.variant for call in calls if call.op == "attention_gradient"] == ["tiled"] * 3
     for own, theirs in zip(actual[1:], exact[1:], strict=True):
         torch.testing.assert_close(own.cpu().double(), theirs, rtol=torch.finfo(dtype).eps, atol=5e-5)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "is_causal"),
+    [(torch.float32, 1, True), (torch.float16, 1e-3, False), (torch.bfloat16, 1, True)],
+)
+def test_deep_heads_go_through_products_in_parts(dtype, size, is_causal, monkeypatch):
+    monkeypatch.setattr(attention_products, "_MOST_SCORES", 2 * 128 * 132)
+    tensors = [
+        torch.randn(2, heads, rows, depth).to(dtype)
+        for heads, rows, depth in ((2, 136, 8), (1, 132, 8), (1, 132, 260))
+    ]
+    options = (
+        {"is_causal": True}
+        if is_causal
+        else {"attn_mask": torch.rand(2, 1, 136, 132) < torch.arange(136)[:, None] / 99}
+    )
+    grad, options = (torch.randn(2, 2, 136, 260) * size).to(dtype), options | {"enable_gqa": True}
+    with wg.trace() as calls:
+        actual = gradients(F.scaled_dot_product_attention, to_device(tensors), grad, **to_device(options))
+    assert [call.op for call in calls if call.op not in ("elementwise", "reduce")] == ["fused_matmul"] * 4 * 7
+    exact = gradients(F.scaled_dot_product_attention, [own.double() for own in tensors], grad, **options)
+    for ours, theirs in zip(actual, exact, strict=True):  # The weights and their slopes are rounded too.
+        bound = max(torch.finfo(dtype).eps, 2e-6) * theirs.abs().max().item()
+        torch.testing.assert_close(ours.cpu().double(), theirs, rtol=0, atol=bound)
 
 
 @pytest.mark.parametrize("way", ["eager", "compiled", "twice differentiable"])

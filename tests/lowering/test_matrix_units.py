@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import on_gpu, ops, require_variant, to_device
+from support.matrix_units import pretend_float32_fragments
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.gpu.context import current_gpu
@@ -126,3 +127,45 @@ def test_bfloat16_of_any_range_is_within_its_own_error(variant, is_transposed):
         exact, noise = a.double() @ b.double().T, 2.0**-18 * (a.double().abs() @ b.double().abs().T)
         is_near = (actual.double() - exact).abs() <= 1.25 * 2.0**-8 * exact.abs() + noise.nan_to_num(0, 0)
         assert (is_near | torch.isclose(actual, exact.bfloat16(), 0, 0, equal_nan=True)).all(), kinds
+
+
+@pytest.mark.dawn
+def test_attention_in_bfloat16_of_any_range():
+    require("attention", "subgroup_matrix_scaled")
+    shapes = (2, 2, 37, 14), (2, 1, 50, 14), (2, 1, 50, 10)
+    mask, ramp = torch.arange(50) != 7, torch.logspace(-12, 12, 10)
+    for name, change, is_exact in [
+        ("plain", lambda q, k, v: (q, k, v), False),
+        ("far from 1", lambda q, k, v: (q * 1e-9, k * 1e9, v * 1e-8), False),
+        ("zeros", lambda q, k, v: (q * 0, k, v), False),
+        ("too far", lambda q, k, v: (q * 1e-30, k * 1e30, v), True),
+        ("by column", lambda q, k, v: (q, k, v * ramp), True),
+        ("hidden outlier", lambda q, k, v: (q, k.index_fill(2, torch.tensor(7), 1e11), v), True),
+        ("hidden infinity", lambda q, k, v: (q, k.index_fill(2, torch.tensor(7), math.inf), v), True),
+    ]:
+        tensors = [tensor.bfloat16() for tensor in change(*map(torch.randn, shapes))]
+        results = {}
+        for variant in ("subgroup_matrix_scaled", "tiled"):
+            with wg.options(variant=variant), wg.trace() as calls:
+                moved = to_device((*tensors, mask))
+                results[variant] = F.scaled_dot_product_attention(*moved, enable_gqa=True).cpu()
+            assert [call.variant for call in calls] == [variant]
+        assert results["subgroup_matrix_scaled"].equal(results["tiled"]) == is_exact or name == "zeros", name
+        query, key, value = (tensor.double() for tensor in tensors)
+        exact = F.scaled_dot_product_attention(query, key[:, :, mask], value[:, :, mask], enable_gqa=True)
+        bound = 2.0**-8 * exact.abs() + 2.0**-11 * value.abs().amax((0, 1, 2))
+        assert ((results["subgroup_matrix_scaled"] - exact).abs() <= bound).all(), name
+
+
+def test_float32_fragments_take_bfloat16_and_attention_exactly(monkeypatch):
+    pretend_float32_fragments(monkeypatch)
+    a, b = of_wide_range("by_element", (20, 40)), torch.eye(40).flip(0)[:, :24].bfloat16()
+    assert on_gpu(ops.fused_matmul, a, b, variant="subgroup_matrix").equal(a.flip(1)[:, :24])
+    query, key, value = torch.randn(1, 2, 37, 20), torch.randn(1, 2, 40, 20), torch.randn(1, 2, 40, 22) * 1e20
+    key *= torch.linspace(0.1, 20, 40)[:, None]  # The peaks keep rising.
+    tensors = [tensor.bfloat16() for tensor in (query, key, value)]
+    with wg.trace() as calls:
+        actual = F.scaled_dot_product_attention(*to_device(tensors), is_causal=True)
+    assert [call.variant for call in calls] == ["subgroup_matrix"]
+    exact = F.scaled_dot_product_attention(*(tensor.double() for tensor in tensors), is_causal=True)
+    torch.testing.assert_close(actual.cpu().double(), exact, rtol=2.0**-8, atol=1e15)

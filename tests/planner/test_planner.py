@@ -1,5 +1,6 @@
 """The evaluator on its own: expressions, selection on other devices, and both dialects."""
 
+import dataclasses
 import json
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from support import REFERENCE_MANIFESTS, needs_reference_manifests, on_gpu, ops
 
 import torch_webgpu_ops as wg
-from torch_webgpu_ops.planner.fitting import FittedCall
+from torch_webgpu_ops.planner.fitting import FittedCall, decide
 from torch_webgpu_ops.planner.layout import Layout
 from torch_webgpu_ops.planner.manifest.catalog import builtin_manifest, open_catalog
 from torch_webgpu_ops.planner.profile import MINIMUM_LIMITS, DeviceProfile, MatrixConfig
@@ -75,6 +76,7 @@ def test_derived_names_are_lazy_and_may_shadow():
     ("profile", "dtype", "variant"),
     [
         (APPLE, "float32", "subgroup_matrix"),
+        (APPLE, "bfloat16", "subgroup_matrix"),
         (NVIDIA, "float16", "subgroup_matrix"),
         (NVIDIA, "float32", "plain_rank2_tiled_reg"),  # Its matrix units would round the operands.
         (AMD, "float32", "plain_rank2_tiled_reg"),
@@ -151,3 +153,31 @@ def test_a_manifest_in_the_older_dialect_replaces_ours(tmp_path):
     a, b = torch.tensor([127, -3, 5], dtype=torch.int8), torch.tensor([1, -4, 9], dtype=torch.int8)
     with wg.options(specs=tmp_path):
         assert on_gpu(ops.add, a, b, variant="two_passes").tolist() == [-128, -7, 14]
+
+
+@pytest.mark.parametrize(
+    ("profile", "dtype", "variant", "uses_products_for_the_gradient"),
+    [
+        (APPLE, "bfloat16", "subgroup_matrix", True),
+        (APPLE, "float32", "subgroup_matrix", True),
+        (NVIDIA, "float16", "subgroup_matrix", True),
+        (NVIDIA, "bfloat16", "subgroup_matrix_scaled", True),
+        (NVIDIA, "float32", "tiled", False),
+        (AMD, "bfloat16", "tiled", False),
+    ],
+)
+def test_attention_gets_the_matrix_units_that_there_are(
+    profile, dtype, variant, uses_products_for_the_gradient
+):
+    manifest, facts = builtin_manifest("attention"), {"depth": 128, "length": 4608, "dtype": dtype}
+    assert plan(manifest, profile, dtype, *[(1, 24, 4608, 128)] * 3).variant == variant
+    assert decide(manifest, profile, "gradientRunsAsProducts", facts) == uses_products_for_the_gradient
+
+
+@pytest.mark.parametrize(("cores", "variant"), [(128, "tiled_splitk"), (4, "plain_rank2_tiled_reg")])
+def test_k_is_split_only_where_cores_would_idle(cores, variant):
+    profile = dataclasses.replace(AMD, cores=cores)
+    assert (
+        plan(builtin_manifest("fused_matmul"), profile, "float32", (256, 4096), (4096, 256)).variant
+        == variant
+    )

@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import ctypes
-import math
 import os
 import threading
 import warnings
@@ -19,7 +18,7 @@ from .pool import Buffer, Pool
 from .spares import Spares
 from .staging import Staging
 from .stream import CommandStream
-from .timing import CORE_BUDGET, Timer
+from .timing import Timer, cores_for
 from .tuning import load_tunings, steady_cores
 from .uniforms import Uniforms
 
@@ -52,10 +51,8 @@ class Gpu:
         self.pool = Pool(self.native, self.info.limits["maxBufferSize"], idle_limit, self._free_dropped)
         self.timer = Timer(self.native, self.stream, self.staging, "timestamp-query" in self.info.features)
         self.stream.budget = max(self.timer.measure_budget(), 0 if self.info.is_software else _LEAST_BUDGET)
-        cores = (
-            1 if self.info.is_software else steady_cores(adapter, math.ceil(self.stream.budget / CORE_BUDGET))
-        )
-        self.profile = replace(self.profile, cores=cores)
+        if not self.info.is_software:
+            self.profile = replace(self.profile, cores=steady_cores(adapter, cores_for(self.stream.budget)))
 
     def synchronize(self) -> None:
         with self.lock:

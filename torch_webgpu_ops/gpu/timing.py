@@ -24,7 +24,13 @@ _OPERATIONS = 64 * 64 * 32  # The operations of one workgroup.
 _LONG_ENOUGH = 0.004  # The seconds beside which a round trip hardly counts.
 # A submit may hold what takes this long at the peak rate. At a quarter of that rate it takes 200 ms.
 _SECONDS_AT_PEAK = 0.05
-CORE_BUDGET = 0.26e12 * _SECONDS_AT_PEAK  # What 128 lanes at 2 GHz reach here: half of their nominal rate.
+_CORE_RATE = 0.23e12  # A little under what 128 lanes at 2 GHz reach in this shader.
+
+
+def cores_for(budget: float) -> int:
+    """Estimates the cores, rounded down to three binary digits so that noise seldom changes a plan."""
+    cores = max(int(budget / _SECONDS_AT_PEAK / _CORE_RATE), 1)
+    return cores >> (spare := max(cores.bit_length() - 3, 0)) << spare
 
 
 class Timer:

@@ -12,7 +12,6 @@ from .adapter import Adapter
 from .disk import cache_folder, write_whole
 
 _VERSION = 1
-_NOISE = 1.25
 
 
 def tuning_path(adapter: Adapter) -> Path:
@@ -44,13 +43,13 @@ def save_tunings(adapter: Adapter, tunings: dict[str, Tuning]) -> None:
 
 
 def steady_cores(adapter: Adapter, measured: int) -> int:
-    """Returns what an earlier process measured, unless this is far more.
+    """Returns the most that any process has measured.
 
     Plans depend on it, and the last bits of results on plans, so a GPU that is busy must not change it.
     """
     path = tuning_path(adapter).with_suffix(".cores")
     with contextlib.suppress(OSError, ValueError):
-        if (kept := int(path.read_bytes())) * _NOISE >= measured:
+        if (kept := int(path.read_bytes())) >= measured:
             return kept
     with contextlib.suppress(OSError):
         write_whole(path, str(measured).encode())

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..errors import InvalidArgumentError, NoVariantError, unknown
-from ..planner.fitting import FittedCall
+from ..planner.fitting import FittedCall, decide
 from ..planner.layout import Layout
 from ..planner.manifest.catalog import Catalog
 from ..planner.manifest.model import Capability, Manifest, Tensor
@@ -30,9 +30,13 @@ class Target:
 
     def __init__(self, profile: DeviceProfile, catalog: Catalog, variant: str | None) -> None:
         self.profile, self.manifest, self.variant = profile, catalog.manifest, variant
-        self.decide = catalog.decide
+        self._catalog = catalog
         self.binding_limit = binding_limit(profile)
         self._plans: dict[Hashable, Plan] = {}
+
+    def decide(self, op: str, decision: str, **facts: object) -> bool:
+        """Answers what a lowering asks of a manifest before it lays tensors out."""
+        return decide(self._catalog.decider(op, decision), self.profile, decision, facts)
 
     def require_variant(self, op: str) -> None:
         """An op that is called by its own name must have the variant that is forced."""

@@ -71,6 +71,12 @@ def _warn_outdated(profile: DeviceProfile) -> None:
     )
 
 
+def decide(manifest: Manifest, profile: DeviceProfile, decision: str, facts: Mapping[str, object]) -> bool:
+    start_meter(manifest.path, manifest.is_builtin)
+    values = {"tunables": {**manifest.tunables, **tuned(manifest, profile)}, "facts": facts}
+    return bool(Scope(manifest.decisions, _device_scope(profile, manifest.packed), values)[decision])
+
+
 def _attributes(manifest: Manifest, passed: Mapping[str, object]) -> dict[str, object]:
     for name in passed.keys() - manifest.attributes.keys():
         raise NoVariantError(f"the manifest has no attribute {name}")

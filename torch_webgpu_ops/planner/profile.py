@@ -43,6 +43,8 @@ class DeviceProfile:
     subgroup_sizes: tuple[int, int] | None = None  # The least and the most, where the adapter tells.
     matrix_configs: tuple[MatrixConfig, ...] = ()
     vendor: str = ""  # "amd", "apple", "intel" or "nvidia", if it is one of them.
-    cores: int = 16  # An estimate from its speed. A core has 128 lanes.
+    cores: int = (
+        128  # Of 128 lanes each. A GPU's are estimated from its speed; a software adapter plans for these.
+    )
     tunings: Mapping[str, Tuning] = field(default_factory=dict)  # The keys are manifests' full names.
     disabled: frozenset[str] = frozenset()  # Variants, as "op.variant".

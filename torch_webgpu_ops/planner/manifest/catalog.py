@@ -6,9 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ...errors import ManifestError
-from ..templates.expression import Scope
-from ..templates.functions import FUNCTIONS
-from ..templates.limits import check_file, start_meter
+from ..templates.limits import check_file
 from .document import JsonNode
 from .loader import load_manifest
 from .model import BUILTIN_FOLDER, Manifest
@@ -35,12 +33,9 @@ class Catalog:
         ours = USER_MANIFESTS.get(op) or builtin_manifest(op)
         return self._replacements.get((ours.domain, ours.name), ours)
 
-    def decide(self, op: str, decision: str, **facts: object) -> bool:
-        """Asks the op's manifest for one of its `decisions`, or ours if a replacement lacks that one."""
-        manifest = self.manifest(op) if decision in self.manifest(op).decisions else builtin_manifest(op)
-        start_meter(manifest.path, manifest.is_builtin)
-        scope = Scope(manifest.decisions, None, {**FUNCTIONS, "tunables": manifest.tunables, "facts": facts})
-        return bool(scope[decision])
+    def decider(self, op: str, decision: str) -> Manifest:
+        """Returns the op's manifest, or ours if a replacement lacks this one of its `decisions`."""
+        return self.manifest(op) if decision in self.manifest(op).decisions else builtin_manifest(op)
 
 
 BUILTIN = Catalog({})

@@ -18,7 +18,7 @@ GLOBAL_NAMES = frozenset(
     {*FUNCTIONS, *TENSOR_GROUPS, "dtypes", "attrs", "tunables", "constants", "device"}
     | {"f16Ok", "dtypeBytes", "matrixConfig", "DISPATCH_FOLD_WIDTH", "item"}
 )
-DECISION_NAMES = frozenset({*FUNCTIONS, "tunables", "facts"})
+DECISION_NAMES = frozenset({*FUNCTIONS, "tunables", "facts", "device", "matrixConfig"})
 
 
 def _source(value: object) -> str:

@@ -6,18 +6,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ....planner.fitting import decide
 from ....planner.manifest.catalog import Catalog
+from ....planner.profile import DeviceProfile
+from ....planner.templates.functions import least
 from ....runtime.custom_ops import pulled_back
 from ....runtime.settings import current_settings
+from ....runtime.tensors import dtype_name
+from ....symbolic.numbers import as_number, as_numbers, usual
 from ...emit import launch
 from ...stand_ins import FLOATS, STAND_INS, define, define_whole, is_transformed
 from ...table import Tensors, aten, lowers
+from ...tape import ACTIVE
+from . import attention_products
 from .attention_math import attention_in_parts
+from .attention_products import Operands
 
 
 @functools.lru_cache(maxsize=64)
 def _fits_registers(catalog: Catalog, depth: int) -> bool:
-    return catalog.decide("attention", "fitsRegisters", depth=depth)
+    """It is asked before a device is known, as when Dynamo traces."""
+    return decide(
+        catalog.decider("attention", "fitsRegisters"), DeviceProfile(), "fitsRegisters", {"depth": depth}
+    )
 
 
 def _fits_the_kernels(depth: int) -> bool:
@@ -62,9 +73,24 @@ _ATTENTION = define(
 )
 
 
+def _runs_as_products(decision: str, query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """A size that keeps changing counts as none, since the number of parts would change with it."""
+    target, sizes = ACTIVE.get().graph.target, as_numbers((*query.shape[:3], key.shape[2]))
+    if (
+        target.variant is not None
+        or key.shape[1] != value.shape[1]
+        or not all(usual(size, 0) for size in sizes)
+    ):
+        return False
+    facts = {"depth": as_number(torch.sym_max(query.shape[3], value.shape[3])), "length": least(*sizes[2:])}
+    return target.decide("attention", decision, dtype=dtype_name(query.dtype), **facts)
+
+
 @lowers(_ATTENTION)
 def _lower_attention(out: Tensor, *args: Any) -> None:
     *tensors, seed, causal, scale, chance = args
+    if seed is None and _runs_as_products("runsAsProducts", *tensors[:3]):
+        return attention_products.attend(out, Operands(*args[:4], *args[5:7]))
     if seed is None:
         return launch("attention", tensors, [out], {"causal": causal, "scale": scale})
     launch("attention_dropout", [*tensors, seed], [out], {"causal": causal, "scale": scale, "chance": chance})
@@ -74,6 +100,8 @@ def _lower_attention(out: Tensor, *args: Any) -> None:
 def _lower_gradients(outs: Tensors, grad: Tensor, *args: Any) -> None:
     """Finds the statistics again, so that the forward pass saves nothing and any of its variants will do."""
     *tensors, causal, scale, chance = args
+    if tensors[4] is None and _runs_as_products("gradientRunsAsProducts", *tensors[:3]):
+        return attention_products.pull_back(outs, grad, Operands(*args[:4], *args[5:7]))
     attrs, (batch, heads, queries, _) = {"causal": causal, "scale": scale, "chance": chance}, grad.shape
     statistics = grad.new_empty((batch, heads, queries, 4), dtype=torch.float32)
     launch("attention_statistics", [*tensors, grad], [statistics], attrs)
