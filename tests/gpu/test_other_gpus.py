@@ -141,6 +141,23 @@ def test_a_back_end_that_does_not_load_is_passed_over_or_named(monkeypatch):
         adapter.list_adapters()
 
 
+@pytest.mark.parametrize(("kind", "needed"), [("DiscreteGPU", ["dawn"]), ("IntegratedGPU", ["dawn", "wgpu"])])
+def test_wgpu_is_loaded_only_if_it_may_do_better_or_dawn_does_not_start(kind, needed, monkeypatch):
+    info, loaded = current_gpu().info, []
+
+    def adapters_of(name):
+        loaded.append(name)
+        handle = SimpleNamespace(info={"adapter_type": kind, "vendor_id": 0, "device_id": 0})
+        return [adapter.Adapter(SimpleNamespace(name=name), handle, dataclasses.replace(info, backend=name))]
+
+    monkeypatch.setattr(adapter, "_backend_names", lambda: ["dawn", "wgpu"])
+    monkeypatch.setattr(adapter, "_adapters_of", adapters_of)
+    monkeypatch.delenv("TORCH_WEBGPU_ADAPTER", raising=False)
+    tried = adapter.adapters_to_try()
+    assert next(tried).info.backend == "dawn" and loaded == needed
+    assert [other.info.backend for other in tried] == ["wgpu"] and loaded == ["dawn", "wgpu"]
+
+
 @pytest.fixture
 def windows(monkeypatch):
     """Two cards of one model, and an integrated GPU, each through two APIs; and a software adapter."""

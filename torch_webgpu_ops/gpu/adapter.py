@@ -1,5 +1,6 @@
 """Finds the adapters and picks one."""
 
+import contextlib
 import importlib.util
 import os
 import re
@@ -16,6 +17,7 @@ from .native import safe_uniforms, subgroup_sizes
 
 _KIND_ORDER = {"DiscreteGPU": 0, "IntegratedGPU": 1, "CPU": 3}
 _APIS = ("Metal", "Vulkan", "D3D12")  # The first is preferred. OpenGL gets integer arithmetic wrong.
+_LOAD_FAULTS = (ImportError, OSError, RuntimeError)
 _NO = ("", "0", "false", "no", "off")
 _VENDORS = {0x1002: "amd", 0x106B: "apple", 0x8086: "intel", 0x10DE: "nvidia"}
 DRIVER_ADVICE = (
@@ -95,20 +97,25 @@ def name_runtime_folder() -> None:
 
 
 @uninterrupted
-def _find_adapters() -> list[Adapter]:
-    """Lists the adapters of every back end and API, best first. Raises NoAdapterError if there is none."""
+def _adapters_of(name: str) -> list[Adapter]:
+    """Loads a back end, and lists its adapters of every API that we use."""
     name_runtime_folder()
-    checked = os.environ.get("TORCH_WEBGPU_CHECKED", "").strip().lower() not in _NO
-    adapters, failures = [], ""
+    backend = BACKENDS[name](os.environ.get("TORCH_WEBGPU_CHECKED", "").strip().lower() not in _NO)
+    handles = backend.module.gpu.enumerate_adapters_sync()
+    usable = (handle for handle in handles if handle.info["backend_type"] in _APIS)
+    return [Adapter(backend, handle, _describe(backend, handle)) for handle in usable]
+
+
+def _find_adapters() -> list[Adapter]:
+    """Lists the adapters, best first. Raises NoAdapterError if there is none."""
+    adapters, failures = list[Adapter](), ""
     for name in _backend_names():
         try:
-            backend = BACKENDS[name](checked)
-            handles = backend.module.gpu.enumerate_adapters_sync()
-        except (ImportError, OSError, RuntimeError) as fault:
+            adapters += _adapters_of(name)
+        except _LOAD_FAULTS as fault:
             failures += f"; {name} did not load: {fault}"
-            continue
-        usable = (handle for handle in handles if handle.info["backend_type"] in _APIS)
-        adapters += [Adapter(backend, handle, _describe(backend, handle)) for handle in usable]
+        if any(adapter.handle.info["adapter_type"] == "DiscreteGPU" for adapter in adapters):
+            break  # No later back end could rank higher, and loading wgpu takes half a second.
     if not adapters:
         raise NoAdapterError(f"no WebGPU adapter was found (OpenGL is not used): {DRIVER_ADVICE}{failures}")
     return sorted(adapters, key=_rank)
@@ -131,7 +138,10 @@ def adapters_to_try() -> Iterator[Adapter]:
     adapters = _find_adapters()
     yield (chosen := choose_adapter(_one_for_each_gpu(adapters)))
     if not os.environ.get("TORCH_WEBGPU_ADAPTER", "").strip():
-        others = (adapter for adapter in adapters if adapter is not chosen)
+        for name in set(_backend_names()) - {adapter.info.backend for adapter in adapters}:
+            with contextlib.suppress(*_LOAD_FAULTS):
+                adapters += _adapters_of(name)
+        others = (adapter for adapter in sorted(adapters, key=_rank) if adapter is not chosen)
         yield from (other for other in others if other.info.is_software == chosen.info.is_software)
 
 
