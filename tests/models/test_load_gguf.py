@@ -73,7 +73,7 @@ def test_each_family_gives_the_logits_and_tokens_of_its_source(kind, sizes, tmp_
 
 
 @pytest.mark.parametrize(
-    "kind", [Kind.F16, Kind.BF16, Kind.Q8_0, Kind.Q4_0, Kind.Q5_0], ids=lambda kind: kind.name
+    "kind", [Kind.F16, Kind.BF16, Kind.Q8_0, Kind.Q4_0, Kind.Q5_1, Kind.MXFP4], ids=lambda kind: kind.name
 )
 def test_weights_keep_their_size(kind, tmp_path, capsys):
     model = source(rounded_to=kind, hidden_size=256, intermediate_size=512, initializer_range=0.05)
@@ -87,9 +87,9 @@ def test_weights_keep_their_size(kind, tmp_path, capsys):
 
 
 def test_other_blocks_are_expanded_with_one_warning(tmp_path):
-    model = source(rounded_to=Kind.Q4_1)
-    with pytest.warns(UserWarning, match="no kernel reads Q4_1") as caught:
-        loaded = wg.load_gguf(write_gguf(model, tmp_path / "model.gguf", Kind.Q4_1))
+    model = source(rounded_to=Kind.TQ2_0, hidden_size=256, intermediate_size=256, initializer_range=0.02)
+    with pytest.warns(UserWarning, match="no kernel reads TQ2_0") as caught:
+        loaded = wg.load_gguf(write_gguf(model, tmp_path / "model.gguf", Kind.TQ2_0))
     assert [one.filename for one in caught] == [__file__]
     assert error_of(loaded, model) < 4 * torch.finfo(loaded.dtype).eps
 

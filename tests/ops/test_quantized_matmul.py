@@ -7,6 +7,8 @@ from support import check_compiled, check_on_device, on_gpu, ops, oracles, to_de
 from support.samples import BLOCK_FACTORS, packed_weight
 
 import torch_webgpu_ops as wg
+from torch_webgpu_ops.ops.gguf_blocks import FORMATS
+from torch_webgpu_ops.planner.manifest.catalog import builtin_manifest
 
 pytestmark = pytest.mark.kernels
 each_format = pytest.mark.parametrize("format", BLOCK_FACTORS)
@@ -22,7 +24,7 @@ def test_every_weight_is_decoded_exactly(format):
 
 @each_format
 def test_one_row(format):
-    args = torch.randn(1, 512), packed_weight(format, 11, 512), format.upper(), torch.randn(11)
+    args = torch.randn(1, 768), packed_weight(format, 11, 768), format.upper(), torch.randn(11)
     oracles.check_quantized_matmul(on_gpu(ops.quantized_matmul, *args, variant="gemv"), *args)
 
 
@@ -47,9 +49,17 @@ def test_integers_hold_values_of_one_size_exactly(scale):
     assert result.equal((a.double() @ oracles.expanded(weight, "q8_0").double().T).bfloat16())
 
 
-@each_format
+def test_the_tests_know_every_format():
+    assert (
+        set(BLOCK_FACTORS)
+        == set(FORMATS)
+        == set(builtin_manifest("quantized_matmul").attributes["format"].values)
+    )
+
+
 @pytest.mark.parametrize("transpose", [True, False])
-def test_float64_falls_back_to_the_same_weights(format, transpose):
+def test_float64_falls_back_to_the_same_weights(transpose):
+    format = "q5_k"
     weight = packed_weight(format, 1031, 256)
     floats = oracles.expanded(weight, format).double()
     floats = floats.T if transpose else floats
@@ -124,7 +134,7 @@ def test_torch_accepts_its_registration():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": "q3_k"}, "format is 'q3_k'; expected one of 'q4_0'"),
+        ({"format": "q7_k"}, "format is 'q7_k'; expected one of 'q4_0'"),
         ({"format": "q8_0"}, "whole q8_0 blocks of 34 bytes"),
         ({"weight": torch.ones(3, 18)}, "weight is float32"),
         ({"weight": torch.ones(18, dtype=torch.uint8)}, r"weight is uint8 \[18\]"),

@@ -24,10 +24,12 @@ def projections(x, *weights):
 @pytest.mark.parametrize(("variant", "dtype"), [("gemv", torch.float32), ("gemv_integer", torch.float16)])
 def test_products_of_other_formats_and_sizes_share_one(variant, dtype):
     def layer(x, query, key, value, cache):
-        cache[3:10] = ops.quantized_matmul(x, value, "q6_k")[0]
-        return ops.quantized_matmul(x, query, "q4_k").relu(), ops.quantized_matmul(x, key, "q8_0")
+        cache[3:10] = ops.quantized_matmul(x, value, "iq2_xs")[0]
+        return ops.quantized_matmul(x, query, "q4_k").relu(), ops.quantized_matmul(x, key, "mxfp4")
 
-    weights = [packed_weight(format, rows, 256) for format, rows in (("q4_k", 21), ("q8_0", 2), ("q6_k", 7))]
+    weights = [
+        packed_weight(format, rows, 256) for format, rows in (("q4_k", 21), ("mxfp4", 2), ("iq2_xs", 7))
+    ]
     with wg.options(variant=variant):
         ran = check_compiled(layer, torch.randn(1, 256).to(dtype), *weights, torch.zeros(12).to(dtype))
     assert ran.count("quantized_matmul") == 1

@@ -77,7 +77,11 @@ def fused_matmul():
 
 
 # Where a block keeps its float16 factors. Any other byte may hold anything.
-BLOCK_FACTORS = {"q4_0": [0], "q5_0": [0], "q8_0": [0], "q4_k": [0, 2], "q5_k": [0, 2], "q6_k": [208]}
+BLOCK_FACTORS = {  # The bytes of a block at which its float16 factors start.
+    **dict.fromkeys("q4_0 q5_0 q8_0 iq4_nl iq4_xs iq3_xxs iq3_s iq2_xxs iq2_xs iq2_s".split(), (0,)),
+    **dict.fromkeys("q4_1 q5_1 q4_k q5_k".split(), (0, 2)),
+    **{"q2_k": (80, 82), "q3_k": (108,), "q6_k": (208,), "mxfp4": ()},
+}
 
 
 def packed_weight(format, rows, width):
@@ -87,6 +91,8 @@ def packed_weight(format, rows, width):
     for at in BLOCK_FACTORS[format]:
         factors = torch.empty(len(blocks), dtype=torch.float16).normal_(0, 2e-4)
         blocks[:, at : at + 2] = factors.view(torch.uint8).view(-1, 2)
+    if format == "mxfp4":  # Its factor is a byte of exponent.
+        blocks[:, 0] = torch.randint(110, 125, (len(blocks),))
     return blocks.reshape(rows, width // weights * nbytes)
 
 

@@ -178,7 +178,7 @@ class Native:
         entries = ffi.new("WGPUBindGroupLayoutEntry[]", len(bindings))
         for index, (entry, binding) in enumerate(zip(entries, bindings, strict=True)):
             entry.binding, entry.visibility = index, self._backend.module.ShaderStage.COMPUTE
-            entry.buffer.type = getattr(lib, f"WGPUBufferBindingType_{binding.access}")
+            entry.buffer.type = getattr(lib, f"WGPUBufferBindingType_{binding.declared_access}")
             entry.buffer.hasDynamicOffset = index in uniforms[:DYNAMIC_UNIFORMS]
         try:
             descriptor = ffi.new("WGPUShaderModuleDescriptor *", [ffi.addressof(wgsl.chain)])

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..symbolic.numbers import hint, specialized, traced
 from .fitting import count
 from .layout import DTYPES, Layout, stored_dtype
-from .manifest.model import StorageBinding, UniformBinding
+from .manifest.model import StorageBinding, TableBinding, UniformBinding
 from .plan import Window
 from .ports import GROUP, BufferView, Filling
 from .templates.expression import ExpressionError, Scope
@@ -100,6 +100,15 @@ class Bindings:
     def add_uniform(self, binding: UniformBinding, scope: Scope) -> None:
         fields = {item.name: (item.type, item.value(scope)) for item in binding.fields}
         self._uniforms |= self._bind_uniform(binding.name, binding.struct_name, fields)
+
+    def add_table(self, binding: TableBinding, scope: Scope) -> None:
+        if content := binding.content(scope):
+            if not isinstance(content, bytes):
+                raise ExpressionError(f"the table {binding.name} is {content!r}; expected a code book")
+            self.declared.append(
+                Binding(binding.name, "Uniform", f"array<u32, {len(content) // 4}>", is_table=True)
+            )
+            self.uniform_bytes.append(content)
 
     def add_port(
         self, view: BufferView, layout: Layout, filling: Filling, first_buffer: int, team: int

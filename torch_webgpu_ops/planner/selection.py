@@ -8,7 +8,15 @@ from ..symbolic.numbers import hint, specialized
 from .bindings import Bindings
 from .fitting import FOLD_WIDTH, FittedCall, count
 from .layout import Layout
-from .manifest.model import Capability, Pass, Requirements, StorageBinding, UniformBinding, Variant
+from .manifest.model import (
+    Capability,
+    Pass,
+    Requirements,
+    StorageBinding,
+    TableBinding,
+    UniformBinding,
+    Variant,
+)
 from .plan import Launch, Plan, Verdict
 from .ports import PortOffer
 from .profile import DeviceProfile
@@ -193,6 +201,9 @@ def _bind(
         if isinstance(binding, UniformBinding):
             bound.add_uniform(binding, scope)
             continue
+        if isinstance(binding, TableBinding):
+            bound.add_table(binding, scope)
+            continue
         for member, member_scope in _members(call, binding, scope):
             name = member.tensor
             if (layout := layouts[name]) is None:
@@ -204,7 +215,8 @@ def _bind(
                 bound.add_port(buffer.view, layout, filling, first, ports[name].team)
             else:
                 bound.add_buffer(buffer)
-    _within(call, "maxStorageBuffersPerShaderStage", "the number of buffers", len(bound.windows))
+    buffers = len(bound.windows) + sum(binding.is_table for binding in bound.declared)
+    _within(call, "maxStorageBuffersPerShaderStage", "the number of buffers", buffers)
     axes = [count(axis, scope) for axis in spec.dispatch.axes]
     if spec.dispatch.folded:
         axes = [axes[0], 1, 1] if axes[0] <= FOLD_WIDTH else [FOLD_WIDTH, -(-axes[0] // FOLD_WIDTH), 1]

@@ -84,11 +84,12 @@ def _fit_together(members: Sequence[Launch | None], limits: Mapping[str, int]) -
     if not (len(launches) == len(members) <= MOST_MEMBERS and (links := find_links(launches))):
         return False
     ours, theirs = launches[-1], launches[-2]
+    tables = sum(binding.is_table for launch in launches for binding in launch.shader.module.bindings)
     return (
         len({need.threads for need in needs}) == 1
         and (not links.follows[-1] or (ours.shader.name, ours.grid) == (theirs.shader.name, theirs.grid))
         and sum(need.memory for need in needs) <= limits["maxComputeWorkgroupStorageSize"]
-        and len(links.windows) <= limits["maxStorageBuffersPerShaderStage"]
+        and len(links.windows) + tables <= limits["maxStorageBuffersPerShaderStage"]
         and len(links.uniforms) < DYNAMIC_UNIFORMS
         and sum(launch.grid[0] for launch in launches) <= FOLD_WIDTH
     )

@@ -17,9 +17,11 @@ from .model import (
     Grid,
     Manifest,
     Pass,
+    PassBinding,
     Port,
     Requirements,
     StorageBinding,
+    TableBinding,
     Tensor,
     UniformBinding,
     Variant,
@@ -274,16 +276,18 @@ class _Loader:
             shares=tuple(names.expression(shares[key]) for key in ("threads", "memory") if "shares" in node),
         )
 
-    def _binding(self, node: JsonNode, names: Names, tensors: list[str]) -> StorageBinding | UniformBinding:
+    def _binding(self, node: JsonNode, names: Names, tensors: list[str]) -> PassBinding:
         handle = None
         if isinstance(node.value, str):
             shared = self.root.get("bindings", {})
             handle = node.choice("binding", [*shared.expect(dict), *tensors])
             node = shared.get(handle, {})
-        node.only("name arg semantic buffer elementType lanes length atomic struct")
+        node.only("name arg semantic buffer elementType lanes length atomic struct table")
         name = node.get("name", handle).identifier()
         if "struct" in node:
             return _uniform(name, node["struct"], names)
+        if "table" in node:
+            return TableBinding(name, names.expression(node["table"]))
         target = node["arg"] if "arg" in node else node.get("semantic", name)
         chosen = target.choice("tensor", [*tensors, *self.roles])
         tensor = self.roles.get(chosen, chosen)

@@ -66,6 +66,14 @@ class UniformBinding:
 
 
 @dataclass(frozen=True)
+class TableBinding:
+    """Words that a shader looks up. As a constant of the shader, some GPUs would read one lane at a time."""
+
+    name: str
+    content: Expression  # It gives bytes, or nothing if this call needs no table.
+
+
+@dataclass(frozen=True)
 class StorageBinding:
     name: str
     tensor: str
@@ -74,6 +82,9 @@ class StorageBinding:
     lanes: Expression | None = None
     length: Expression | None = None
     atomic: Expression | None = None
+
+
+PassBinding = UniformBinding | TableBinding | StorageBinding
 
 
 @dataclass(frozen=True)
@@ -89,7 +100,7 @@ class Pass:
     name: str
     shader: str
     derive: Derive
-    bindings: tuple[UniformBinding | StorageBinding, ...]
+    bindings: tuple[PassBinding, ...]
     dispatch: Grid
     repeat: Expression | None = None  # How often it runs. Its expressions then see `round`, from 0.
     cost: Expression | None = None

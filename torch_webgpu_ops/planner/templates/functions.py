@@ -1,5 +1,6 @@
 """The functions that manifests and templates may call. Shapes are lists, so that `+` joins them."""
 
+import functools
 import math
 import struct
 from collections.abc import Callable, Sequence
@@ -110,6 +111,18 @@ def float_bits(value: object) -> int:
         return float_bits(math.copysign(math.inf, value))
 
 
+@functools.cache
+def _code_book(kind: str) -> bytes:
+    """Returns the gguf package's table for a type of block: a grid of bytes, or a word for each level."""
+    from gguf import quants  # Most programs never need it, and it is slow to import.
+
+    blocks = getattr(quants, kind)
+    if hasattr(blocks, "kvalues"):
+        return struct.pack(f"<{len(blocks.kvalues)}I", *(level % 256 for level in blocks.kvalues))
+    blocks.init_grid()
+    return bytes(blocks.grid.astype("u1"))
+
+
 FUNCTIONS: dict[str, Callable[..., object]] = {
     "dim": lambda shape, axis: shape[whole(axis) % len(shape)],
     "numel": lambda shape: math.prod(map(whole, shape)),
@@ -131,6 +144,7 @@ FUNCTIONS: dict[str, Callable[..., object]] = {
     "log2ceil": traced(_log2ceil),
     "has": lambda container, key: key in container,
     "itemBytes": lambda dtype: DTYPES[dtype].itemsize,
+    "codeBook": _code_book,
     "floatBits": float_bits,
     "words64": lambda value: [whole(value) % 2**32, whole(value) // 2**32 % 2**32],
     "min": least,

@@ -14,6 +14,11 @@ class Binding(NamedTuple):
     access: Access
     type: str
     members: tuple[tuple[str, str], ...] = ()  # Names and types, if the type is a struct of its own.
+    is_table: bool = False  # Its content comes as a uniform's does, but it is a buffer to the shader.
+
+    @property
+    def declared_access(self) -> Access:
+        return "ReadOnlyStorage" if self.is_table else self.access
 
 
 class Declaration(NamedTuple):
@@ -41,9 +46,10 @@ class Module:
         head = [f"enable {name};\n" for name in sorted(self.extensions) if name not in implied_extensions]
         head += [f"{directive}\n" for directive in sorted(self.directives)]
         tail, declared = ["\n\n"], self.names  # A template may declare its bindings by hand.
-        for place, (name, access, type_name, members) in enumerate(self.bindings):
+        for place, binding in enumerate(self.bindings):
+            name, _, type_name, members, _ = binding
             if name not in declared:
-                space = _ADDRESS_SPACES[access]
+                space = _ADDRESS_SPACES[binding.declared_access]
                 tail.append(f"@group(0) @binding({place}) var<{space}> {name}: {type_name};\n")
             if members and type_name not in declared:
                 declared.add(type_name)
