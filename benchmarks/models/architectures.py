@@ -105,3 +105,14 @@ UNET = Architecture(
     {"block_out_channels": [16] * 4, "norm_num_groups": 2, "layers_per_block": 1},
     library="diffusers",
 )
+VAE = Architecture(
+    "AutoencoderKL",
+    {
+        "block_out_channels": [128, 256, 512, 512],
+        "layers_per_block": 2,
+        "down_block_types": ["DownEncoderBlock2D"] * 4,
+        "up_block_types": ["UpDecoderBlock2D"] * 4,
+    },
+    {"block_out_channels": [8] * 4, "norm_num_groups": 2, "layers_per_block": 1},
+    library="diffusers",
+)

@@ -119,17 +119,48 @@ class _Maker:
         name = "Stable Diffusion 1's UNet {}, 2x64²"
         return self._forward(name, models.UNET, HALF, inputs, lambda model, *inputs: model(*inputs).sample)
 
+    def vae(self) -> ModelRow:
+        return self._forward(
+            "Stable Diffusion's VAE {}, decoding to 1024²",
+            models.VAE,
+            HALF,
+            lambda: [random_tensor(self.size((1, 4, 128, 128), (1, 4, 4, 4)), HALF)],
+            lambda model, latents: model.decode(latents).sample,
+        )
+
     def attention(
-        self, name: str, query: tuple[int, ...], keys: tuple[int, ...], **options: bool
+        self,
+        name: str,
+        query: tuple[int, ...],
+        keys: tuple[int, ...],
+        dtype: torch.dtype = HALF,
+        **options: bool,
     ) -> ModelRow:
         def load(device: str) -> Work:
             shapes = [self.size(shape, (1, shape[1], min(shape[2], 16), 16)) for shape in (query, keys, keys)]
-            inputs = [random_tensor(shape, HALF) for shape in shapes]
+            inputs = [random_tensor(shape, dtype) for shape in shapes]
             return Forward(
                 device, None, inputs, lambda *qkv: F.scaled_dot_product_attention(*qkv, **options), 10
             )
 
-        return ModelRow(f"{name}, ten times", load, 5e-3, libraries=())
+        return ModelRow(f"{name}, ten times", load, 5 * torch.finfo(dtype).eps, libraries=())
+
+    def self_attention(self, shape: tuple[int, ...], dtype: torch.dtype) -> ModelRow:
+        return self.attention(
+            f"Attention {dtype_name(dtype)}, {'x'.join(map(str, shape))}", shape, shape, dtype
+        )
+
+    def linear(self, dtype: torch.dtype) -> ModelRow:
+        def load(device: str) -> Work:
+            rows, width, outputs = self.size((4608, 3072, 12288), (16, 32, 32))
+            inputs = [
+                random_tensor((rows, width), dtype),
+                random_tensor((outputs, width), dtype) * width**-0.5,
+            ]
+            return Forward(device, None, inputs, F.linear, 10)
+
+        name = f"Product {dtype_name(dtype)}, 4608x3072x12288, ten times"
+        return ModelRow(name, load, 5 * torch.finfo(dtype).eps, libraries=())
 
     def int8_linear(self, rows: int) -> ModelRow:
         def load(device: str) -> Work:
@@ -205,6 +236,11 @@ def all_rows(miniature: bool = False) -> list[list[ModelRow]]:
             make.classifier("ConvNeXt-T", models.CONVNEXT, HALF),
         ],
         [make.unet()],
+        [make.vae(), make.self_attention((1, 1, 16384, 512), HALF)],
+        [
+            *(make.self_attention((1, 24, 4608, 128), dtype) for dtype in (HALF, BFLOAT)),
+            *(make.linear(dtype) for dtype in (HALF, BFLOAT)),
+        ],
         [
             make.whisper(),
             make.attention(
