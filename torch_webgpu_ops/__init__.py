@@ -5,7 +5,7 @@ from .errors import NoVariantError, WebGPUError
 from .gpu import context as _context
 from .gpu.adapter import AdapterInfo as _AdapterInfo
 from .gpu.context import synchronize
-from .models import load_gguf, optimize
+from .models import load_gguf, load_gguf_tokenizer, optimize
 from .ops.explanation import explain
 from .ops.user_kernel import load_kernel
 from .runtime.settings import options, trace
@@ -16,6 +16,7 @@ __all__ = [
     "adapter_info",
     "explain",
     "load_gguf",
+    "load_gguf_tokenizer",
     "load_kernel",
     "optimize",
     "options",

@@ -31,7 +31,7 @@ def write_gguf(model: Any, path: Path, kind: Kind = Kind.F32, edit: Edit | None 
     for key, tensor in tensors.items():
         own = kind if tensor.dim() == 2 else Kind.F32
         writer.add_tensor(key, gguf.quantize(tensor.numpy(), own), raw_dtype=own)
-    return _finish(writer, path)
+    return finish(writer, path)
 
 
 def write_enlarged(source: Path, model: Any, path: Path) -> Path:
@@ -61,7 +61,7 @@ def write_enlarged(source: Path, model: Any, path: Path) -> Path:
         first = 1000 * number * gguf.GGML_QUANT_SIZES[kind][1] % len(stock[kind])
         shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
         writer.add_tensor(key, np.resize(stock[kind][first:][: math.prod(shape)], shape), raw_dtype=kind)
-    return _finish(writer, path)
+    return finish(writer, path)
 
 
 def write_with_vocabulary(source: Path, path: Path) -> Path:
@@ -77,10 +77,10 @@ def write_with_vocabulary(source: Path, path: Path) -> Path:
     writer.add_token_merges([f"w {index}" for index in range(int(count * _MERGES_A_TOKEN))])
     for tensor in reader.tensors:
         writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
-    return _finish(writer, path)
+    return finish(writer, path)
 
 
-def _finish(writer: gguf.GGUFWriter, path: Path) -> Path:
+def finish(writer: gguf.GGUFWriter, path: Path) -> Path:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

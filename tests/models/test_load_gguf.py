@@ -7,6 +7,7 @@ import random
 import re
 import sys
 
+import huggingface_hub
 import psutil
 import pytest
 import torch
@@ -17,7 +18,7 @@ from support.language import miniature, prompt
 from support.oracles import round_trip
 
 import torch_webgpu_ops as wg
-from benchmarks.language.gguf_writer import write_gguf
+from benchmarks.language.gguf_writer import finish, write_gguf
 from torch_webgpu_ops.gpu.context import current_gpu
 
 pytestmark = pytest.mark.filterwarnings("error:.*slower path")
@@ -108,8 +109,8 @@ def refused(path, cause):
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [
-        (lambda writer, _: writer.add_string("general.architecture", "rwkv9"), "architecture is 'rwkv9'"),
-        (lambda writer, _: writer.add_expert_count(8), "mixture of experts"),
+        (lambda writer, _: writer.add_string("general.architecture", "rwkv9"), "is 'rwkv9'.*qwen35"),
+        (lambda writer, _: writer.add_expert_count(8), "expert_count is 8"),
         (lambda writer, _: writer.add_head_count(0), "head_count is 0"),
         (lambda writer, _: writer.add_block_count(2**31), "lacks"),
         (lambda writer, _: writer.add_feed_forward_length(2**20), "its metadata calls for"),
@@ -264,17 +265,9 @@ def test_a_file_is_refused_at_once_for_what_it_is(tmp_path):
         writer.add_token_list(["a", "b"])
         for key in "xy":
             writer.add_tensor(key, torch.ones(64).numpy())
-        (
-            writer.write_header_to_file(),
-            writer.write_kv_data_to_file(),
-            writer.write_tensors_to_file(),
-            writer.close(),
-        )
-        return path
+        return finish(writer, path)
 
     refused(written("big.gguf", endianess=GGUFEndian.BIG), "big-endian")
-    written("part.gguf", split_max_tensors=1)
-    refused(tmp_path / "part-00002-of-00002.gguf", "one part of several")
     whole = (path := written("whole.gguf")).read_bytes()
     count, offset = whole.index(b"tokens") + 14, whole.index(b"\x01" + bytes(7) + b"y") + 25
     for at, number, cause in (
@@ -292,3 +285,48 @@ def test_a_file_may_be_larger_than_the_hosts_memory(tmp_path):
     path = write_gguf(model := source(), tmp_path / "model.gguf")
     os.truncate(path, 4 * psutil.virtual_memory().total)
     assert error_of(wg.load_gguf(path), model) < 1e-5
+
+
+def in_parts(writer, _):
+    writer.split_max_tensors = 8
+
+
+def test_a_split_file_opens_from_any_part_here_or_on_the_hub(tmp_path, monkeypatch):
+    write_gguf(model := source(), tmp_path / "a.gguf", edit=in_parts)
+    parts = sorted(tmp_path.iterdir())
+    assert len(parts) == 3
+    assert error_of(wg.load_gguf(parts[1]), model) < 1e-5
+    hub = {("owner/repo", f"Q4/{part.name}"): part for part in parts}
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *name: hub.pop(name))
+    assert error_of(wg.load_gguf(f"owner/repo/Q4/{parts[0].name}"), model) < 1e-5
+    parts[2].unlink()
+    with pytest.raises(wg.WebGPUError, match=f"{parts[2].name}.*No such file"):
+        wg.load_gguf(parts[0])
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"temp": 0.5, "top_p": 0.75}, {"do_sample": True, "temperature": 0.5, "top_p": 0.75}),
+        ({"temp": 0.0, "top_p": 0.75}, {"do_sample": None, "top_p": None}),
+    ],
+)
+def test_the_files_sampling_is_the_default(keys, expected, tmp_path):
+    def edit(writer, _):
+        for key, value in keys.items():
+            writer.add_float32(f"general.sampling.{key}", value)
+
+    config = wg.load_gguf(write_gguf(source(), tmp_path / "a.gguf", edit=edit)).generation_config
+    assert {name: getattr(config, name) for name in expected} == expected
+
+
+@pytest.mark.parametrize(("kind", "dropped"), [("llama", "attn_output.bias"), ("qwen2", ".bias")])
+@torch.no_grad()
+def test_any_biases_any_width_and_any_pad_id_are_taken(kind, dropped, tmp_path):
+    def edit(writer, tensors):
+        writer.add_pad_token_id(10_000)
+        for name in [name for name in tensors if name.endswith(dropped)]:
+            tensors.pop(name).zero_()
+
+    model = source(kind, attention_bias=True, **{"hidden_size": 34, "head_dim": 8} if kind == "qwen2" else {})
+    assert error_of(wg.load_gguf(write_gguf(model, tmp_path / "a.gguf", edit=edit)), model) < 1e-5

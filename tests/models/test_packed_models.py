@@ -161,13 +161,13 @@ def test_the_core_needs_no_extra_and_a_missing_one_names_itself():
     output = run_python("""
         import sys
         assert not {"transformers", "gguf"} & set(sys.modules)
-        sys.modules["gguf"] = None
+        sys.modules["transformers"] = None
         try:
             wg.optimize(torch.nn.Linear(2, 2))
         except wg.WebGPUError as fault:
             print(fault)
     """)
-    assert "needs gguf; install torch-webgpu-ops[models]" in output
+    assert "needs transformers; install torch-webgpu-ops[models]" in output
 
 
 @pytest.mark.parametrize("is_frozen", [False, True], ids=["training", "inference"])

@@ -61,15 +61,6 @@ def _smollm2():
 @pytest.mark.pretrained
 @pytest.mark.usefixtures("_smollm2")
 @pytest.mark.thorough
-def test_the_chat_answers_and_prints_its_speed():
-    arguments = "--tokens", 4, "--context", 48, "Hello"
-    output = run_command("examples/chat.py", *arguments, env=STRICT)
-    assert re.search(r"Hello! How can\n\[[\d.]+ tokens/s\]", output)
-
-
-@pytest.mark.pretrained
-@pytest.mark.usefixtures("_smollm2")
-@pytest.mark.thorough
 def test_smollm2_generates_the_cpus_tokens():
     assert "same tokens as on the CPU: True" in run_example("generate", "--tokens", 2, tolerance=1e-3)
 

@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Sequence
 
 from ..errors import InvalidArgumentError, WebGPUError
-from . import check, explain, info, selftest, tune
+from . import chat, check, explain, info, selftest, tune
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="torch-webgpu", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (info, explain, check, selftest, tune):
+    for module in (chat, info, explain, check, selftest, tune):
         text = module.__doc__ or ""
         command = commands.add_parser(
             module.__name__.rpartition(".")[2],
@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             description=text,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        if module is not selftest:  # Its report goes to a file.
+        if module not in (chat, selftest):  # The selftest's report goes to a file.
             command.add_argument("--json", action="store_true", help="print one JSON object")
         command.set_defaults(module=module, parser=command, json=False)
         module.add_arguments(command)
@@ -29,6 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     chosen = parser.parse_known_args(argv)[0]
     args = chosen.parser.parse_intermixed_args(argv[1:])  # Options may stand between the tensors.
     try:
+        if chosen.module is chat:  # It has no report, and its warnings are for the user.
+            chat.converse(args)
+            return 0
         with warnings.catch_warnings(action="ignore"):
             report = chosen.module.run(args)
     except (WebGPUError, OSError) as fault:

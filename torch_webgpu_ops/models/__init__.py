@@ -1,4 +1,4 @@
-"""Language models. Only this layer knows transformers and gguf, and it imports them when first called."""
+"""Language models. Only this layer knows transformers, and it imports that when first called."""
 
 import importlib.util
 import os
@@ -11,15 +11,20 @@ from ..compat import register_device
 from ..errors import WebGPUError
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedModel, PreTrainedTokenizerFast
+
+    from .conversation import Conversation
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
+def _require_transformers(function: str) -> None:
+    if importlib.util.find_spec("transformers") is None:
+        raise WebGPUError(f"{function} needs transformers; install torch-webgpu-ops[models]")
+
+
 def _prepare(function: str) -> None:
-    for package in ("transformers", "gguf"):
-        if importlib.util.find_spec(package) is None:
-            raise WebGPUError(f"wg.{function} needs {package}; install torch-webgpu-ops[models]")
+    _require_transformers(function)
     torch_private.require(torch_private.MODELS)
     register_device()
 
@@ -29,7 +34,7 @@ def optimize(model: Model, quantize: str | None = None) -> Model:
 
     quantize: "q8_0" or "q4_0" packs the weights of linear layers and embeddings, one at a time.
     """
-    _prepare("optimize")
+    _prepare("wg.optimize")
     from .weights.placement import optimize_in_place
 
     optimize_in_place(model, quantize)
@@ -39,9 +44,25 @@ def optimize(model: Model, quantize: str | None = None) -> Model:
 def load_gguf(path: str | os.PathLike[str], dtype: torch.dtype | None = None) -> "PreTrainedModel":
     """Load a transformers model onto the device, optimized, with the file's weights still packed.
 
+    path: a file, any part of a split one, or "owner/repo/file.gguf" on the Hugging Face hub.
     dtype: the dtype of its activations and its float weights. By default the file's types decide.
     """
-    _prepare("load_gguf")
+    _prepare("wg.load_gguf")
     from .gguf.model import load_model
 
     return load_model(path, dtype)
+
+
+def load_gguf_tokenizer(path: str | os.PathLike[str]) -> "PreTrainedTokenizerFast":
+    """Load the tokenizer of a GGUF file, with its chat template. It gives llama.cpp's tokens."""
+    _require_transformers("wg.load_gguf_tokenizer")
+    from .gguf.tokenizer import load_tokenizer
+
+    return load_tokenizer(path)
+
+
+def start_conversation(name: str, quantize: str | None, system: str | None) -> "Conversation":
+    _prepare("torch-webgpu chat")
+    from .conversation import Conversation, load
+
+    return Conversation(*load(name, quantize), system)

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from transformers.generation import BaseStreamer
 
 Loop = Callable[..., object]
+_KNOWN_STREAMERS = "transformers.", "torch_webgpu_ops."  # Those of these packages change no model.
 
 
 def slowly(reason: str, stock: Loop, model: "PreTrainedModel", /, *args: object, **kwargs: object) -> object:
@@ -147,7 +148,7 @@ def _decode(
     config, home, ids = stopper.config, stopper.prompt.device, stopper.prompt.to(NAME)
     all_scores: Scores = () if config.return_dict_in_generate and config.output_scores else None
     all_logits: Scores = () if config.return_dict_in_generate and config.output_logits else None
-    has_users_streamer = streamer is not None and not type(streamer).__module__.startswith("transformers.")
+    has_users_streamer = streamer is not None and not type(streamer).__module__.startswith(_KNOWN_STREAMERS)
     runs_users_code = has_users_streamer or not (stopper.is_stock and sampler.is_stock)
     is_unwatched = not runs_users_code and all_scores is all_logits is None
 

@@ -1,10 +1,12 @@
 """Opens a GGUF file through `gguf`, whose private names are all here. Tested with 0.19."""
 
+import functools
 import itertools
+import os
 import struct
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -12,16 +14,11 @@ import torch
 from gguf import GGUFValueType
 from numpy.typing import DTypeLike, NDArray
 
-from ...errors import WebGPUError
+from .source import ModelFileError, Source
 
 Array = NDArray[np.generic]
 _LENGTH, _HEADER = struct.Struct("<Q"), struct.Struct("<4sIQQ")
 _MOST_ITEMS, _MOST_ENTRIES = 1 << 22, 1 << 16  # The limits on a list, and on the tensors or the keys.
-
-
-class ModelFileError(WebGPUError, ValueError):
-    def __init__(self, path: Path, cause: object) -> None:
-        super().__init__(f"{path}: {cause}")
 
 
 class _Reader(gguf.GGUFReader):
@@ -76,25 +73,58 @@ def as_tensor(array: Array) -> torch.Tensor:
     return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)))
 
 
+def _opened(path: Path) -> _Reader:
+    try:
+        with path.open("rb") as stream:
+            _check_header(stream.read(_HEADER.size))
+        reader = _Reader(path, "r")  # A mapping that may be written must fit the host's memory.
+    except OSError as fault:
+        raise ModelFileError(path, fault.strerror) from None
+    except EOFError:
+        raise ModelFileError(path, "the file is cut short; download it again") from None
+    except (ValueError, LookupError, OverflowError) as fault:
+        raise ModelFileError(path, f"it is not a GGUF file that can be read: {fault}") from None
+    end = reader.data_offset
+    for tensor in reader.tensors:  # Each must begin where the one before it ends.
+        if int(tensor.field.parts[-1][0]) != end - reader.data_offset:
+            raise ModelFileError(path, f"the offset of its tensor {tensor.name} is wrong")
+        end += gguf.GGUFWriter.ggml_pad(tensor.n_bytes, int(reader.alignment))
+    return reader
+
+
+class Stored(NamedTuple):
+    """A tensor of the file, or one made of such. Its last axis counts bytes if it has blocks or bfloat16."""
+
+    kind: gguf.GGMLQuantizationType
+    data: Array
+
+    @property
+    def shape(self) -> list[int]:
+        weights, nbytes = gguf.GGML_QUANT_SIZES[self.kind]
+        return [*self.data.shape[:-1], self.data.shape[-1] * self.data.itemsize // nbytes * weights]
+
+    def in_floats(self) -> "Stored":
+        return Stored(gguf.GGMLQuantizationType.F32, gguf.dequantize(self.data, self.kind))
+
+
 class File:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            with path.open("rb") as stream:
-                _check_header(stream.read(_HEADER.size))
-            self._reader = _Reader(path, "r")  # A mapping that may be written must fit the host's memory.
-        except OSError as fault:
-            raise self.error(fault.strerror) from None
-        except EOFError:
-            raise self.error("the file is cut short; download it again") from None
-        except (ValueError, LookupError, OverflowError) as fault:
-            raise self.error(f"it is not a GGUF file that can be read: {fault}") from None
-        end = self._reader.data_offset
-        for tensor in self._reader.tensors:  # Each must begin where the one before it ends.
-            if int(tensor.field.parts[-1][0]) != end - self._reader.data_offset:
-                raise self.error(f"the offset of its tensor {tensor.name} is wrong")
-            end += gguf.GGUFWriter.ggml_pad(tensor.n_bytes, int(self._reader.alignment))
-        self.tensors = {tensor.name: tensor for tensor in self._reader.tensors}
+    """A model's file, or all parts of a split one. Only the first has metadata."""
+
+    def __init__(self, source: str | os.PathLike[str]) -> None:
+        self._source = Source(source)
+        self.path = self._source.part(1)
+        self._reader = _opened(self.path)
+        if self.get("split.count", 0) > 1 and self.get("split.count") != self._source.parts:
+            raise self.error("it is one part of several, whose names must end like -00001-of-00002.gguf")
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, Stored]:
+        later = range(2, self.get("split.count", 0) + 1)
+        readers = [self._reader, *(_opened(self._source.part(number)) for number in later)]
+        tensors = {it.name: Stored(it.tensor_type, it.data) for reader in readers for it in reader.tensors}
+        if later and len(tensors) != self.get("split.tensors.count"):
+            raise self.error("its parts do not belong together; download them again")
+        return tensors
 
     def error(self, cause: object) -> ModelFileError:
         return ModelFileError(self.path, cause)
@@ -105,9 +135,9 @@ class File:
             return default
         return field.parts[-1].tolist() if field.types[0] == GGUFValueType.ARRAY else field.contents()
 
-    def words(self) -> list[bytes]:
-        """Returns the vocabulary, which may be empty."""
-        field = self._reader.fields.get(gguf.Keys.Tokenizer.LIST)
+    def texts(self, key: str) -> list[bytes]:
+        """Returns a list of texts, such as the vocabulary. It is empty if the file has none."""
+        field = self._reader.fields.get(key)
         if field is None or field.types != [GGUFValueType.ARRAY, GGUFValueType.STRING]:
             return []
         edges, data = field.parts[-2].tolist(), field.parts[-1].tobytes()

@@ -4,8 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import gguf
 import torch
@@ -21,18 +20,19 @@ from ...gpu.context import current_gpu
 from ...gpu.native import OutOfMemoryError
 from ...ops.gguf_blocks import FORMATS
 from ...signals import reraise_if_from_handler
-from ..weights.packed import Packed, rows_that_fit
+from ..weights.packed import Packed, regrouped, rows_that_fit
 from ..weights.placement import optimize_in_place, upload_packed
 from ..weights.saving import give_weight
-from .config import FAMILIES, Family, architecture_of, config_of
-from .file import Array, File, as_tensor
+from .config import architecture_of, config_of, generation_defaults
+from .families import FAMILIES, Family
+from .file import Array, File, Stored, as_tensor
 from .precision import keep_in_float32
+from .tensors import ROPE_DIVISORS, Layout, Place
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
 _FLOATS = {Kind.F32: torch.float32, Kind.F16: torch.float16, Kind.BF16: torch.bfloat16}
-_ROPE_DIVISORS = "rope_freqs.weight"
 _CONVERTED_AT_ONCE = 1 << 20  # The number of weights that the host decodes at a time.
 
 
@@ -40,11 +40,12 @@ def load_model(path: str | os.PathLike[str], dtype: torch.dtype | None) -> "PreT
     if dtype not in (None, *_FLOATS.values()):
         expected = "None, or float32, float16 or bfloat16"
         raise InvalidArgumentError(f"load_gguf: dtype is {dtype!r}; expected {expected}")
-    file = File(Path(path).expanduser())
+    file = File(path)
     try:
         architecture = architecture_of(file)
         family = FAMILIES[architecture]
         model = _without_weights(config_of(file, architecture), dtype or _dtype(file, family))
+        model.generation_config.update(**generation_defaults(file))
     except WebGPUError:
         raise
     except Exception as fault:  # Transformers has its own classes for a config that makes no sense.
@@ -52,7 +53,7 @@ def load_model(path: str | os.PathLike[str], dtype: torch.dtype | None) -> "PreT
         raise file.error(f"its metadata describes no valid model: {fault}") from None
     try:
         _fill(model, file, family)
-        keep_in_float32(model, family.norms_before_products)
+        keep_in_float32(model, family.stream_writers, family.stream_readers)
         optimize_in_place(model, None)
         return model.eval()
     except torch.OutOfMemoryError as fault:
@@ -60,13 +61,13 @@ def load_model(path: str | os.PathLike[str], dtype: torch.dtype | None) -> "PreT
     # The traceback is gone by now, and with it the last references to the weights.
     del model
     device_module.empty_cache()
-    size = sum(tensor.n_bytes for tensor in file.tensors.values())
+    size = sum(tensor.data.nbytes for tensor in file.tensors.values())
     raise OutOfMemoryError(f"{file.path}: its {size:,} bytes of weights are too large for this GPU ({cause})")
 
 
 def _dtype(file: File, family: Family) -> torch.dtype:
     """Chooses the dtype of the activations. Float matrices keep their size, and packed ones take any."""
-    kinds = {tensor.tensor_type for tensor in file.tensors.values() if len(tensor.shape) == 2}
+    kinds = {tensor.kind for tensor in file.tensors.values() if len(tensor.shape) > 1}
     if kinds == {Kind.F32}:
         return torch.float32
     if Kind.BF16 not in kinds and family.fits_float16 and "shader-f16" in current_gpu().info.features:
@@ -95,63 +96,67 @@ def _without_weights(config: "PreTrainedConfig", dtype: torch.dtype) -> "PreTrai
 
 
 def _fill(model: "PreTrainedModel", file: File, family: Family) -> None:
-    names = gguf.get_tensor_name_map(family.names, model.config.num_hidden_layers)
-    holders: dict[int, list[str]] = {}  # A tied weight has several.
-    for name, weight in model.named_parameters(remove_duplicate=False):
-        holders.setdefault(id(weight), []).append(name)
-    places = {names.get_name(paths[0], (".weight", ".bias")) or paths[0]: paths for paths in holders.values()}
-    _check(model, file, places)
-    size = sum(file.tensors[name].n_bytes for name in places)
-    with tqdm(total=size, desc=file.path.name, unit="B", unit_scale=True) as progress:
-        for name, paths in places.items():
-            weight = _weight(file.tensors[name], model.config, family)
-            for module, _, attribute in (path.rpartition(".") for path in paths):
+    layout = Layout(model, file, family)
+    _scale_rotation(model, file)
+    _warn_of_expansion(file, layout.places)
+    sizes = [sum(part.data.nbytes for part in place.parts) for place in layout.places]
+    dtype = cast(torch.dtype, model.config.dtype)
+    with tqdm(total=sum(sizes), desc=file.path.name, unit="B", unit_scale=True) as progress:
+        for place, size in zip(layout.places, sizes, strict=True):
+            weight = _weight(layout.read(place), place, layout.column_heads(place), dtype)
+            for module, _, attribute in (path.rpartition(".") for path in place.paths):
                 give_weight(model.get_submodule(module), attribute, weight)
-            progress.update(file.tensors[name].n_bytes)
-    for name, buffer in model.named_buffers() if _ROPE_DIVISORS in file.tensors else ():
-        if name.endswith("inv_freq"):
-            buffer /= as_tensor(file.tensors[_ROPE_DIVISORS].data)
+            progress.update(size)
 
 
-def _check(model: "PreTrainedModel", file: File, places: dict[str, list[str]]) -> None:
-    """Refuses a file whose tensors do not fit the model, before anything is uploaded."""
-    shapes = {name: list(model.get_parameter(paths[0]).shape) for name, paths in places.items()}
-    if _ROPE_DIVISORS in file.tensors:
-        shapes[_ROPE_DIVISORS] = [model.config.head_dim // 2]
-    if missing := [name for name in shapes if name not in file.tensors]:
-        raise file.error(f"it lacks the tensor {missing[0]}")
-    for name, tensor in file.tensors.items():
-        shape = tensor.shape.tolist()[::-1]
-        if name not in shapes:
-            raise file.error(f"the tensor {name} is {shape}, and the model has none such")
-        if shape != shapes[name]:
-            raise file.error(f"the tensor {name} is {shape}; its metadata calls for {shapes[name]}")
-    kinds = {tensor.tensor_type for tensor in file.tensors.values()} - set(_FLOATS)
-    if expanded := sorted(kind.name for kind in kinds if kind.name.lower() not in FORMATS):
-        for kind, tensor in {tensor.tensor_type: tensor for tensor in file.tensors.values()}.items():
-            try:
-                gguf.dequantize(tensor.data.reshape(-1, tensor.data.shape[-1])[:1], kind)
-            except NotImplementedError:
-                raise file.error(f"{tensor.name} is {kind.name}, which gguf cannot decode") from None
-        notice = f"no kernel reads {', '.join(expanded)}, so such tensors are expanded to floats"
+def _scale_rotation(model: "PreTrainedModel", file: File) -> None:
+    """Only layers that see the whole text have divisors. Of two tables, that for long texts serves all."""
+    rotary: Any = model.get_submodule("model.rotary_emb")
+    if name := next(filter(file.tensors.__contains__, ROPE_DIVISORS), None):
+        divisors = as_tensor(file.tensors[name].in_floats().data)
+        for key, table in rotary.named_buffers():
+            if key.endswith("inv_freq") and not key.startswith("sliding"):
+                if (found := list(divisors.shape)) != list(table.shape):
+                    raise file.error(f"the tensor {name} is {found}; its metadata calls for {[len(table)]}")
+                table /= divisors
+    if hasattr(model.config, "rope_gain"):
+        rotary.attention_scaling = model.config.rope_gain
+
+
+def _warn_of_expansion(file: File, places: list[Place]) -> None:
+    samples = {part.kind: (place.name, part.data) for place in places for part in place.parts}
+    expanded = sorted(kind for kind in samples if kind not in _FLOATS and kind.name.lower() not in FORMATS)
+    for kind in expanded:
+        name, data = samples[kind]
+        try:
+            gguf.dequantize(data.reshape(-1, data.shape[-1])[:1], kind)
+        except NotImplementedError:
+            raise file.error(f"{name} is {kind.name}, which gguf cannot decode") from None
+    kinds = [kind.name for kind in expanded]
+    kinds += {
+        " beside ".join(it.kind.name for it in place.parts)
+        for place in places
+        if place.parts[0].kind != place.parts[-1].kind
+    }
+    if kinds:
+        notice = f"no kernel reads {', '.join(kinds)}, so such tensors are expanded to floats"
         warnings.warn(f"{file.path}: {notice}", stacklevel=5)
 
 
-def _weight(tensor: gguf.ReaderTensor, config: Any, family: Family) -> torch.nn.Parameter:
-    data, kind, shape, dtype = tensor.data, tensor.tensor_type, tensor.shape.tolist()[::-1], config.dtype
-    if len(shape) == 1:
-        data, kind = gguf.dequantize(data, kind), Kind.F32
-        data = data - family.norm_offset if tensor.name.endswith("norm.weight") else data
-    if family.pairs_rotary_rows and tensor.name.split(".")[-2] in ("attn_q", "attn_k"):
-        pairs = data.reshape(len(data) // config.head_dim, -1, 2, *data.shape[1:])
-        data = pairs.swapaxes(1, 2).reshape(data.shape)
+def _weight(
+    stored: Stored, place: Place, heads: tuple[int, int] | None, dtype: torch.dtype
+) -> torch.nn.Parameter:
+    kind, shape = stored.kind, place.shape
+    data = stored.data.reshape(*shape[:-1], -1)  # A file leaves out axes of one element.
     if kind.name.lower() in FORMATS:
-        packed = upload_packed(as_tensor(data), kind.name.lower(), dtype)
+        packed = upload_packed(as_tensor(data), kind.name.lower(), dtype, place.is_transposed, heads)
         return torch.nn.Parameter(packed, requires_grad=False)
-    rows = rows_that_fit(shape[0], math.prod(shape) * dtype.itemsize)
+    rows = rows_that_fit(shape[0], math.prod(shape) * dtype.itemsize) if len(shape) == 2 else shape[0]
     parts = [_floats(data[at : at + rows], kind, shape[1:], dtype) for at in range(0, shape[0], rows)]
-    is_whole = len(parts) == 1
-    return torch.nn.Parameter(parts[0] if is_whole else Packed(parts, None, dtype), requires_grad=is_whole)
+    if len(parts) > 1:
+        return torch.nn.Parameter(Packed(parts, None, dtype, column_heads=heads), requires_grad=False)
+    whole = regrouped(parts[0], heads)
+    return torch.nn.Parameter(whole.mT.contiguous() if place.is_transposed else whole)
 
 
 def _floats(data: Array, kind: Kind, row_shape: list[int], dtype: torch.dtype) -> torch.Tensor:

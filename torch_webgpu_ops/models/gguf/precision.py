@@ -7,8 +7,6 @@ import torch
 from ...device.storage import NAME
 from ...lowering.aten.linalg.wide_products import wide_linear
 
-_WRITERS = ("o_proj", "down_proj")  # The layers that write to the residual stream.
-
 
 class WideLinear(torch.nn.Linear):
     """It gives float32, and so does every sum that its result goes into."""
@@ -24,13 +22,13 @@ def _narrowed(norm: Any, inputs: object, output: torch.Tensor) -> torch.Tensor:
     return output.to(norm.weight.dtype)
 
 
-def keep_in_float32(model: torch.nn.Module, readers: tuple[str, ...]) -> None:
+def keep_in_float32(model: torch.nn.Module, writers: tuple[str, ...], readers: tuple[str, ...]) -> None:
     """Widens the residual stream, which passes float16's range in many models, and the rotary frequencies.
 
-    `readers` are the names of the norms that lead from the stream to a product.
+    `writers` name the layers that add to the stream, and `readers` the norms that lead from it to a product.
     """
     for path, module in model.named_modules():
-        if (name := path.rpartition(".")[2]) in _WRITERS:
+        if (name := path.rpartition(".")[2]) in writers:
             module.__class__ = WideLinear
         elif name in readers:
             module.register_forward_hook(_narrowed)

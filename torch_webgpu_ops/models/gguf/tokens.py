@@ -27,7 +27,9 @@ def special_tokens(file: File, vocabulary_size: int) -> dict[str, int | list[int
         index = file.get(f"tokenizer.ggml.{kind}_token_id", default)
         return index if type(index) is int and 0 <= index < vocabulary_size else None
 
-    places = {word: index for index, word in enumerate(file.words()) if word in _WORDS}
+    places = {
+        word: index for index, word in enumerate(file.texts(gguf.Keys.Tokenizer.LIST)) if word in _WORDS
+    }
     default_end = _DEFAULT_ENDS.get(str(file.get("tokenizer.ggml.model")))
     ends = [named("eos", default_end), named("eot"), named("eom")]
     # In such a chat `<|end|>` closes only one message of a turn.

@@ -24,7 +24,8 @@ from ...ops.grouped_quantized_matmul import grouped_quantized_matmul
 from ...torch_private import OpOverload, make_wrapper, schema_of, tree_leaves, tree_map_only
 
 PACKABLE = ("q8_0", "q4_0")  # The formats that `gguf` can also encode.
-_Options = tuple[str | None, torch.dtype, bool]
+Heads = tuple[int, int] | None
+_Options = tuple[str | None, torch.dtype, bool, Heads]
 _PACKED_AT_ONCE = 1 << 22  # Only so many weights are packed at a time, since that needs float32 copies.
 
 
@@ -47,15 +48,26 @@ def rows_that_fit(rows: int, nbytes: int) -> int:
     return rows if nbytes <= largest else max(largest // 4 // (nbytes // rows), 1)
 
 
+def regrouped(rows: Tensor, heads: Heads) -> Tensor:
+    """Sees each row as [*heads, any], and swaps the first two."""
+    return rows if heads is None else rows.unflatten(-1, (*heads, -1)).transpose(-3, -2).flatten(-3)
+
+
 class Packed(Tensor):
     """Products and lookups read its parts as they are. Any other op gets a float copy for its own use."""
 
     parts: list[Tensor]  # Runs of rows. Only a matrix past the GPU's largest buffer has several.
     format: str | None  # The format of the blocks, or None if the parts are floats.
     is_transposed: bool  # Whether the rows of the parts are its columns.
+    column_heads: Heads  # How a stored row must be `regrouped`. A block may span heads, so that is done late.
 
     def __new__(
-        cls, parts: list[Tensor], format: str | None, dtype: torch.dtype, is_transposed: bool = False
+        cls,
+        parts: list[Tensor],
+        format: str | None,
+        dtype: torch.dtype,
+        is_transposed: bool = False,
+        column_heads: Heads = None,
     ) -> "Packed":
         stack, order = parts[0].shape[:-2], -1 if is_transposed else 1
         rows = sum(part.shape[-2] for part in parts)
@@ -64,6 +76,7 @@ class Packed(Tensor):
         strides = *(rows * width for _ in stack), *(width, 1)[::order]
         weight: Packed = make_wrapper(cls, shape, strides, dtype=dtype, device=parts[0].device)
         weight.parts, weight.format, weight.is_transposed = parts, format, is_transposed
+        weight.column_heads = column_heads
         vars(weight).update(zip(weight.__tensor_flatten__()[0], parts, strict=True))
         return weight
 
@@ -72,7 +85,7 @@ class Packed(Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], _Options]:
         names = [f"part{index}" for index in range(len(self.parts))]
-        return names, (self.format, self.dtype, self.is_transposed)
+        return names, (self.format, self.dtype, self.is_transposed, self.column_heads)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], options: _Options, *layout: object) -> "Packed":
@@ -84,13 +97,17 @@ class Packed(Tensor):
         return [part.shape[0] for part in self.parts]
 
     def with_parts(self, parts: Iterable[Tensor], dtype: torch.dtype | None = None) -> "Packed":
-        return Packed(list(parts), self.format, dtype or self.dtype, self.is_transposed)
+        return Packed(list(parts), self.format, dtype or self.dtype, self.is_transposed, self.column_heads)
 
     def decoded(self, rows: Tensor) -> Tensor:
         """The floats that these rows of a part stand for."""
-        if self.format is None:
-            return rows
-        return expand_blocks(rows.flatten(0, -2), self.format, self.dtype).unflatten(0, rows.shape[:-1])
+        if self.format is not None:
+            rows = expand_blocks(rows.flatten(0, -2), self.format, self.dtype).unflatten(0, rows.shape[:-1])
+        return regrouped(rows, self.column_heads)
+
+    def as_stored(self, rows: Tensor) -> Tensor:
+        """Puts the columns of floats into the order of the parts'."""
+        return regrouped(rows, self.column_heads and self.column_heads[::-1])
 
     def expanded(self) -> Tensor:
         whole = _joined([self.decoded(part) for part in self.parts], 0)
@@ -122,6 +139,10 @@ def _product(a: Tensor, b: Tensor, bias: Tensor | None = None, *, is_linear: boo
     parts, transposes = b.parts, b.is_transposed != is_linear
 
     def times(left: Tensor, part: Tensor, addend: Tensor | None) -> Tensor:
+        if b.column_heads and not transposes:
+            product = regrouped(left @ Packed([part], b.format, b.dtype), b.column_heads)
+            return product if addend is None else product + addend
+        left = b.as_stored(left)
         if b.format is None:
             return torch.nn.functional.linear(left, part if transposes else part.t(), addend)
         return torch.ops.webgpu.quantized_matmul.default(left, part, b.format, addend, transposes)
@@ -144,6 +165,7 @@ def _wide_product(a: Tensor, weight: Packed, bias: Tensor | None, _: None = None
     if weight.is_transposed:
         return None
     biases = [bias] * len(weight.parts) if bias is None or len(weight.parts) == 1 else bias.split(weight.rows)
+    a = weight.as_stored(a)
     products = [wide_linear(a, *pair, weight.format) for pair in zip(weight.parts, biases, strict=True)]
     return _joined(products, -1)
 
@@ -181,7 +203,13 @@ def _transposed(weight: Packed, first: int = 0, second: int = 1) -> Packed | Non
     first, second = first % weight.dim(), second % weight.dim()
     if min(first, second) < weight.dim() - 2:
         return None
-    return Packed(weight.parts, weight.format, weight.dtype, weight.is_transposed != (first != second))
+    return Packed(
+        weight.parts,
+        weight.format,
+        weight.dtype,
+        weight.is_transposed != (first != second),
+        weight.column_heads,
+    )
 
 
 def _converted(
@@ -194,15 +222,19 @@ def _converted(
     return converted.expanded() if converted.is_cpu and weight.format is None else converted
 
 
+def _storage_of(weight: Packed) -> object:
+    return weight.format, weight.stride(), weight.column_heads
+
+
 def _overwritten(target: Tensor, source: Tensor, non_blocking: bool = False) -> Packed | None:
     if not isinstance(target, Packed):
         return None
-    if isinstance(source, Packed) and (source.format, source.stride()) == (target.format, target.stride()):
+    if isinstance(source, Packed) and _storage_of(source) == _storage_of(target):
         is_alike = source.rows == target.rows
         runs = source.parts if is_alike else torch.cat([p.cpu() for p in source.parts]).split(target.rows)
     elif target.format in (None, *PACKABLE):
         whole = source if source.shape == target.shape else source.expand(target.shape)
-        floats = (whole.mT if target.is_transposed else whole).split(target.rows)
+        floats = target.as_stored(whole.mT if target.is_transposed else whole).split(target.rows)
         runs = [pack(run, target.format) if target.format else run for run in floats]
     else:
         raise InvalidArgumentError(f"floats cannot be packed as {target.format}; expected its blocks")

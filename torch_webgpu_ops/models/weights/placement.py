@@ -9,7 +9,7 @@ from ...device.storage import NAME
 from ...errors import InvalidArgumentError
 from ...ops.gguf_blocks import FORMATS
 from ..engine.attachment import speed_up
-from .packed import PACKABLE, Packed, pack, rows_that_fit
+from .packed import PACKABLE, Heads, Packed, pack, rows_that_fit
 from .saving import give_weight
 
 _LAYERS = torch.nn.Linear | torch.nn.Embedding
@@ -69,10 +69,14 @@ def _place_weights(model: torch.nn.Module, format: str | None) -> None:
 
 
 def upload_packed(
-    rows: torch.Tensor, format: str | None, dtype: torch.dtype, is_transposed: bool = False
+    rows: torch.Tensor,
+    format: str | None,
+    dtype: torch.dtype,
+    is_transposed: bool = False,
+    column_heads: Heads = None,
 ) -> Packed:
     count = len(rows) if rows.dim() > 2 else rows_that_fit(len(rows), rows.nbytes)
-    return Packed([part.to(NAME) for part in rows.split(count)], format, dtype, is_transposed)
+    return Packed([part.to(NAME) for part in rows.split(count)], format, dtype, is_transposed, column_heads)
 
 
 def _must_be_split(weight: torch.Tensor) -> bool:

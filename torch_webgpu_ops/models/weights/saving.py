@@ -33,4 +33,5 @@ def give_weight(module: torch.nn.Module, name: str, weight: torch.nn.Parameter) 
     if isinstance(weight, Packed) and not _packed_in(module):
         module.register_state_dict_post_hook(_save)
         module.register_load_state_dict_pre_hook(_load)
-    setattr(module, name, weight)
+    is_buffer = name in dict(module.named_buffers(recurse=False))
+    setattr(module, name, weight.detach() if is_buffer else weight)

@@ -19,7 +19,9 @@ def spelled_out(root: JsonNode) -> JsonNode:
     }
     variants = [_with_parts(node, passes, scratch) for node in root["variants"]]
     whole = {
-        it["id"]: it for it in variants if isinstance(it.get("passes"), list) and type(it.get("id")) is str
+        str(it["id"]): it
+        for it in variants
+        if isinstance(it.get("passes"), list) and type(it.get("id")) is str
     }
     for node, variant in zip(root["variants"], variants, strict=True):
         if isinstance(variant.get("passes"), str):
