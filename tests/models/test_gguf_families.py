@@ -173,16 +173,20 @@ def stored(weight, kind):
 @pytest.mark.parametrize("architecture", FAMILIES)
 @pytest.mark.parametrize(("kind", "is_merged"), [("F32", False), ("Q8_0", True)])
 @torch.no_grad()
-def test_a_file_gives_the_logits_of_its_source(architecture, kind, is_merged, tmp_path):
+def test_a_file_gives_the_logits_of_its_source_and_so_does_its_saved_folder(
+    architecture, kind, is_merged, tmp_path
+):
     """The model runs on the CPU, since it is the file's reading that is in question."""
     model, path = written(architecture, tmp_path / "a.gguf", gguf.GGMLQuantizationType[kind], is_merged)
     loaded, batch = wg.load_gguf(path, dtype=torch.float32), prompt(14)
     for name, weight in loaded.named_parameters():
         if "experts" in name and "bias" not in name:
             assert getattr(weight, "format", "f32") == kind.lower()
-    with wg.options(fallback="allow"):
-        actual = loaded.cpu()(**batch).logits
-    torch.testing.assert_close(actual, model(**batch).logits, atol=2e-5, rtol=1e-4)
+    loaded.save_pretrained(tmp_path)
+    again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cpu")
+    for each in (loaded.cpu(), again):
+        with wg.options(fallback="allow"):
+            torch.testing.assert_close(each(**batch).logits, model(**batch).logits, atol=2e-5, rtol=1e-4)
 
 
 def test_packed_experts_and_recurrent_layers_decode_on_the_device(tmp_path):

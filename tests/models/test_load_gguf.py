@@ -330,3 +330,18 @@ def test_any_biases_any_width_and_any_pad_id_are_taken(kind, dropped, tmp_path):
 
     model = source(kind, attention_bias=True, **{"hidden_size": 34, "head_dim": 8} if kind == "qwen2" else {})
     assert error_of(wg.load_gguf(write_gguf(model, tmp_path / "a.gguf", edit=edit)), model) < 1e-5
+
+
+@pytest.mark.parametrize(("trained", "kind"), [(8192, "llama3"), (16, "longrope")])
+@torch.no_grad()
+def test_a_saved_model_keeps_the_files_rotary_divisors(trained, kind, tmp_path):
+    rope = LLAMA_3_ROPE | {"rope_theta": 5e5, "original_max_position_embeddings": trained}
+    model = source(rounded_to=Kind.Q8_0, rope_parameters=rope, max_position_embeddings=16384)
+    loaded = wg.load_gguf(write_gguf(model, tmp_path / "a.gguf", Kind.Q8_0), dtype=torch.float32)
+    loaded.dequantize().save_pretrained(tmp_path)
+    again, ids = type(model).from_pretrained(tmp_path), prompt()["input_ids"]
+    assert again.config.rope_parameters["rope_type"] == kind
+    torch.testing.assert_close(
+        again.model.rotary_emb.inv_freq, model.model.rotary_emb.inv_freq, atol=0, rtol=1e-5
+    )
+    torch.testing.assert_close(again(ids).logits, model(ids).logits)

@@ -111,11 +111,12 @@ def test_float_weights_are_packed_as_they_load_and_other_blocks_are_refused():
         model.load_state_dict(wg.optimize(source, quantize="q8_0").state_dict())
 
 
-def test_a_folder_of_a_packed_model_is_not_mistaken_for_floats(tmp_path):
+def test_a_folder_of_a_packed_model_loads_back(tmp_path):
     model, batch = wg.optimize(miniature("llama"), quantize="q8_0"), padded_batch()
     model.save_pretrained(tmp_path)
-    with pytest.raises(RuntimeError):
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), batch).equal(
+        logits(model, batch)
+    )
     other = wg.optimize(miniature("llama"), quantize="q8_0")
     load_model(other, tmp_path / "model.safetensors")
     assert logits(other, batch).equal(logits(model, batch))
@@ -154,7 +155,7 @@ def test_wrong_arguments_are_named():
     with pytest.raises(wg.WebGPUError, match="weight is on the meta device"):
         wg.optimize(torch.nn.Linear(32, 2, device="meta"))
     with pytest.raises(wg.WebGPUError, match="cannot be changed in place"):
-        wg.optimize(torch.nn.Linear(32, 2), quantize="q8_0").weight.mul_(2)
+        wg.optimize(torch.nn.Linear(32, 2), quantize="q8_0").weight.t().mul_(2)
 
 
 def test_the_core_needs_no_extra_and_a_missing_one_names_itself():

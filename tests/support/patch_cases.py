@@ -332,6 +332,11 @@ def transformers_kernels():
     load_llama(device_map="webgpu").train()
 
 
+@fails("Unknown quantization type")
+def transformers_quantizer():
+    hf.quantizers.AutoQuantizationConfig.from_dict({"quant_method": "webgpu_packed"})
+
+
 @fails("AssertionError: (cpu|cuda)")
 def transformers_pipeline():
     device = hf.FeatureExtractionPipeline(miniature("bert").to("webgpu")).device

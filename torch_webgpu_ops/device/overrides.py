@@ -47,7 +47,7 @@ def _fft(op: OpOverload, x: Tensor, *args: object, **kwargs: object) -> Tensor:
 
 def _can_share_identity(tensor: Tensor, other: Tensor) -> bool:
     """Lets `Module.to` keep each parameter's object, and so keep tied weights tied."""
-    return all(
+    return dispatch_keys(tensor) == dispatch_keys(other) or all(
         t.layout == torch.strided
         and t.device.type in ("cpu", "cuda", "webgpu")
         and not t.is_quantized

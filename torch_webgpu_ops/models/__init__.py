@@ -8,12 +8,14 @@ import torch
 
 from .. import torch_private
 from ..compat import register_device
+from ..compat.table import replaces
 from ..errors import WebGPUError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
     from .conversation import Conversation
+    from .weights.quantizer import PackedConfig
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -29,10 +31,26 @@ def _prepare(function: str) -> None:
     register_device()
 
 
+@replaces(
+    "transformers.quantizers.auto:AUTO_QUANTIZER_MAPPING",
+    reason="It would not know the folder of a packed model, so our quantizer joins its registry.",
+)
+def transformers_quantizer(registry: object) -> object:
+    importlib.import_module(".weights.quantizer", __name__)
+    return registry
+
+
+def packed_config_class() -> "type[PackedConfig]":
+    _prepare("wg.PackedConfig")
+    from .weights.quantizer import PackedConfig
+
+    return PackedConfig
+
+
 def optimize(model: Model, quantize: str | None = None) -> Model:
     """Move a transformers model to the device, in place, and make its `generate()` fast.
 
-    quantize: "q8_0" or "q4_0" packs the weights of linear layers and embeddings, one at a time.
+    quantize: a format such as "q8_0" or "q4_k" packs linear layers and embeddings, one at a time.
     """
     _prepare("wg.optimize")
     from .weights.placement import optimize_in_place

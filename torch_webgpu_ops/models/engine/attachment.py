@@ -14,6 +14,7 @@ from transformers import GenerationMixin
 from ...compat.table import wrapped
 from ...compiler.replay.runner import lock_of
 from ...device.storage import NAME
+from ..weights.packed import Packed
 from . import transformers_private as private
 from .generation import Loop, assist, make_cache, sample, search_beams, slowly
 from .notices import NOTICES, warn_once
@@ -41,6 +42,10 @@ class _Optimized:
         if is_away and getattr(outputs, "logits", None) is not None:
             outputs.logits = outputs.logits.cpu()
         return outputs
+
+    def get_memory_footprint(self: Any, return_buffers: bool = True) -> int:
+        tensors = [*self.parameters(), *(self.buffers() if return_buffers else ())]
+        return sum(part.nbytes for it in tensors for part in (it.parts if isinstance(it, Packed) else [it]))
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         """Pickles by way of `blank_model`, since the subclass's name would lead to the stock class."""

@@ -31,8 +31,11 @@ def _key_heads(keys: Metadata, common: Fields) -> list[int]:
 
 
 def _llama(keys: Metadata, common: Fields) -> Fields:
-    has = keys.file.tensors.__contains__
-    return {"mlp_bias": has("blk.0.ffn_up.bias"), "attention_bias": has("blk.0.attn_output.bias")}
+    biases = [name for name in keys.file.tensors if name.endswith(".bias")]
+    return {
+        "mlp_bias": any(".ffn_" in name for name in biases),
+        "attention_bias": any(".attn_" in name for name in biases),
+    }
 
 
 def _mistral(keys: Metadata, common: Fields) -> Fields:

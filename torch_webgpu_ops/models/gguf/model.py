@@ -20,13 +20,14 @@ from ...gpu.context import current_gpu
 from ...gpu.native import OutOfMemoryError
 from ...ops.gguf_blocks import FORMATS
 from ...signals import reraise_if_from_handler
-from ..weights.packed import Packed, regrouped, rows_that_fit
-from ..weights.placement import optimize_in_place, upload_packed
+from ..weights.packed import Packed, regrouped, rows_that_fit, upload_packed
+from ..weights.placement import optimize_in_place
 from ..weights.saving import give_weight
 from .config import architecture_of, config_of, generation_defaults
 from .families import FAMILIES, Family
 from .file import Array, File, Stored, as_tensor
 from .precision import keep_in_float32
+from .rotation import note_rotation
 from .tensors import ROPE_DIVISORS, Layout, Place
 
 if TYPE_CHECKING:
@@ -121,6 +122,8 @@ def _scale_rotation(model: "PreTrainedModel", file: File) -> None:
                 table /= divisors
     if hasattr(model.config, "rope_gain"):
         rotary.attention_scaling = model.config.rope_gain
+    if name or hasattr(model.config, "rope_gain"):
+        note_rotation(model.config, rotary)
 
 
 def _warn_of_expansion(file: File, places: list[Place]) -> None:

@@ -8,11 +8,10 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import gguf
 import torch
 from torch import Tensor
 
-from ...device.storage import is_on_device
+from ...device.storage import NAME, is_on_device
 from ...errors import InvalidArgumentError
 from ...gpu.context import current_gpu
 from ...ir.step import binding_limit
@@ -21,25 +20,11 @@ from ...lowering.table import SYNONYMS, aten, is_composite
 from ...ops.expand_blocks import expand_blocks
 from ...ops.gguf_blocks import FORMATS
 from ...ops.grouped_quantized_matmul import grouped_quantized_matmul
-from ...torch_private import OpOverload, make_wrapper, schema_of, tree_leaves, tree_map_only
+from ...torch_private import OpOverload, make_wrapper, schema_of, tree_map_only
 
-PACKABLE = ("q8_0", "q4_0")  # The formats that `gguf` can also encode.
+_SET_DATA = vars(Tensor.__base__)["data"].__set__
 Heads = tuple[int, int] | None
 _Options = tuple[str | None, torch.dtype, bool, Heads]
-_PACKED_AT_ONCE = 1 << 22  # Only so many weights are packed at a time, since that needs float32 copies.
-
-
-def pack(rows: Tensor, format: str) -> Tensor:
-    """Encodes the rows as blocks, on the CPU."""
-    if rows.dim() > 2:
-        return torch.stack([pack(matrix, format) for matrix in rows])
-    kind, block = gguf.GGMLQuantizationType[format.upper()], FORMATS[format]
-    row_bytes = rows.shape[1] // block.weights * block.nbytes
-    blocks = torch.empty(len(rows), row_bytes, dtype=torch.uint8, device="cpu")
-    count = max(_PACKED_AT_ONCE // rows.shape[1], 1)
-    for part, target in zip(rows.detach().split(count), blocks.split(count), strict=True):
-        target.copy_(torch.from_numpy(gguf.quantize(part.cpu().float().contiguous().numpy(), kind)))
-    return blocks
 
 
 def rows_that_fit(rows: int, nbytes: int) -> int:
@@ -54,12 +39,17 @@ def regrouped(rows: Tensor, heads: Heads) -> Tensor:
 
 
 class Packed(Tensor):
-    """Products and lookups read its parts as they are. Any other op gets a float copy for its own use."""
+    """Products and lookups read its parts as they are. Any other op gets a float copy for its own use.
+
+    A write turns its parts into floats for good: packing again would round a small change away.
+    """
 
     parts: list[Tensor]  # Runs of rows. Only a matrix past the GPU's largest buffer has several.
     format: str | None  # The format of the blocks, or None if the parts are floats.
     is_transposed: bool  # Whether the rows of the parts are its columns.
     column_heads: Heads  # How a stored row must be `regrouped`. A block may span heads, so that is done late.
+    owner: "Packed | None" = None  # The weight whose `data` this is.
+    is_view: bool = False  # Whether it shares its parts with a weight that it cannot reach.
 
     def __new__(
         cls,
@@ -113,6 +103,54 @@ class Packed(Tensor):
         whole = _joined([self.decoded(part) for part in self.parts], 0)
         return whole.mT if self.is_transposed else whole
 
+    def unpacked(self) -> "Packed":
+        """Returns it with floats for parts, each of which fits a buffer."""
+        if self.format is None and self.column_heads is None:
+            return self
+        count = rows = sum(self.rows)
+        if self.dim() == 2 and is_on_device(self):
+            count = rows_that_fit(rows, self.nbytes)
+        parts = [self.decoded(run).contiguous() for part in self.parts for run in part.split(count)]
+        return Packed(parts, None, self.dtype, self.is_transposed)
+
+    def _hold_parts_of(self, other: "Packed") -> None:
+        attributes = {name: getattr(other, name) for name in other.__tensor_flatten__()[0]}
+        for weight in [self] if self.owner is None else [self, self.owner]:
+            for name in weight.__tensor_flatten__()[0]:
+                delattr(weight, name)
+            vars(weight).update(attributes, parts=other.parts, format=other.format)
+            vars(weight).update(is_transposed=other.is_transposed, column_heads=other.column_heads)
+
+    def for_writing(self) -> Tensor:
+        """Returns the floats that it holds from now on."""
+        whole = self if self.owner is None else self.owner
+        floats = whole.unpacked()
+        is_astray = whole.is_view and floats is not whole and not isinstance(whole, torch.nn.Parameter)
+        if is_astray or len(floats.parts) > 1:
+            raise InvalidArgumentError(
+                "a split weight, or a view of a packed one, cannot be changed in place"
+            )
+        self._hold_parts_of(floats)
+        return self.expanded()
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        alias = self.with_parts(self.parts)
+        alias.owner = self if self.owner is None else self.owner
+        return alias
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        held = (
+            value if isinstance(value, Packed) else Packed([value.detach().contiguous()], None, value.dtype)
+        )
+        if held.owner is not self:  # Otherwise `+=` is putting back what it took.
+            _SET_DATA(self, held)
+        self._hold_parts_of(held)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.for_writing()[index] = value
+
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: OpOverload, types: object, args: Sequence[object] = (), kwargs: Any = None
@@ -122,10 +160,22 @@ class Packed(Tensor):
             return result
         if is_composite(op):
             return op.decompose(*args, **kwargs)
-        if schema_of(op).is_mutable and isinstance(tree_leaves(kwargs.get("out", args[0]))[0], Packed):
-            raise InvalidArgumentError(f"{op}: a weight that is packed or split cannot be changed in place")
+        written = kwargs.get("out", args[0]) if schema_of(op).is_mutable else None
+        tree_map_only(Packed, Packed.for_writing, written)
         args, kwargs = tree_map_only(Packed, Packed.expanded, (args, kwargs))
-        return op(*args, **kwargs)
+        result = op(*args, **kwargs)
+        return written if isinstance(written, Packed) else result
+
+
+def upload_packed(
+    rows: torch.Tensor,
+    format: str | None,
+    dtype: torch.dtype,
+    is_transposed: bool = False,
+    column_heads: Heads = None,
+) -> Packed:
+    count = len(rows) if rows.dim() > 2 else rows_that_fit(len(rows), rows.nbytes)
+    return Packed([part.to(NAME) for part in rows.split(count)], format, dtype, is_transposed, column_heads)
 
 
 def _joined(parts: list[Tensor], axis: int) -> Tensor:
@@ -174,7 +224,7 @@ def _grouped_product(
     a: Tensor, b: Tensor, offs: object = None, bias: object = None, out_dtype: object = None
 ) -> Tensor | None:
     is_plain = offs is not None and bias is None and out_dtype in (None, a.dtype) and a.dtype == b.dtype
-    if isinstance(a, Packed) or not isinstance(b, Packed) or not is_plain or b.dim() != 3:
+    if isinstance(a, Packed) or not isinstance(b, Packed) or not is_plain or b.dim() != 3 or not b.format:
         return None
     return grouped_quantized_matmul(a, b.parts[0], offs, b.format, b.is_transposed)
 
@@ -203,13 +253,13 @@ def _transposed(weight: Packed, first: int = 0, second: int = 1) -> Packed | Non
     first, second = first % weight.dim(), second % weight.dim()
     if min(first, second) < weight.dim() - 2:
         return None
-    return Packed(
-        weight.parts,
-        weight.format,
-        weight.dtype,
-        weight.is_transposed != (first != second),
-        weight.column_heads,
-    )
+    transposes = weight.is_transposed != (first != second)
+    return _view(Packed(weight.parts, weight.format, weight.dtype, transposes, weight.column_heads))
+
+
+def _view(weight: Packed) -> Packed:
+    weight.is_view = True
+    return weight
 
 
 def _converted(
@@ -232,12 +282,11 @@ def _overwritten(target: Tensor, source: Tensor, non_blocking: bool = False) -> 
     if isinstance(source, Packed) and _storage_of(source) == _storage_of(target):
         is_alike = source.rows == target.rows
         runs = source.parts if is_alike else torch.cat([p.cpu() for p in source.parts]).split(target.rows)
-    elif target.format in (None, *PACKABLE):
+    elif target.format is None:
         whole = source if source.shape == target.shape else source.expand(target.shape)
-        floats = target.as_stored(whole.mT if target.is_transposed else whole).split(target.rows)
-        runs = [pack(run, target.format) if target.format else run for run in floats]
+        runs = target.as_stored(whole.mT if target.is_transposed else whole).split(target.rows)
     else:
-        raise InvalidArgumentError(f"floats cannot be packed as {target.format}; expected its blocks")
+        return None
     for part, run in zip(target.parts, runs, strict=True):
         part.copy_(run)
     return target
@@ -259,10 +308,10 @@ _OPS: dict[OpOverload, Callable[..., Tensor | None]] = {
     aten._grouped_mm.default: _grouped_product,
     aten.index.Tensor: _experts,
     aten.select.int: lambda stack, dim, at: (
-        stack.with_parts([stack.parts[0][at]]) if (stack.dim(), dim) == (3, 0) else None
+        _view(stack.with_parts([stack.parts[0][at]])) if (stack.dim(), dim) == (3, 0) else None
     ),
-    aten.detach.default: lambda weight: weight.with_parts(weight.parts),
-    aten.alias.default: lambda weight: weight.with_parts(weight.parts),
+    aten.detach.default: lambda weight: _view(weight.with_parts(weight.parts)),
+    aten.alias.default: lambda weight: _view(weight.with_parts(weight.parts)),
     aten.clone.default: lambda weight, **_: weight.with_parts(map(torch.clone, weight.parts)),
     aten._to_copy.default: _converted,
     aten.copy_.default: _overwritten,

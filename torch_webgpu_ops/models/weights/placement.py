@@ -3,35 +3,39 @@
 import operator
 
 import torch
-from transformers.pytorch_utils import Conv1D
+from transformers import PreTrainedModel
 
 from ...device.storage import NAME
 from ...errors import InvalidArgumentError
-from ...ops.gguf_blocks import FORMATS
 from ..engine.attachment import speed_up
-from .packed import PACKABLE, Heads, Packed, pack, rows_that_fit
+from .encoders import checked_format, formats_for, pack
+from .holders import LAYERS, holders_of, is_transposed, packing_of
+from .packed import Packed, rows_that_fit, upload_packed
+from .quantizer import attach_quantizer
 from .saving import give_weight
-
-_LAYERS = torch.nn.Linear | torch.nn.Embedding
 
 
 def optimize_in_place(model: torch.nn.Module, quantize: str | None) -> None:
     if not isinstance(model, torch.nn.Module):
         raise InvalidArgumentError(f"optimize: model is a {type(model).__name__}; expected a torch.nn.Module")
-    if quantize is not None and str(quantize).lower() not in PACKABLE:
-        raise InvalidArgumentError(f"optimize: quantize is {quantize!r}; expected None, 'q8_0' or 'q4_0'")
+    format = None if quantize is None else checked_format("optimize: quantize", quantize)
     if name := next((name for name, weight in model.named_parameters() if weight.is_meta), None):
         raise InvalidArgumentError(f"optimize: {name} is on the meta device; load the model's weights first")
-    formats = {weight.format for weight in model.parameters() if isinstance(weight, Packed) and weight.format}
-    if quantize and (others := formats - {quantize.lower()}):
+    if format and (others := _formats_in(model) - set(formats_for(format))):
         raise InvalidArgumentError(
             f"optimize: quantize is {quantize!r}, but the model is packed as {', '.join(sorted(others))} "
             "already, and packing twice would lose more than either; load its float weights again"
         )
-    _place_weights(model, quantize.lower() if quantize else None)
+    _place_weights(model, format)
     model.to(NAME)
     for module in model.modules():  # A wrapper, such as one of peft's, has the model inside.
         speed_up(module)
+        if isinstance(module, PreTrainedModel) and _formats_in(module):
+            attach_quantizer(module, format)
+
+
+def _formats_in(model: torch.nn.Module) -> set[str]:
+    return {weight.format for weight in model.parameters() if isinstance(weight, Packed) and weight.format}
 
 
 def _weights_in_training(model: torch.nn.Module) -> set[int]:
@@ -49,17 +53,14 @@ def _weights_in_training(model: torch.nn.Module) -> set[int]:
 
 def _place_weights(model: torch.nn.Module, format: str | None) -> None:
     """Uploads the weights that are to be packed or split. The others move later, as they are."""
-    holders: dict[int, list[tuple[torch.nn.Module, str]]] = {}  # A tied weight has several.
-    for module in model.modules():
-        for name, weight in module.named_parameters(recurse=False):
-            holders.setdefault(id(weight), []).append((module, name))
     kept = _weights_in_training(model)
-    for places in (places for key, places in holders.items() if key not in kept):
-        weight, is_transposed = getattr(*places[0]), _is_transposed(places[0][0])
-        if format and all(_can_pack(*place, format) for place in places):
-            rows = weight.mT if is_transposed else weight
-            placed = upload_packed(pack(rows, format), format, weight.dtype, is_transposed)
-        elif _must_be_split(weight) and all(isinstance(module, _LAYERS) for module, _ in places):
+    for places in (places for key, places in holders_of(model).items() if key not in kept):
+        weight, transposes = getattr(*places[0]), is_transposed(places[0][0])
+        packings = {format and packing_of(*place, format) for place in places}
+        if len(packings) == 1 and (packing := packings.pop()):
+            blocks = pack(weight.mT if transposes else weight, packing)
+            placed = upload_packed(blocks, packing, weight.dtype, transposes)
+        elif _must_be_split(weight) and all(isinstance(module, LAYERS) for module, _ in places):
             placed = upload_packed(weight.detach(), None, weight.dtype)
         else:
             continue
@@ -68,34 +69,6 @@ def _place_weights(model: torch.nn.Module, format: str | None) -> None:
             give_weight(*place, frozen)
 
 
-def upload_packed(
-    rows: torch.Tensor,
-    format: str | None,
-    dtype: torch.dtype,
-    is_transposed: bool = False,
-    column_heads: Heads = None,
-) -> Packed:
-    count = len(rows) if rows.dim() > 2 else rows_that_fit(len(rows), rows.nbytes)
-    return Packed([part.to(NAME) for part in rows.split(count)], format, dtype, is_transposed, column_heads)
-
-
 def _must_be_split(weight: torch.Tensor) -> bool:
     is_matrix = type(weight) is torch.nn.Parameter and weight.dim() == 2
     return is_matrix and rows_that_fit(len(weight), weight.nbytes) < len(weight)
-
-
-def _is_transposed(module: torch.nn.Module) -> bool:
-    return isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
-
-
-def _can_pack(module: torch.nn.Module, name: str, format: str) -> bool:
-    weight = getattr(module, name)
-    has_experts = hasattr(module, "is_transposed")  # Transformers marks them so.
-    is_layer = name == "weight" and isinstance(module, _LAYERS | Conv1D)
-    if not ((is_layer and weight.dim() == 2) or (has_experts and weight.dim() == 3)):
-        return False
-    if type(weight) is not torch.nn.Parameter or not weight.is_floating_point():
-        return False
-    width = weight.shape[-2 if _is_transposed(module) else -1]
-    renormalizes = getattr(module, "max_norm", None) is not None  # It would write to the weight.
-    return weight.numel() > 0 and width % FORMATS[format].weights == 0 and not renormalizes

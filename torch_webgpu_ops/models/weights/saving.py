@@ -3,6 +3,7 @@
 import torch
 
 from ...errors import InvalidArgumentError
+from .encoders import PACKABLE, pack
 from .packed import Packed
 
 
@@ -13,15 +14,23 @@ def _packed_in(module: torch.nn.Module) -> dict[str, Packed]:
 def _save(module: torch.nn.Module, state: dict[str, torch.Tensor], prefix: str, metadata: object) -> None:
     for name, weight in _packed_in(module).items():
         if prefix + name in state:
-            parts = weight.parts
-            state[prefix + name] = parts[0] if len(parts) == 1 else torch.cat([part.cpu() for part in parts])
+            parts = weight.parts if weight.format else weight.unpacked().parts
+            whole = parts[0] if len(parts) == 1 else torch.cat([part.cpu() for part in parts])
+            state[prefix + name] = (
+                whole.mT.contiguous() if weight.is_transposed and not weight.format else whole
+            )
 
 
 def _load(module: torch.nn.Module, state: dict[str, torch.Tensor], prefix: str, *_: object) -> None:
     for name, weight in _packed_in(module).items():
         blocks, shape = state.get(prefix + name), [sum(weight.rows), *weight.parts[0].shape[1:]]
-        if blocks is None or blocks.dtype != torch.uint8 or weight.format is None:
+        if blocks is None or weight.format is None:
             continue
+        if blocks.dtype != torch.uint8:
+            # What peft has trained stays exact, as do floats for which there is no encoder.
+            if blocks.shape != weight.shape or weight.format not in PACKABLE or "modules_to_save" in prefix:
+                continue
+            blocks = pack(weight.as_stored(blocks.mT if weight.is_transposed else blocks), weight.format)
         if list(blocks.shape) != shape:
             raise InvalidArgumentError(
                 f"{prefix}{name} has blocks of {list(blocks.shape)}; expected {shape}, in {weight.format}"

@@ -14,7 +14,7 @@ def spelled_out(root: JsonNode) -> JsonNode:
     passes: dict[str, object] = {}
     for name, node in root.get("passes", {}).items():
         passes[name] = _pass(node, passes)
-    scratch = {
+    scratch: dict[str, object] = {
         name: {"id": name, **node.expect(dict)} for name, node in root.get("intermediates", {}).items()
     }
     variants = [_with_parts(node, passes, scratch) for node in root["variants"]]
