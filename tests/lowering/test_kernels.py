@@ -1,5 +1,6 @@
 """Every variant of the device's manifests runs between guard words, and matches torch in float64."""
 
+import functools
 import itertools
 import math
 
@@ -12,8 +13,10 @@ from support.samples import packed_weight
 from torch.utils._pytree import tree_map
 
 import torch_webgpu_ops as wg
+from torch_webgpu_ops.lowering.aten.nn.delta_rule import gated_delta_rule
 from torch_webgpu_ops.ops.expand_blocks import expand_blocks
 from torch_webgpu_ops.ops.grouped_quantized_matmul import grouped_quantized_matmul
+from torch_webgpu_ops.ops.picked_linear import picked_linear
 from torch_webgpu_ops.planner.manifest.catalog import builtin_manifest, builtin_ops
 
 pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("between_guards")]
@@ -27,6 +30,7 @@ def solve(a, b):
     return torch.linalg.solve_triangular(a, b, upper=False)
 
 
+PICKS = torch.tensor([3, 0, 0, 2, 3])
 GROUP_ENDS = torch.tensor([3, 3, 40, 45], dtype=torch.int32)
 
 
@@ -78,6 +82,12 @@ def samples_of(op, dtype):
     elif op == "expand_blocks":
         weight = packed_weight("q6_k", 3, 256)
         yield lambda w, x: expand_blocks(w, "q6_k", x.dtype), weight, *tensors((1,))
+    elif op == "gated_delta_rule":
+        for tokens, depth, normalizes in ((19, 20, True), (1, 128, True), (4, 300, False)):
+            keys, gates = [(2, tokens, 2, depth)] * 2, [(2, tokens, 4)] * 2
+            q, k, v, decay, rate, past = tensors(*keys, (2, tokens, 4, 24), *gates, (2, 4, depth, 24))
+            function = functools.partial(gated_delta_rule, normalizes=normalizes)
+            yield function, q, k / depth**0.5, v, -decay.abs(), rate.sigmoid(), past
     elif op == "triangular_solve":
         a, b = tensors((3, 9, 9), (3, 9, 5))
         yield solve, a / 9 + torch.eye(9), b
@@ -85,6 +95,7 @@ def samples_of(op, dtype):
         a, b = tensors((45, 24), (4, 40, 24))
         yield by_groups, a, b.mT, GROUP_ENDS
         yield by_groups, a, b.mT.contiguous(), GROUP_ENDS
+        yield functools.partial(picked_linear, format=None), a[:5], b, PICKS
     elif op == "grouped_matmul_gradient":
         a, b = tensors((48, 24), (48, 40))  # The last three rows are in no group.
         yield by_stretches, a.T, b, GROUP_ENDS
@@ -95,6 +106,7 @@ def samples_of(op, dtype):
         scales = blocks.view(-1, 34)[:, :2]
         scales.copy_((2.0 ** torch.randint(-12, -7, (len(scales), 1))).half().view(torch.uint8))
         yield by_packed_groups, *tensors((45, 64)), blocks, GROUP_ENDS
+        yield functools.partial(picked_linear, format="q8_0"), *tensors((5, 64)), blocks, PICKS
     else:
         yield attend(enable_gqa=True), *tensors((2, 6, 1, 64), (2, 2, 700, 64), (2, 2, 700, 64))
         mask = torch.rand(2, 1, 5, 300) < 0.7
@@ -113,7 +125,9 @@ def dtypes_of(op, variant):
         "subgroup_matrix",
     ):
         return []  # They have files of their own.
-    return [torch.float32] if op == "triangular_solve" else [torch.float16] if "matrix" in variant else FLOATS
+    if op in ("triangular_solve", "gated_delta_rule"):
+        return [torch.float32]
+    return [torch.float16] if "matrix" in variant else FLOATS
 
 
 DEVICE_VARIANTS = [
@@ -140,8 +154,7 @@ def test_each_variant_matches_float64(op, variant, dtype):
         with wg.options(variant=variant), wg.trace() as calls:
             actual = function(*to_device(args))
         assert (calls[0].op, calls[0].variant) == (op, variant)
-        # A gather fetches the sorted values, and a copy lays a solution out by columns.
-        count = 2 if op in ("sort", "triangular_solve") else 1
+        count = 2 if op == "triangular_solve" else 1  # A copy lays a solution out by columns.
         adds_in_float32 = calls[0].sources == ("aten.index_add_",) and dtype != torch.float32
         assert len(calls) == (3 if adds_in_float32 else count)
         actual = tree_map(lambda t: t.cpu().double() if t.is_floating_point() else t.cpu(), actual)

@@ -19,16 +19,14 @@ def both_ways(x):
 @pytest.mark.parametrize("dtype", [dtype for dtype in DEVICE_DTYPES if dtype != torch.uint32], ids=str)
 def test_sorting_is_stable_in_every_dtype(dtype):
     x = random_tensor((2, 700), dtype).repeat(1, 3)
-    check_on_device(both_ways, x, kernels=["merged_tiles", "elementwise"] * 2, **EXACT)
+    check_on_device(both_ways, x, kernels=["merged_tiles"] * 2, **EXACT)
 
 
 @pytest.mark.usefixtures("between_guards")
 @pytest.mark.parametrize("shape", [(1,), (300, 3), (5, 1024), (3, 1025), (2, 8193), (70_001,)])
 def test_rows_around_the_sizes_of_tiles_and_rounds(shape):
     variant = "one_tile" if shape[-1] <= 1024 else "merged_tiles"
-    check_on_device(
-        lambda x: x.sort(stable=True)[:], torch.randn(shape), kernels=[variant, "elementwise"], **EXACT
-    )
+    check_on_device(lambda x: x.sort(stable=True)[:], torch.randn(shape), kernels=[variant], **EXACT)
 
 
 def test_nan_is_the_largest_and_zeros_are_equal():
@@ -53,6 +51,19 @@ def test_the_gradient_of_topk_stays_on_the_device():
     check_on_device(
         lambda x: torch.autograd.grad(x.requires_grad_().topk(2).values.sum(), x), torch.rand(3, 7)
     )
+
+
+@pytest.mark.parametrize("length", [300, 3000])
+def test_a_tensor_is_sorted_onto_itself(length):
+    def into_out(x):
+        return torch.sort(x, out=(x, torch.empty_like(x, dtype=torch.int64)))[:]
+
+    check_on_device(into_out, torch.randperm(length).float(), **EXACT)
+    check_compiled(lambda x: x.copy_(x.sort().values), torch.randperm(length).float())
+
+
+def test_the_softmax_of_one_row_joins_its_topk():
+    assert check_compiled(lambda x: x.softmax(-1).topk(4)[:], torch.randn(1, 128)) == ["sort"]
 
 
 def test_work_before_a_sort_joins_it():

@@ -38,6 +38,23 @@ def test_experts_generate_the_cpus_tokens(kind, format):
     assert ("grouped_quantized_matmul" if format else "grouped_matmul", "gemv") in products
 
 
+@pytest.mark.parametrize("format", [None, "q8_0"])
+@torch.no_grad()
+def test_one_token_reads_its_picks_unsorted_a_binding_at_a_time(format, small_bindings):
+    model = miniature("gpt_oss", num_local_experts=16, intermediate_size=32, head_dim=8).model.layers[0].mlp
+    for weight in model.experts.parameters():
+        weight.normal_(0, 0.2)
+        if weight.dim() == 3:
+            weight.mT.copy_(round_trip(weight.mT, "q8_0"))
+    args = torch.randn(1, 32), torch.tensor([[15, 0, 9]]), torch.rand(1, 3)
+    expected, experts = model.experts(*args), wg.optimize(model.experts, quantize=format)
+    with wg.trace() as calls:
+        torch.testing.assert_close(experts(*to_device(args)).cpu(), expected)
+    products = [call.variant for call in calls if call.op.startswith("grouped")]
+    assert set(products) == {"gemv"} and len(products) > 2
+    assert "sort" not in [call.op for call in calls]
+
+
 def test_packed_experts_are_saved_as_blocks_and_load_back():
     first, second = (wg.optimize(miniature("qwen3_moe", **KINDS["qwen3_moe"]), "q4_0") for _ in range(2))
     state, batch = first.state_dict(), to_device(prompt())

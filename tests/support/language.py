@@ -19,6 +19,9 @@ SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 EXACTLY_12 = {"min_new_tokens": 12, "max_new_tokens": 12}
 WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 WINDOW = {"sliding_window": 10, "head_dim": 8}  # It fills in the middle of the text.
+DELTA_NET = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16}
+DELTA_NET |= {"linear_key_head_dim": 16, "linear_value_head_dim": 8}
+DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 FAST_PATH_ONLY = pytest.mark.filterwarnings("error:.*slower path", "ignore:.*Use `cache` instead")
 
 

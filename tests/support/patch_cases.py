@@ -27,7 +27,7 @@ import torch._dynamo
 import torchvision
 import transformers as hf
 from packaging.version import Version
-from support.language import miniature, padded_batch, prompt
+from support.language import DELTA_NET, miniature, padded_batch, prompt
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops import compat, signals
@@ -330,6 +330,30 @@ def transformers_device_map():
 @fails("Unsupported device type", applies=importlib.util.find_spec("kernels") is not None)
 def transformers_kernels():
     load_llama(device_map="webgpu").train()
+
+
+def ops_of_a_second_token(kind, **sizes):
+    model, ids = wg.optimize(miniature(kind, **sizes)), torch.tensor([[5]]).to("webgpu")
+    with torch.no_grad():
+        cache = model(ids).past_key_values
+        with wg.trace() as calls:
+            model(ids, past_key_values=cache)
+    return [call.op for call in calls]
+
+
+@fails("AssertionError")
+def transformers_delta_rule():
+    assert "gated_delta_rule" in ops_of_a_second_token("qwen3_5_text", **DELTA_NET)
+
+
+@fails("AssertionError")
+def transformers_short_convolution():
+    assert "convolution" not in ops_of_a_second_token("qwen3_5_text", **DELTA_NET)
+
+
+@fails("AssertionError")
+def transformers_experts():
+    assert "cumsum" not in ops_of_a_second_token("mixtral", num_hidden_layers=1)
 
 
 @fails("Unknown quantization type")

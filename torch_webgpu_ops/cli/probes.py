@@ -9,10 +9,12 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from ..lowering.aten.nn.delta_rule import gated_delta_rule
 from ..lowering.table import aten
 from ..ops.expand_blocks import expand_blocks
 from ..ops.gguf_blocks import FORMATS
 from ..ops.grouped_quantized_matmul import grouped_quantized_matmul
+from ..ops.picked_linear import picked_linear
 from ..runtime.custom_ops import Results
 from ..runtime.tensors import dtype_name
 from ..torch_private import tree_leaves, tree_map_only
@@ -133,6 +135,10 @@ def _groups(is_packed: bool) -> Iterator[Probe]:
             yield Probe(grouped_quantized_matmul, (a, weights, ends, "q8_0", True))
         else:
             yield Probe(_by_groups, (a, b, ends))
+    yield Probe(
+        picked_linear,
+        (a[:3], weights if is_packed else b.mT, torch.tensor([3, 0, 2]), "q8_0" if is_packed else None),
+    )
 
 
 def _convolution() -> Iterator[Probe]:
@@ -204,6 +210,12 @@ def _triangular_solve() -> Iterator[Probe]:
     yield Probe(functools.partial(torch.linalg.solve_triangular, upper=False), (a, b))
 
 
+def _gated_delta_rule() -> Iterator[Probe]:
+    shapes = *[(2, 11, 2, 20)] * 2, (2, 11, 4, 24), *[(2, 11, 4)] * 2, (2, 4, 20, 24)
+    *vectors, decay, rate, past = floats(SINGLE, *shapes)
+    yield Probe(gated_delta_rule, (*vectors, -decay.abs(), rate.sigmoid(), past, True))
+
+
 PROBES: dict[str, Callable[[], Iterable[Probe]]] = {
     "add": _add,
     "attention": lambda: _attention(False),
@@ -219,6 +231,7 @@ PROBES: dict[str, Callable[[], Iterable[Probe]]] = {
     "elementwise": _elementwise,
     "expand_blocks": _expand_blocks,
     "fused_matmul": _fused_matmul,
+    "gated_delta_rule": _gated_delta_rule,
     "grid_sample": lambda: _grid_sample(False),
     "grid_sample_gradient": lambda: _grid_sample(True),
     "grouped_matmul": lambda: _groups(False),

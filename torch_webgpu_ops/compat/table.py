@@ -16,6 +16,7 @@ import wrapt
 F = TypeVar("F", bound=Callable[..., object])
 T = TypeVar("T")
 Theirs = Callable[..., T]  # The function that a patch stands in for.
+IN_LAYERS = "<layers>"  # As a target's module: each one that defines a layer of an optimized model.
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,10 @@ class Patch:
     def apply(self) -> None:
         for target in self.targets:
             module, _, path = target.partition(":")
-            wrapt.register_post_import_hook(functools.partial(self._apply_to, path), module)
+            if module == IN_LAYERS:
+                _FOR_LAYERS.append(functools.partial(self._apply_to, path))
+            else:
+                wrapt.register_post_import_hook(functools.partial(self._apply_to, path), module)
 
     def _apply_to(self, path: str, module: ModuleType) -> None:
         *owners, attribute = path.split(".")
@@ -55,6 +59,14 @@ class Patch:
 
 
 PATCHES: dict[str, Patch] = {}
+_FOR_LAYERS: list[Callable[[ModuleType], None]] = []
+
+
+@functools.cache
+def patch_layers(module: str) -> None:
+    """Applies the rows for `IN_LAYERS` to that module, once."""
+    for apply_to in _FOR_LAYERS if module.startswith("transformers.models.") else ():
+        apply_to(sys.modules[module])
 
 
 def replaces(*targets: str, reason: str, **options: bool) -> Callable[[F], F]:

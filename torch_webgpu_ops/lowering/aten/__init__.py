@@ -3,6 +3,6 @@
 from . import decomposed, layouts
 from .index import indexing, scatter_reduce, selection
 from .linalg import experts, products, triangular, wide_products
-from .nn import attention, convolution, norms, optimizers, pooling, resampling
+from .nn import attention, convolution, delta_rule, norms, optimizers, pooling, resampling
 from .pointwise import bessel, clamps, copies, elementwise, foreach, random, special, trigonometry
 from .reduce import distances, reductions, scans, sorting

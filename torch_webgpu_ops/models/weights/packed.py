@@ -20,6 +20,7 @@ from ...lowering.table import SYNONYMS, aten, is_composite
 from ...ops.expand_blocks import expand_blocks
 from ...ops.gguf_blocks import FORMATS
 from ...ops.grouped_quantized_matmul import grouped_quantized_matmul
+from ...ops.picked_linear import picked_linear
 from ...torch_private import OpOverload, make_wrapper, schema_of, tree_map_only
 
 _SET_DATA = vars(Tensor.__base__)["data"].__set__
@@ -229,6 +230,10 @@ def _grouped_product(
     return grouped_quantized_matmul(a, b.parts[0], offs, b.format, b.is_transposed)
 
 
+def _picked_product(a: Tensor, stack: Packed, picks: Tensor, _: None = None) -> Tensor | None:
+    return None if stack.is_transposed else picked_linear(a, stack.parts[0], picks, stack.format)
+
+
 def _experts(stack: Tensor, indices: list[Tensor]) -> Packed | None:
     if isinstance(stack, Packed) and stack.dim() == 3 and len(indices) == 1 and indices[0].dim() <= 1:
         return stack.with_parts([stack.parts[0][indices[0]]])
@@ -306,6 +311,7 @@ _OPS: dict[OpOverload, Callable[..., Tensor | None]] = {
     aten.transpose.int: _transposed,
     aten.permute.default: lambda weight, order: _transposed(weight, order[0], 0) if len(order) == 2 else None,
     aten._grouped_mm.default: _grouped_product,
+    picked_linear: _picked_product,
     aten.index.Tensor: _experts,
     aten.select.int: lambda stack, dim, at: (
         _view(stack.with_parts([stack.parts[0][at]])) if (stack.dim(), dim) == (3, 0) else None

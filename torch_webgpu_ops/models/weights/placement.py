@@ -5,6 +5,7 @@ import operator
 import torch
 from transformers import PreTrainedModel
 
+from ...compat.table import patch_layers
 from ...device.storage import NAME
 from ...errors import InvalidArgumentError
 from ..engine.attachment import speed_up
@@ -29,6 +30,7 @@ def optimize_in_place(model: torch.nn.Module, quantize: str | None) -> None:
     _place_weights(model, format)
     model.to(NAME)
     for module in model.modules():  # A wrapper, such as one of peft's, has the model inside.
+        patch_layers(type(module).__module__)
         speed_up(module)
         if isinstance(module, PreTrainedModel) and _formats_in(module):
             attach_quantizer(module, format)

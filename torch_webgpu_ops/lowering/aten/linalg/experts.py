@@ -22,7 +22,7 @@ def _in_bindings(matrices: Tensor) -> Iterator[tuple[int, Tensor]]:
     return ((first, matrices[first : first + count]) for first in range(0, matrices.shape[0], count))
 
 
-def launch_groups(op: str, out: Tensor, a: Tensor, b: Tensor, ends: Tensor, **attrs: object) -> None:
+def launch_groups(op: str, out: Tensor, a: Tensor, b: Tensor, ends: Tensor, /, **attrs: object) -> None:
     for first, matrices in _in_bindings(b) if out.numel() else ():
         launch(op, [a, matrices, ends], [out], attrs | {"first": first})
 

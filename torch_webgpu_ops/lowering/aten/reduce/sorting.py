@@ -1,4 +1,4 @@
-"""`sort`, `topk` and medians. A kernel finds the order, and a gather takes the values."""
+"""`sort`, `topk` and medians."""
 
 import functools
 import math
@@ -21,11 +21,11 @@ def _first_in_order(out: Tensors, x: Tensor, dim: int, descending: bool) -> None
     if not values.numel():
         return
     rows, count = math.prod(x.shape[:-1]), values.shape[-1]
-    order = indices if indices.is_contiguous() else indices.new_empty(indices.shape)
+    dense = [it if it.is_contiguous() else it.new_empty(it.shape) for it in (values, indices)]
     attrs = {"count": count, "descending": descending}
-    launch("sort", [x.reshape(rows, x.shape[-1])], [order.view(rows, count)], attrs)
-    indices.copy_(order)
-    values.copy_(x.gather(-1, order))
+    launch("sort", [x.reshape(rows, x.shape[-1])], [it.view(rows, count) for it in dense], attrs)
+    values.copy_(dense[0])
+    indices.copy_(dense[1])
 
 
 @lowers(aten.sort.default, aten.sort.stable)
