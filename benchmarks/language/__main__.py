@@ -1,6 +1,6 @@
 """Times `wg.load_gguf(file).generate()` beside llama.cpp on the same files, and checks our tokens.
 
-The weights are random, at the real models' sizes. The files take 12 GB. What a step, a call and
+The weights are random, at the real models' sizes. The files take 21 GB. What a step, a call and
 a new process cost is timed too, and so is a compiled SmolLM2 beside eager CUDA.
 """
 

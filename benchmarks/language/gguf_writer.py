@@ -21,8 +21,8 @@ def write_gguf(model: Any, path: Path, kind: Kind = Kind.F32, edit: Edit | None 
     name = _ARCHITECTURES.get(config.model_type, config.model_type)
     depth = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     rope = config.rope_parameters.get("full_attention", config.rope_parameters)
-    writer, tensors = gguf.GGUFWriter(path, name), _tensors(model, name, depth)
-    _describe(writer, config, depth, rope)
+    writer, tensors = gguf.GGUFWriter(path, name), tensors_of(model, name, depth)
+    describe(writer, config, depth, rope)
     if rope["rope_type"] == "llama3":
         plain = rope["rope_theta"] ** (-torch.arange(0, depth, 2) / depth)
         tensors["rope_freqs.weight"] = plain / model.model.rotary_emb.inv_freq
@@ -42,7 +42,7 @@ def write_enlarged(source: Path, model: Any, path: Path) -> Path:
     config, given = model.config, gguf.GGUFReader(source).tensors
     depth, layers = config.hidden_size // config.num_attention_heads, config.num_hidden_layers
     writer = gguf.GGUFWriter(path, "llama")
-    _describe(writer, config, depth, config.rope_parameters)
+    describe(writer, config, depth, config.rope_parameters)
     finer = {"output.weight"} | {
         f"blk.{layer}.{name}.weight"
         for layer in range(layers)
@@ -53,7 +53,7 @@ def write_enlarged(source: Path, model: Any, path: Path) -> Path:
         kind: np.concatenate([own.data.ravel() for own in given if own.tensor_type == kind])
         for kind in (Kind.Q4_K, Kind.Q6_K)
     }
-    for number, (key, tensor) in enumerate(_tensors(model, "llama", depth).items()):
+    for number, (key, tensor) in enumerate(tensors_of(model, "llama", depth).items()):
         if tensor.dim() == 1:
             writer.add_tensor(key, np.ones(tensor.shape, np.float32))
             continue
@@ -88,7 +88,7 @@ def finish(writer: gguf.GGUFWriter, path: Path) -> Path:
     return path
 
 
-def _describe(writer: gguf.GGUFWriter, config: Any, depth: int, rope: dict[str, Any]) -> None:
+def describe(writer: gguf.GGUFWriter, config: Any, depth: int, rope: dict[str, Any]) -> None:
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -109,7 +109,7 @@ def _describe(writer: gguf.GGUFWriter, config: Any, depth: int, rope: dict[str, 
         writer.add_sliding_window(config.sliding_window)
 
 
-def _tensors(model: Any, architecture: str, depth: int) -> dict[str, torch.Tensor]:
+def tensors_of(model: Any, architecture: str, depth: int) -> dict[str, torch.Tensor]:
     family = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names, tensors = gguf.get_tensor_name_map(family, model.config.num_hidden_layers), {}
     interleaved = torch.stack([torch.arange(depth // 2), torch.arange(depth // 2, depth)], 1).flatten()
@@ -119,5 +119,10 @@ def _tensors(model: Any, architecture: str, depth: int) -> dict[str, torch.Tenso
             weight = torch.cat([head[interleaved] for head in weight.split(depth)])
         if architecture == "gemma3" and key.endswith("norm.weight"):
             weight = weight + 1
-        tensors[names.get_name(key, (".weight", ".bias"))] = weight
+        name = names.get_name(key.replace("dt_bias", "dt_proj.bias"), (".weight", ".bias"))
+        if key.endswith("experts.gate_up_proj"):  # Every build of llama.cpp reads the halves apart.
+            halves = (f"blk.{key.split('.')[2]}.ffn_{half}_exps.weight" for half in ("gate", "up"))
+            tensors.update(zip(halves, weight.chunk(2, 1), strict=True))
+        else:
+            tensors[name + ".weight" * name.endswith("_exps")] = weight
     return tensors

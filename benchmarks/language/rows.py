@@ -15,6 +15,9 @@ from . import work
 
 TABLE, COSTS = "language", "costs"
 MODELS = {"Llama-3.2-1B": architectures.LLAMA_1B, "Llama-3.1-8B": architectures.LLAMA_8B}
+QWENS = {"Qwen3.5-2B": architectures.QWEN3_5, "Qwen3-8-of-32-experts": architectures.QWEN3_EXPERTS}
+MODELS |= QWENS
+RARER_KINDS = "Q4_1 Q5_1 Q2_K Q3_K IQ4_NL IQ4_XS MXFP4 IQ3_XXS IQ3_S IQ2_XXS IQ2_XS IQ2_S".split()
 ENLARGED = {"Llama-3.1-8B": "Llama-3.2-1B"}  # Its file is filled with the other's blocks.
 WITH, STEP = ", with ", ", the GPU's time for a step of "
 _NEAR_TIE = 5e-2
@@ -140,6 +143,8 @@ TASKS = (
     HostTime(*_USUAL),
     StartUp(*_USUAL),
     Task("Llama-3.1-8B", "Q4_K_M"),
+    *(Task("Llama-3.2-1B", kind) for kind in RARER_KINDS),
+    *(Task(model, "Q4_0", *sizes) for model in QWENS for sizes in ((), (512, 1))),
 )
 
 

@@ -17,7 +17,8 @@ from ..models.run import Catalog
 from ..results import Results
 from . import llama_cpp
 from .gguf_writer import write_enlarged, write_gguf, write_with_vocabulary
-from .rows import ENLARGED, MODELS, Task, catalog, yardstick_of
+from .random_blocks import write_random_blocks
+from .rows import ENLARGED, MODELS, QWENS, RARER_KINDS, Task, catalog, yardstick_of
 
 _CONTEXT = 8192
 
@@ -28,6 +29,8 @@ def _make_file(task: Task, folder: Path, tools: Path) -> Path:
         if task.has_vocabulary:
             source = _make_file(dataclasses.replace(task, has_vocabulary=False), folder, tools)
             write_with_vocabulary(source, draft)
+        elif task.kind in RARER_KINDS or task.model in QWENS:
+            write_random_blocks(MODELS[task.model], draft, Kind[task.kind], _CONTEXT)
         elif task.kind == "F16":
             torch.manual_seed(0)
             model = MODELS[task.model].build(torch.float16)

@@ -14,6 +14,7 @@ import torch
 from ..models.work import Call, Generate, Work
 from ..timing import clock, has_settled, median_seconds
 from . import start_up
+from .random_blocks import read_back
 from .steps import StepLog
 
 _BUDGET = 2.0  # Seconds for a row. The host sets the pace, and varies from call to call.
@@ -23,9 +24,11 @@ _REPEATED = 3  # The token that a text is made of when every guess is to be righ
 
 @functools.lru_cache(1)
 def load_expanded(path: Path, dtype: torch.dtype) -> Any:
-    """Returns the file's model as transformers alone loads it, on the CPU."""
+    """Returns the file's model in floats on the CPU, without our package."""
     from transformers import AutoModelForCausalLM
 
+    if path.with_suffix(".json").exists():
+        return read_back(path, dtype)
     return AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=dtype)
 
 

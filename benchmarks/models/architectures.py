@@ -73,6 +73,24 @@ LLAMA_8B = Architecture(
     _llama(128256, 8, _layers(4096, 14336, 32, 32)) | {"tie_word_embeddings": False},
     _llama(1000, 2, _TINY),
 )
+_BLOCKS_WIDE = _llama(1000, 2, _layers(256, 256, 2, 4)) | {"head_dim": 64}
+QWEN3_5 = Architecture(
+    "Qwen3_5ForCausalLM",
+    _llama(248320, 2, _layers(2048, 6144, 24, 8)) | {"head_dim": 256, "linear_num_value_heads": 16},
+    _BLOCKS_WIDE
+    | {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    },
+)
+QWEN3_EXPERTS = Architecture(
+    "Qwen3MoeForCausalLM",
+    _llama(151936, 4, _layers(2048, 6144, 12, 32))
+    | {"head_dim": 128, "num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    | {"norm_topk_prob": True},
+    _BLOCKS_WIDE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+)
 SMOLLM2 = Architecture(
     "LlamaForCausalLM", _llama(49152, 3, _layers(576, 1536, 30, 9)), _llama(1000, 2, _TINY)
 )

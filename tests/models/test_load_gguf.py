@@ -203,6 +203,7 @@ def test_no_dtype_rounds_the_rotary_frequencies(tmp_path):
         actual = loaded(ids, position_ids=positions, attention_mask=torch.ones_like(ids)).logits
         assert torch.dist(actual.float(), expected) < 0.04 * expected.norm()
     assert torch.dist(loaded.cpu().float()(ids).logits, model(ids).logits) < 0.04 * expected.norm()
+    assert loaded.model.rotary_emb.inv_freq.is_cpu
     with pytest.raises(ValueError, match="dtype is 'half'"):
         wg.load_gguf(path, dtype="half")
 

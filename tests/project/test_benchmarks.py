@@ -10,7 +10,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from gguf import GGMLQuantizationType as Kind
 
+import torch_webgpu_ops as wg
 from benchmarks import results
 from benchmarks.command_line import Settings
 from benchmarks.contenders import CPU, Machine
@@ -18,6 +20,7 @@ from benchmarks.language import llama_cpp
 from benchmarks.language import rows as language_rows
 from benchmarks.language import run as language_run
 from benchmarks.language import tables as language_tables
+from benchmarks.language.random_blocks import read_back, write_random_blocks
 from benchmarks.language.steps import StepLog
 from benchmarks.models import architectures, host
 from benchmarks.models import run as model_run
@@ -219,6 +222,16 @@ def test_a_way_is_set_against_our_greedy_rate_and_a_step_against_one_of_one_toke
     rates, costs = language_tables.markdown(Results(MACHINE, {}, figures)).split("###")[1:]
     assert [row["Dawn vs its greedy rate"] for row in parse(rates).values()] == ["", "0.40"]
     assert [row["Dawn, in steps of 1"] for row in parse(costs).values()] == ["", "1.25"]
+
+
+@pytest.mark.parametrize("name", language_rows.QWENS)
+@torch.no_grad()
+def test_a_file_of_random_blocks_is_the_same_model_to_us_and_to_the_peer(name, tmp_path):
+    path = write_random_blocks(language_rows.QWENS[name].shrunk(), tmp_path / "a.gguf", Kind.Q4_0, 64)
+    ours, ids = wg.load_gguf(path, torch.float32).cpu().dequantize(), torch.randint(1000, (1, 9))
+    expected = read_back(path, torch.float32)(ids).logits
+    assert 0.1 < expected.std() < 10
+    torch.testing.assert_close(ours(ids).logits, expected)
 
 
 def test_a_token_with_no_attention_before_it_counts_for_the_last_step():

@@ -1,0 +1,89 @@
+"""Writes GGUF files of random blocks, so that a file needs no floats, no encoder and no importance matrix."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Kind
+
+from .gguf_writer import describe, finish, tensors_of
+
+_ARCHITECTURES = {"llama": "llama", "qwen3_moe": "qwen3moe", "qwen3_5_text": "qwen35"}
+_DRAWN = 1 << 17
+_IN_FLOATS = re.compile(r"ffn_gate_inp|ssm_conv1d")
+
+
+def _stock(kind: Kind, width: int) -> Any:
+    """Returns blocks whose weights keep the size of a layer's input, roughly."""
+    drawn = np.random.default_rng(0).integers(
+        256, size=(_DRAWN, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8
+    )
+    with np.errstate(all="ignore"):
+        sizes = np.sqrt(np.square(gguf.dequantize(drawn, kind)).mean(1) * width)
+    return drawn[(sizes > 0.4) & (sizes < 1.6)]
+
+
+def _describe_layers(writer: gguf.GGUFWriter, config: Any) -> None:
+    if writer.arch == "qwen3moe":
+        writer.add_expert_count(config.num_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
+    if writer.arch == "qwen35":
+        rotated = int(config.head_dim * config.rope_parameters["partial_rotary_factor"])
+        writer.add_rope_dimension_count(rotated)
+        writer.add_rope_dimension_sections([rotated // 2 - 2 * (rotated // 6), rotated // 6, rotated // 6, 0])
+        writer.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
+        writer.add_ssm_state_size(config.linear_key_head_dim)
+        writer.add_ssm_group_count(config.linear_num_key_heads)
+        writer.add_ssm_time_step_rank(config.linear_num_value_heads)
+        writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
+        writer.add_full_attention_interval(config.layer_types.index("full_attention") + 1)
+
+
+def write_random_blocks(architecture: Any, path: Path, kind: Kind, context: int) -> Path:
+    import transformers
+
+    model_class = getattr(transformers, architecture.class_name)
+    config = model_class.config_class(**architecture.config, max_position_embeddings=context, eos_token_id=2)
+    with torch.device("meta"):
+        model = model_class(config)
+    if config.model_type != "llama":
+        config.to_json_file(path.with_suffix(".json"))
+    writer = gguf.GGUFWriter(path, _ARCHITECTURES[config.model_type])
+    describe(writer, config, config.head_dim, config.rope_parameters)
+    _describe_layers(writer, config)
+    stock, random = _stock(kind, config.hidden_size), np.random.default_rng(0)
+    for name, tensor in tensors_of(model, writer.arch, config.head_dim).items():
+        shape = tensor.squeeze().shape
+        if len(shape) == 1:
+            writer.add_tensor(name, np.full(shape, -0.1 if name.endswith("ssm_a") else 1, np.float32))
+        elif _IN_FLOATS.search(name):
+            writer.add_tensor(name, random.standard_normal(shape, np.float32) / math.sqrt(shape[-1]))
+        else:
+            picks = random.integers(len(stock), size=math.prod(shape) // gguf.GGML_QUANT_SIZES[kind][0])
+            writer.add_tensor(name, stock[picks].reshape(*shape[:-1], -1), raw_dtype=kind)
+    return finish(writer, path)
+
+
+@torch.no_grad()
+def read_back(path: Path, dtype: torch.dtype) -> Any:
+    """Returns the model of such a file, by the config beside it. Not every transformers reads a Qwen's."""
+    import transformers
+    from transformers.initialization import no_init_weights
+
+    config = transformers.AutoConfig.from_pretrained(path.with_suffix(".json"))
+    with no_init_weights():
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    model.tie_weights()
+    weights = tensors_of(model, architecture := _ARCHITECTURES[config.model_type], config.head_dim)
+    for stored in gguf.GGUFReader(path).tensors:
+        values = torch.tensor(gguf.dequantize(stored.data, stored.tensor_type))
+        if architecture == "qwen35" and re.search(r"(?<!ssm)_norm", stored.name):
+            values -= 1
+        values = (-values).log() if stored.name.endswith("ssm_a") else values
+        weights[stored.name].copy_(values.view(weights[stored.name].shape))
+    return model
