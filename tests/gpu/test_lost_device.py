@@ -31,8 +31,9 @@ SCRIPT = """
         return tensor
 
     def waited_for():
+        from torch_webgpu_ops.device.storage import buffer_of
         from torch_webgpu_ops.device.transfer import start_download
-        return failing(start_download(x + 1))
+        return failing(start_download([(buffer_of(x + 1), 0)], x.shape, x.dtype))
 
     messages = []
     for call in (
