@@ -66,8 +66,13 @@ def transformers_short_convolution(
 
 
 def _through_experts(theirs: Theirs[Tensor], experts: Any, *args: Tensor, **options: Tensor) -> Tensor:
-    is_special = getattr(experts, "has_post_expert_norm", 0) or getattr(experts, "_is_expert_parallel", 0)
-    if options or is_special or not _is_plain(*args, *experts.parameters()):
+    from ..transformers_private import activation_of  # It imports transformers, which this file must not.
+
+    if (
+        options
+        or not _is_plain(*args, *experts.parameters())
+        or (activation := activation_of(experts)) is None
+    ):
         return theirs(experts, *args, **options)
     x, picks, shares = args
     if x.shape[0] != 1 or x.dtype != experts.down_proj.dtype:
@@ -82,7 +87,7 @@ def _through_experts(theirs: Theirs[Tensor], experts: Any, *args: Tensor, **opti
         return product + getattr(experts, f"{name}_bias")[picks] if experts.has_bias else product
 
     inner = project(x.expand(len(picks), -1), "gate_up_proj" if experts.has_gate else "up_proj")
-    outputs = project(experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner), "down_proj")
+    outputs = project(activation(inner), "down_proj")
     terms = torch.where(picks[:, None] < experts.down_proj.shape[0], outputs.float() * shares.T, 0)
     return terms.sum(0, keepdim=True).to(x.dtype)
 

@@ -13,7 +13,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ..device.storage import NAME
 from ..errors import InvalidArgumentError, WebGPUError
-from .engine.transformers_private import CACHE_NAMES
+from ..transformers_private import CACHE_NAMES
 from .gguf.model import load_model
 from .gguf.tokenizer import load_tokenizer
 from .weights.placement import optimize_in_place

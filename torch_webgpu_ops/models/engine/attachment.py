@@ -11,11 +11,11 @@ import torch
 import transformers
 from transformers import GenerationMixin
 
+from ... import transformers_private as private
 from ...compat.table import wrapped
 from ...compiler.replay.runner import lock_of
 from ...device.storage import NAME
 from ..weights.packed import Packed
-from . import transformers_private as private
 from .generation import Loop, assist, make_cache, sample, search_beams, slowly
 from .notices import NOTICES, warn_once
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers import GenerationConfig, LogitsProcessorList
 
+from ... import transformers_private as private
 from ...device.storage import DEVICE, NAME
-from . import transformers_private as private
 from .notices import NOTICES, warn_once
 from .sampling import IDS, Sampler
 from .step import without_last

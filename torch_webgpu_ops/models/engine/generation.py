@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
+from ... import transformers_private as private
 from ...device.storage import NAME, buffer_of
 from ...device.transfer import start_download
 from ...errors import InvalidArgumentError
-from . import transformers_private as private
 from .beams import BeamModel
 from .bursts import Bursts
 from .drafts import Drafter, drafter_for

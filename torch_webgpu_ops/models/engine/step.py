@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ... import transformers_private as private
 from ...compiler.replay.runner import Conventions
-from . import transformers_private as private
 from .kv_layers import PackedLayer
 from .notices import NOTICES
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from ... import transformers_private as private
 from ...compiler.replay.chain import Chain, Started
 from ...compiler.replay.runner import Replay, forgive
 from ...errors import NoVariantError
-from . import transformers_private as private
 from .kv_cache import PreallocatedCache, asks_for_packing
 from .kv_layers import PackedLayer, PreallocatedLayer
 from .notices import warn_once

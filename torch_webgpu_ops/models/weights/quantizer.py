@@ -115,6 +115,8 @@ class PackedQuantizer(HfQuantizer):
 
     def get_state_dict_and_metadata(self, model: Any, *args: object, **kwargs: object) -> tuple[None, Any]:
         """Transformers calls this before it saves, so the config tells what the weights are by now."""
+        from ...transformers_private import keep_own_names_when_saved
+
         packings = {
             _key(model, path): {"format": weight.format}
             | ({"column_heads": weight.column_heads} if weight.column_heads else {})
@@ -122,7 +124,7 @@ class PackedQuantizer(HfQuantizer):
             if isinstance(weight, Packed) and weight.format
         }
         model.config.quantization_config = PackedConfig(self.quantization_config.format, packings)
-        vars(model)["_weight_conversions"] = []  # Blocks cannot be cut back into the first file's tensors.
+        keep_own_names_when_saved(model)
         return None, {}
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:

@@ -1,4 +1,4 @@
-"""Every private name of transformers' that the fast `generate()` uses. Without one, the stock loop runs."""
+"""Every private name of transformers' that the package uses. Without one, the stock code runs."""
 
 import inspect
 from types import SimpleNamespace
@@ -82,3 +82,15 @@ def prefill(model: Any, input_ids: torch.Tensor, config: Any, model_kwargs: dict
 def advanced(model: Any, outputs: object, model_kwargs: dict[str, object]) -> dict[str, object]:
     """Returns the keywords for the next step."""
     return model._update_model_kwargs_for_generation(outputs, model_kwargs, model.config.is_encoder_decoder)
+
+
+def activation_of(experts: Any) -> Any:
+    """Returns what lies between the experts' two products, or None if they have more to them."""
+    if getattr(experts, "has_post_expert_norm", False) or getattr(experts, "_is_expert_parallel", False):
+        return None
+    return getattr(experts, "_apply_gate" if experts.has_gate else "act_fn", None)
+
+
+def keep_own_names_when_saved(model: Any) -> None:
+    """Otherwise its tensors are cut back into those of the file that it came from."""
+    model._weight_conversions = []
