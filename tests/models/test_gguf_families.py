@@ -140,7 +140,7 @@ def merge(tensors, architecture):
 
 
 @torch.no_grad()
-def written(architecture, path, kind, is_merged):
+def written(architecture, path, kind, is_merged, extra=()):
     model_type, sizes, keys = FAMILIES[architecture]
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {model_type}")
@@ -149,7 +149,7 @@ def written(architecture, path, kind, is_merged):
         weight += 0.2 * torch.randn_like(weight) * (weight.dim() == 1 or "bias" in name)
         if is_packed(name, weight):  # Whole steps of one size survive any order of rows and columns.
             weight.copy_((weight * 256).round().clamp(-127, 127) / 256)
-    writer, tensors = gguf.GGUFWriter(path, architecture), dict(converted(model, architecture))
+    writer, tensors = gguf.GGUFWriter(path, architecture), dict(converted(model, architecture), **dict(extra))
     for key, value in (KEYS | keys).items():
         writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.get_type(value))
     writer.add_eos_token_id(2)
@@ -194,3 +194,18 @@ def test_packed_experts_and_recurrent_layers_decode_on_the_device(tmp_path):
     inputs = prompt() | {"min_new_tokens": 4, "max_new_tokens": 4}
     actual = wg.load_gguf(path, dtype=torch.float32).generate(**to_device(inputs))
     assert actual.tolist() == model.generate(**inputs).tolist()
+
+
+def test_long_rotary_factors_and_their_gain_reach_a_folder_of_floats(tmp_path, monkeypatch):
+    factors, keys = torch.tensor([1.0, 2.0, 3.0, 5.0]), FAMILIES["phi3"][2]
+    monkeypatch.setitem(keys, "rope.scaling.original_context_length", 16)
+    monkeypatch.setitem(keys, "rope.scaling.attn_factor", 1.25)
+    extra = {"rope_factors_long.weight": factors, "rope_factors_short.weight": torch.ones(4)}
+    model, path = written("phi3", tmp_path / "a.gguf", gguf.GGMLQuantizationType.Q8_0, False, extra)
+    wg.load_gguf(path).dequantize().save_pretrained(tmp_path)
+    again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(again.model.rotary_emb.inv_freq, model.model.rotary_emb.inv_freq / factors)
+    assert (again.model.rotary_emb.attention_scaling, again.config.original_max_position_embeddings) == (
+        1.25,
+        16,
+    )

@@ -46,7 +46,8 @@ def _mistral3(keys: Metadata, common: Fields) -> Fields:
     rope = common["rope_parameters"]
     if rope["rope_type"] == "yarn":
         rope |= {name: keys.get(f"rope.scaling.yarn_{name}") for name in ("beta_fast", "beta_slow")}
-        rope["attention_factor"] /= yarn_gain(rope["factor"], keys.get("rope.scaling.yarn_log_multiplier", 0))
+        rope |= {"mscale": 1.0, "mscale_all_dim": keys.get("rope.scaling.yarn_log_multiplier", 0.0)}
+        rope["attention_factor"] /= yarn_gain(rope["factor"], rope["mscale_all_dim"])
     if not (temperature := keys.get("attention.temperature_scale")):
         return {"model_type": "mistral", "sliding_window": None}
     trained = keys.count("rope.scaling.original_context_length", keys.get("context_length"))
@@ -137,6 +138,7 @@ def _qwen35(keys: Metadata, common: Fields) -> Fields:
     sections = {"mrope_section": keys.get("rope.dimension_sections")[:3], "mrope_interleaved": True}
     return {
         "layer_types": ["linear_attention" if recurrent[layer] else "full_attention" for layer in layers],
+        "full_attention_interval": interval,
         "linear_conv_kernel_dim": keys.count("ssm.conv_kernel"),
         "linear_key_head_dim": keys.count("ssm.state_size"),
         "linear_num_key_heads": keys.count("ssm.group_count"),

@@ -123,7 +123,8 @@ def _scale_rotation(model: "PreTrainedModel", file: File) -> None:
     if hasattr(model.config, "rope_gain"):
         rotary.attention_scaling = model.config.rope_gain
     if name or hasattr(model.config, "rope_gain"):
-        note_rotation(model.config, rotary)
+        trained = file.get(f"{file.get('general.architecture')}.rope.scaling.original_context_length")
+        note_rotation(model.config, rotary, trained or model.config.max_position_embeddings)
 
 
 def _warn_of_expansion(file: File, places: list[Place]) -> None:

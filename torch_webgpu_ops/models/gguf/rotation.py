@@ -10,7 +10,7 @@ _LLAMA_3 |= {"original_max_position_embeddings": 8192}
 _STILL = 1e-20  # A divisor that stops a frequency leaves less of it than this.
 
 
-def note_rotation(config: Any, rotary: Any) -> None:
+def note_rotation(config: Any, rotary: Any, trained_length: int) -> None:
     """The module has its own note of the kind that it was built as, so it runs on as it is."""
     rope = config.rope_parameters
     if "full_attention" in rope:
@@ -32,5 +32,5 @@ def note_rotation(config: Any, rotary: Any) -> None:
     config.rope_parameters |= {"rope_type": "longrope", "attention_factor": rotary.attention_scaling}
     config.rope_parameters |= {
         "factor": 1.0,
-        "original_max_position_embeddings": config.max_position_embeddings,
+        "original_max_position_embeddings": trained_length,
     }

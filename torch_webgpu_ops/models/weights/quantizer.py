@@ -20,6 +20,7 @@ from .packed import Packed, upload_packed
 from .saving import give_weight
 
 METHOD = "webgpu_packed"
+_TRAINED_LENGTH = "original_max_position_embeddings"
 
 
 @register_quantization_config(METHOD)
@@ -135,6 +136,10 @@ class PackedQuantizer(HfQuantizer):
                 parameter = torch.nn.Parameter(floats, requires_grad=floats is not rows)
                 for place in places:
                     give_weight(*place, parameter)
+        rope = getattr(model.config, "rope_parameters", None) or {}
+        if _TRAINED_LENGTH in rope and hasattr(model.config, _TRAINED_LENGTH):
+            # A model from a GGUF file hides this from its own loop, and llama.cpp's converter needs it.
+            setattr(model.config, _TRAINED_LENGTH, rope[_TRAINED_LENGTH])
         return model.to(dtype)
 
 
