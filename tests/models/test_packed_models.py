@@ -58,6 +58,12 @@ def test_ties_stay_and_a_width_that_fits_no_block_stays_in_floats():
     assert (model.dtype, model.device.type) == (torch.float32, "webgpu")
 
 
+def test_blocks_take_no_more_memory_than_their_bytes():
+    before = torch.webgpu.memory_allocated()
+    layer = wg.optimize(torch.nn.Linear(1024, 488, bias=False), quantize="q8_0")
+    assert torch.webgpu.memory_allocated() - before < layer.weight.parts[0].nbytes + 512
+
+
 def test_the_float_model_is_never_on_the_gpu():
     model = miniature(
         "llama", hidden_size=256, intermediate_size=1024, vocab_size=4096, tie_word_embeddings=True

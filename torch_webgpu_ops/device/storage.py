@@ -28,10 +28,10 @@ def storage_of(buffer: Buffer, nbytes: int) -> UntypedStorage:
     return storage
 
 
-def allocate(nbytes: int) -> UntypedStorage:
+def allocate(nbytes: int, is_lasting: bool = False) -> UntypedStorage:
     gpu = current_gpu()
     with gpu.lock:
-        return storage_of(gpu.pool.acquire(nbytes), nbytes)
+        return storage_of(gpu.pool.acquire(nbytes, is_lasting), nbytes)
 
 
 def tensor_on(storage: UntypedStorage, dtype: torch.dtype, offset: int, *layout: Sequence[int]) -> Tensor:

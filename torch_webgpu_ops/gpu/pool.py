@@ -56,10 +56,11 @@ class Pool:
         self._missed_bytes = 0  # The freed bytes that were wanted again.
         self.reserved_bytes = self.lent_bytes = self.peak_bytes = self.peak_reserved_bytes = 0
 
-    def acquire(self, nbytes: int) -> Buffer:
+    def acquire(self, nbytes: int, is_lasting: bool = False) -> Buffer:
+        """A lasting buffer, such as a weight's, is not rounded up, since no other size will want it."""
         if self._returns:
             self.collect()
-        size = size_class(nbytes)
+        size = max(-(-nbytes // _SMALLEST), 1) * _SMALLEST if is_lasting else size_class(nbytes)
         if size > self._largest:
             size = self._largest // 16 * 16
             if nbytes > size:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...device.storage import NAME, is_on_device
+from ...device.storage import allocate, is_on_device, tensor_on
 from ...errors import InvalidArgumentError
 from ...gpu.context import current_gpu
 from ...ir.step import binding_limit
@@ -168,6 +168,10 @@ class Packed(Tensor):
         return written if isinstance(written, Packed) else result
 
 
+def _for_good(part: Tensor) -> Tensor:
+    return tensor_on(allocate(part.nbytes, is_lasting=True), part.dtype, 0, part.shape).copy_(part)
+
+
 def upload_packed(
     rows: torch.Tensor,
     format: str | None,
@@ -176,7 +180,7 @@ def upload_packed(
     column_heads: Heads = None,
 ) -> Packed:
     count = len(rows) if rows.dim() > 2 else rows_that_fit(len(rows), rows.nbytes)
-    return Packed([part.to(NAME) for part in rows.split(count)], format, dtype, is_transposed, column_heads)
+    return Packed([_for_good(part) for part in rows.split(count)], format, dtype, is_transposed, column_heads)
 
 
 def _joined(parts: list[Tensor], axis: int) -> Tensor:
