@@ -27,7 +27,7 @@ class _Tables(torch.nn.Module):
         for key in keys:
             table = getattr(owner, key)
             delattr(owner, key)
-            setattr(owner, key, table)
+            setattr(owner, key, table.detach())  # An `nn.Buffer` would register itself again.
 
     def _apply(self, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         for key in self._keys:
