@@ -120,10 +120,8 @@ def samples_of(op, dtype):
 
 
 def dtypes_of(op, variant):
-    if op.startswith(("convolution", "attention_", "grid_sample_")) or (op, variant) == (
-        "attention",
-        "subgroup_matrix",
-    ):
+    attends_on_units = op == "attention" and "matrix" in variant
+    if op.startswith(("convolution", "attention_", "grid_sample_")) or attends_on_units:
         return []  # They have files of their own.
     if op in ("triangular_solve", "gated_delta_rule"):
         return [torch.float32]
