@@ -1,6 +1,8 @@
-"""Counts the entries of torch's OpInfo that stay on the GPU in float32, and names any that are wrong."""
+"""Counts the entries of torch's OpInfo that stay on the GPU in a dtype, and names the others."""
 
+import argparse
 import itertools
+import re
 import sys
 import warnings
 from collections import defaultdict
@@ -14,8 +16,8 @@ from tqdm import tqdm
 import torch_webgpu_ops as wg
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from conformance.test_opinfo import comparable
 from support.parity import Mismatch, compare_with_cpu
-from test_opinfo import comparable
 
 SAMPLES = 5
 # Their values are random or unset, so only their shapes can be compared.
@@ -25,7 +27,8 @@ UNCOMPARABLE = """
 """.split()
 
 
-def verdict(info) -> str:
+def verdict(info, dtype) -> tuple[str, str]:
+    """Returns what becomes of the entry, and why."""
     function = comparable(info, info.op)
     if any(word in info.name for word in UNCOMPARABLE):
 
@@ -33,24 +36,33 @@ def verdict(info) -> str:
             results = info.op(*tree_map_only(torch.Tensor, torch.clone, args), **kwargs)
             return tree_map_only(torch.Tensor, lambda own: own.new_zeros(own.shape), results)
 
-    for sample in itertools.islice(info.sample_inputs_func(info, "cpu", torch.float32, False), SAMPLES):
+    for sample in itertools.islice(info.sample_inputs_func(info, "cpu", dtype, False), SAMPLES):
         with wg.trace() as calls:
             try:
                 compare_with_cpu(function, sample.input, *sample.args, **sample.kwargs)
             except (Mismatch, RuntimeError) as fault:
                 if all(call.variant for call in calls):
-                    return "wrong" if str(fault).startswith("value") else "refused"
-        if not all(call.variant for call in calls):
-            return "falls back"
-    return "on the GPU"
+                    return "wrong" if str(fault).startswith("value") else "refused", str(fault)
+        for call in calls:
+            if not call.variant:
+                return "falls back", f"{call.op}: {call.reason}"
+    return "on the GPU", ""
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("dtype", nargs="?", default="float32")
+    parser.add_argument("--only", default="", help="a regular expression for the entries' names")
+    options = parser.parse_args()
     warnings.simplefilter("ignore")
     wg.register_device()
-    entries, names = [i for i in op_db if torch.float32 in i.supported_dtypes("cpu")], defaultdict(list)
+    dtype, found = getattr(torch, options.dtype), defaultdict(list)
+    entries = [
+        i for i in op_db if dtype in i.supported_dtypes("cpu") and re.search(options.only, i.full_name)
+    ]
     for info in tqdm(entries, disable=None):
-        names[verdict(info)].append(info.full_name)
-    for kind, own in names.items():
-        print(f"{kind}: {len(own)} of {len(entries)}", *([] if kind == "on the GPU" else own))
-    sys.exit("wrong" in names)
+        kind, cause = verdict(info, dtype)
+        found[kind].append(f"\n  {info.full_name}: {cause.partition(chr(10))[0][:150]}" if cause else "")
+    for kind, lines in found.items():
+        print(f"{kind}: {len(lines)} of {len(entries)}", *lines, sep="")
+    sys.exit("wrong" in found)
