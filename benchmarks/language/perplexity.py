@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 
 import torch
-from transformers import AutoTokenizer
 
 import torch_webgpu_ops as wg
 
@@ -17,7 +16,7 @@ if __name__ == "__main__":
     parser.add_argument("--tokens", type=int, default=512, help="from the start of the text")
     args = parser.parse_args()
     for path in args.files:
-        tokenizer = AutoTokenizer.from_pretrained(path.parent, gguf_file=path.name)
+        tokenizer = wg.load_gguf_tokenizer(path)
         ids = tokenizer(args.text.read_text("utf-8"), return_tensors="pt").input_ids[:, : args.tokens]
         with torch.no_grad(), wg.options(fallback="error"):
             ours, theirs = (

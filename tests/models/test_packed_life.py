@@ -117,3 +117,22 @@ def test_decoding_sees_a_write_to_a_packed_weight():
         each.model.layers[0].mlp.up_proj.weight.data *= -2
         each.lm_head.weight.data[:48] = 0
     assert model.generate(**to_device(inputs)).tolist() == stock.generate(**inputs).tolist()
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight[3].zero_(),
+        lambda weight: weight.data[2:5, 1].mul_(2),
+        lambda weight: torch.nn.init.ones_(weight.view(-1)[40:50]),
+        lambda weight: weight.chunk(2, 1)[1].copy_(weight.chunk(2, 1)[0]),
+        lambda weight: torch.neg(weight[0], out=weight[1]),
+        lambda weight: weight[1].__setitem__(slice(3), 7),
+    ],
+)
+def test_a_write_through_a_view_reaches_a_packed_weight(write):
+    weight = wg.optimize(miniature("llama"), quantize="q8_0").lm_head.weight
+    expected, earlier = weight.cpu() + 0, weight[:6]
+    write(weight), write(expected)
+    assert (weight + 0).tolist() == expected.tolist()
+    assert earlier.tolist() == copy.deepcopy(earlier).tolist() == expected[:6].tolist()

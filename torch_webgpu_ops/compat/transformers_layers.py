@@ -68,14 +68,10 @@ def transformers_short_convolution(
 def _through_experts(theirs: Theirs[Tensor], experts: Any, *args: Tensor, **options: Tensor) -> Tensor:
     from ..transformers_private import activation_of  # It imports transformers, which this file must not.
 
-    if (
-        options
-        or not _is_plain(*args, *experts.parameters())
-        or (activation := activation_of(experts)) is None
-    ):
+    if options or args[0].shape[0] != 1 or not _is_plain(*args, *experts.parameters()):
         return theirs(experts, *args, **options)
     x, picks, shares = args
-    if x.shape[0] != 1 or x.dtype != experts.down_proj.dtype:
+    if (activation := activation_of(experts)) is None or x.dtype != experts.down_proj.dtype:
         return theirs(experts, *args)
     picks = picks.flatten().long()
 

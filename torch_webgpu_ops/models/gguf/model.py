@@ -20,6 +20,7 @@ from ...gpu.context import current_gpu
 from ...gpu.native import OutOfMemoryError
 from ...ops.gguf_blocks import FORMATS
 from ...signals import reraise_if_from_handler
+from ..weights.holders import holder_at
 from ..weights.packed import Packed, regrouped, rows_that_fit, upload_packed
 from ..weights.placement import optimize_in_place
 from ..weights.saving import give_weight
@@ -105,8 +106,8 @@ def _fill(model: "PreTrainedModel", file: File, family: Family) -> None:
     with tqdm(total=sum(sizes), desc=file.path.name, unit="B", unit_scale=True) as progress:
         for place, size in zip(layout.places, sizes, strict=True):
             weight = _weight(layout.read(place), place, layout.column_heads(place), dtype)
-            for module, _, attribute in (path.rpartition(".") for path in place.paths):
-                give_weight(model.get_submodule(module), attribute, weight)
+            for path in place.paths:
+                give_weight(*holder_at(model, path), weight)
             progress.update(size)
 
 

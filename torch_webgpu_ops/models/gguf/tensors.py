@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 import torch
 
+from ..weights.holders import holder_at
 from .families import Family
 from .file import Array, File, Stored
 
@@ -71,8 +72,8 @@ class Layout:
                 layer.register_parameter("bias", bias if is_stored else None)
 
     def _place(self, paths: list[str]) -> Place:
-        owner, _, attribute = paths[0].rpartition(".")
-        shape = list(getattr(module := self._model.get_submodule(owner), attribute).shape)
+        module, attribute = holder_at(self._model, paths[0])
+        shape = list(getattr(module, attribute).shape)
         if is_transposed := len(shape) == 3 and getattr(module, "is_transposed", False):
             shape[1:] = shape[:0:-1]
         return Place(self._name_of(paths[0]), paths, shape, is_transposed, [])

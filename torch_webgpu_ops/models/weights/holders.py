@@ -16,6 +16,11 @@ def holders_of(model: torch.nn.Module) -> dict[int, list[tuple[torch.nn.Module, 
     return holders
 
 
+def holder_at(model: torch.nn.Module, path: str) -> tuple[torch.nn.Module, str]:
+    owner, _, name = path.rpartition(".")
+    return model.get_submodule(owner), name
+
+
 def _is_conv1d(module: torch.nn.Module) -> bool:
     from transformers.pytorch_utils import Conv1D  # The quantizer imports this while transformers loads.
 

@@ -21,7 +21,7 @@ from ...ops.expand_blocks import expand_blocks
 from ...ops.gguf_blocks import FORMATS
 from ...ops.grouped_quantized_matmul import grouped_quantized_matmul
 from ...ops.picked_linear import picked_linear
-from ...torch_private import OpOverload, make_wrapper, schema_of, tree_map_only
+from ...torch_private import OpOverload, make_wrapper, schema_of, tree_leaves, tree_map
 
 _SET_DATA = vars(Tensor.__base__)["data"].__set__
 Heads = tuple[int, int] | None
@@ -161,11 +161,73 @@ class Packed(Tensor):
             return result
         if is_composite(op):
             return op.decompose(*args, **kwargs)
-        written = kwargs.get("out", args[0]) if schema_of(op).is_mutable else None
-        tree_map_only(Packed, Packed.for_writing, written)
-        args, kwargs = tree_map_only(Packed, Packed.expanded, (args, kwargs))
-        result = op(*args, **kwargs)
-        return written if isinstance(written, Packed) else result
+        return _on_floats(op, args, kwargs)
+
+
+class _Slice(Tensor):
+    """A view of a packed weight's floats. They are only a copy, so a write unpacks the weight first."""
+
+    base: "Packed | _Slice"
+    cut: Callable[[Tensor], Tensor]  # It takes this view of the base's floats.
+    _floats: Tensor
+    _cut_from: list[Tensor]
+
+    def __new__(cls, base: "Packed | _Slice", cut: Callable[[Tensor], Tensor], floats: Tensor) -> "_Slice":
+        view: _Slice = make_wrapper(
+            cls, floats.shape, floats.stride(), dtype=floats.dtype, device=floats.device
+        )
+        view.base, view.cut, view._floats, view._cut_from = base, cut, floats, base.parts
+        return view
+
+    @property
+    def parts(self) -> list[Tensor]:
+        return self.base.parts
+
+    def expanded(self) -> Tensor:
+        return self._floats if self._cut_from is self.parts else self.cut(self.base.expanded())
+
+    def for_writing(self) -> Tensor:
+        return self.cut(self.base.for_writing())
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.expanded())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.expanded().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.expanded().clone()
+
+    def tolist(self) -> Any:
+        return self.expanded().tolist()
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: OpOverload, types: object, args: Sequence[object] = (), kwargs: Any = None
+    ) -> object:
+        if any(isinstance(value, Packed) for value in args):
+            return NotImplemented  # The weight may take the op as it is.
+        return op.decompose(*args, **kwargs or {}) if is_composite(op) else _on_floats(op, args, kwargs or {})
+
+
+def _on_floats(op: OpOverload, args: Sequence[Any], kwargs: dict[str, object]) -> object:
+    def floats(method: str, tree: object) -> Any:
+        return tree_map(lambda v: getattr(v, method)() if isinstance(v, Packed | _Slice) else v, tree)
+
+    written = kwargs.get("out", args[0]) if schema_of(op).is_mutable else None
+    floats("for_writing", written)
+    result = op(*floats("expanded", args), **floats("expanded", kwargs))
+    if isinstance(written, Packed | _Slice):
+        return written
+    leaves = tree_leaves(result)
+    if not op.is_view or any(type(leaf) is not Tensor for leaf in leaves):  # A compiler follows views itself.
+        return result
+
+    def cut(place: int, whole: Tensor) -> Tensor:
+        return tree_leaves(op(whole, *args[1:], **kwargs))[place]
+
+    views = [_Slice(args[0], functools.partial(cut, place), leaf) for place, leaf in enumerate(leaves)]
+    return views if isinstance(result, list) else views[0]
 
 
 def _for_good(part: Tensor) -> Tensor:

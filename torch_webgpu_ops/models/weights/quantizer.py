@@ -15,7 +15,7 @@ from ...device.storage import NAME, is_ours
 from ...errors import InvalidArgumentError
 from ...ops.gguf_blocks import FORMATS
 from .encoders import checked_format, pack
-from .holders import holders_of, is_transposed, packing_of
+from .holders import holder_at, holders_of, is_transposed, packing_of
 from .packed import Packed, upload_packed
 from .saving import give_weight
 
@@ -76,7 +76,7 @@ class PackedQuantizer(HfQuantizer):
         self._packings = config.weights or {}
         if not self.pre_quantized:
             wanted = checked_format("PackedConfig: format", config.format)
-            formats = {path: packing_of(*_holder(model, path), wanted) for path in self._blanks}
+            formats = {path: packing_of(*holder_at(model, path), wanted) for path in self._blanks}
             self._packings = {_key(model, path): {"format": it} for path, it in formats.items() if it}
 
     def param_needs_quantization(self, model: Any, param_name: str, **options: object) -> bool:
@@ -107,7 +107,7 @@ class PackedQuantizer(HfQuantizer):
                 f"{path} is packed as {format!r}; expected one of {', '.join(FORMATS)}"
             )
         heads = tuple(packing.get("column_heads", ())) or None
-        options = format, blank.dtype, is_transposed(_holder(model, path)[0]), heads
+        options = format, blank.dtype, is_transposed(holder_at(model, path)[0]), heads
         weight = Packed([blocks.detach()], *options)
         if weight.shape != blank.shape or blocks.shape[-1] % FORMATS[format].nbytes:
             found = f"{path} has blocks of {list(blocks.shape)}"
@@ -153,14 +153,9 @@ class _Packer:
         converted = {path: it[0] if isinstance(it, list) else it for path, it in tensors.items()}
         for path, weight in converted.items():
             if packing := self._packings.get(_key(model, path)):
-                rows = weight.mT if is_transposed(_holder(model, path)[0]) else weight
+                rows = weight.mT if is_transposed(holder_at(model, path)[0]) else weight
                 converted[path] = pack(rows, packing["format"])
         return converted
-
-
-def _holder(model: torch.nn.Module, path: str) -> tuple[torch.nn.Module, str]:
-    owner, _, name = path.rpartition(".")
-    return model.get_submodule(owner), name
 
 
 def attach_quantizer(model: Any, format: str | None) -> None:
