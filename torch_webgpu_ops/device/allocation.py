@@ -57,7 +57,6 @@ def _grown(storage: UntypedStorage, nbytes: int) -> UntypedStorage:
             # Copy the whole buffer, since a storage that has grown before may reach further than this one.
             as_bytes(larger)[: buffer.size] = as_bytes(storage_of(buffer, buffer.size))
             gpu.pool.exchange(buffer, require_ours(larger))
-        gpu.copied.clear()
         return storage_of(buffer, nbytes)
 
 

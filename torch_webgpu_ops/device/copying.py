@@ -12,7 +12,6 @@ from ..lowering.recorder import require_first_device
 from ..lowering.table import aten
 from ..runtime.tensors import is_block, is_flagged
 from ..torch_private import OpOverload, is_zero_tensor
-from .cpu_fallback import run_on_cpu
 from .eager import Kernel, eager_kernel
 from .storage import NAME, is_on_device
 from .transfer import download, upload, upload_into
@@ -22,10 +21,17 @@ _clone_here, _copy_here, _convert_here = map(
 )
 
 
+def _as_stored(tensor: Tensor) -> Tensor:
+    tensor = tensor.conj() if tensor.is_conj() else tensor
+    return aten._neg_view(tensor) if tensor.is_neg() else tensor
+
+
 def _clone(tensor: Tensor, **options: Any) -> Tensor:
-    if is_flagged(tensor):
+    if not is_flagged(tensor):
+        return _clone_here(tensor, **options)
+    if tensor.is_neg() or options.get("memory_format") not in (None, torch.preserve_format):
         return torch.empty_like(tensor, **options).copy_(tensor)
-    return _clone_here(tensor, **options)
+    return tensor.conj().conj_physical()
 
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
@@ -42,11 +48,10 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         source = upload(source.to(target.dtype))
     if not (is_flagged(target) or is_flagged(source)):
         _copy_here(target, source)
-    elif target.is_complex() or source.is_complex():
-        run_on_cpu(aten.copy_.default, (target, source), {}, "a complex view is conjugated or negated")
     else:
-        into, stored = (aten._neg_view(tensor) if tensor.is_neg() else tensor for tensor in (target, source))
-        _copy_here(into, stored if target.is_neg() == source.is_neg() else -stored)
+        values = _as_stored(source)
+        values = values if target.is_conj() == source.is_conj() else values.conj_physical()
+        _copy_here(_as_stored(target), values if target.is_neg() == source.is_neg() else -values)
     return target
 
 

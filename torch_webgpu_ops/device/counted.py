@@ -92,7 +92,7 @@ def _or_on_cpu(op: OpOverload, kernel: Kernel) -> Kernel:
     """The CPU takes what `kernel` does not, and words the errors."""
 
     def either(x: Tensor, *args: object, **kwargs: object) -> object:
-        if (dtype := dtype_name(x.dtype)) not in DTYPES:
+        if (dtype := dtype_name(x.dtype)) not in DTYPES and kernel not in (_nonzero, _masked_select):
             return run_on_cpu(op, (x, *args), kwargs, f"no kernel computes in {dtype}")
         results = kernel(x, *args, **kwargs)
         return run_on_cpu(op, (x, *args), kwargs, _UNUSUAL) if results is NotImplemented else results

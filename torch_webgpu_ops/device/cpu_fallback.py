@@ -19,7 +19,7 @@ from ..runtime.settings import current_settings
 from ..runtime.tensors import is_block
 from ..torch_private import OpOverload, SchemaInfo, schema_of, tree_leaves, tree_map, tree_map_only
 from .storage import NAME, is_on_device, names_another_device, span
-from .transfer import recall_bytes, upload, with_flags_of, write_bytes
+from .transfer import read_bytes, upload, with_flags_of, write_bytes
 
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
 _ALIGNMENT = 16  # The bytes of the widest element. A buffer reaches at least to the next multiple of it.
@@ -33,7 +33,7 @@ class _Mirror:
         placed = list(zip(starts, tensors, strict=True))
         end = max(start + span(tensor) * tensor.itemsize for start, tensor in placed)
         self._owner, self.first = tensors[0], min(starts) // _ALIGNMENT * _ALIGNMENT
-        self.data = recall_bytes(self._owner, self.first, -(-(end - self.first) // _ALIGNMENT) * _ALIGNMENT)
+        self.data = read_bytes(self._owner, self.first, -(-(end - self.first) // _ALIGNMENT) * _ALIGNMENT)
         self.copies = {}
         for start, tensor in placed:
             host = torch.empty(0, dtype=tensor.dtype, device="cpu")

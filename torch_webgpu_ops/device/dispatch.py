@@ -8,11 +8,19 @@ from torch import Tensor
 from ..errors import InvalidArgumentError, NoVariantError
 from ..ir.view import View
 from ..lowering.aten.pointwise.random import draw_key
-from ..lowering.table import aten, functional_twin, out_names
+from ..lowering.table import aten, functional_twin, is_in_place, out_names
 from ..runtime.custom_ops import Op
 from ..runtime.opaque import opaque
-from ..runtime.tensors import view_in
-from ..torch_private import FakeTensor, OpOverload, general_kernel, is_forward_mode, schema_of, tree_map_only
+from ..runtime.tensors import resolved, view_in
+from ..torch_private import (
+    FakeTensor,
+    OpOverload,
+    general_kernel,
+    has_kernel_for_key,
+    is_forward_mode,
+    schema_of,
+    tree_map_only,
+)
 from .counted import repeated_places, with_places_for_masks
 from .cpu_fallback import run_on_cpu
 from .eager import Kernel, eager_kernel
@@ -22,6 +30,7 @@ from .transfer import download, upload
 
 _DEVICE_KEY = torch.DispatchKeySet(torch.DispatchKey.PrivateUse1)
 _PLAIN_KEYS = (_DEVICE_KEY | torch.DispatchKeySet(torch.DispatchKey.AutogradPrivateUse1)).raw_repr()
+_FLAG_KEYS = torch.DispatchKey.Conjugate, torch.DispatchKey.Negative
 _TAKE_CPU_INDICES = aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_, aten._unsafe_index_put
 
 
@@ -54,17 +63,25 @@ def lowered(op: OpOverload) -> Kernel:
     if out_names(op):
         return _with_out(op)
     if op is aten.repeat_interleave.Tensor:
-        return _with_signs_resolved(repeated_places(run))
-    if op is aten.linalg_solve_triangular.default:
-        return _with_signs_resolved(run)
+        return _with_flags_resolved(op, repeated_places(run))
+    if any(has_kernel_for_key(op.name(), key) for key in _FLAG_KEYS):
+        return _with_flags_resolved(op, run)
     if any(argument.name == "device" for argument in schema_of(op).arguments):
         return factory
     return indexing if op.overloadpacket in _TAKE_CPU_INDICES else run
 
 
-def _with_signs_resolved(kernel: Kernel) -> Kernel:
-    """Torch resolves a negated view before most ops, but leaves it to these."""
-    return lambda *args, **kwargs: kernel(*tree_map_only(Tensor, torch.resolve_neg, args), **kwargs)
+def _with_flags_resolved(op: OpOverload, run: Kernel) -> Kernel:
+    """Torch resolves a conjugated or negated view before most ops, but leaves it to these."""
+
+    def kernel(*args: Any, **kwargs: object) -> object:
+        for value in args:
+            if isinstance(value, Tensor) and (value.is_conj() or value.is_neg()):
+                result = run(*tree_map_only(Tensor, resolved, args), **kwargs)
+                return args[0].copy_(result) if is_in_place(op) else result
+        return run(*args, **kwargs)
+
+    return kernel
 
 
 def _as_view(tensor: Tensor) -> View | None:

@@ -12,8 +12,6 @@ from ..torch_private import is_zero_tensor, set_conj, set_neg
 from .storage import buffer_of, empty_like, span
 
 _WORD = 4
-# One fallback makes such a table and the next reads it. A copy on the host spares it the wait for the GPU.
-_WITHOUT_KERNELS, _SMALL_TABLE = (torch.float64, torch.complex64, torch.complex128), 1 << 20
 
 
 def read_bytes(tensor: torch.Tensor, first: int, count: int) -> torch.Tensor:
@@ -21,15 +19,6 @@ def read_bytes(tensor: torch.Tensor, first: int, count: int) -> torch.Tensor:
     gpu, data = current_gpu(), empty_result([count], torch.uint8)
     with gpu.lock:
         gpu.faults.download([(buffer_of(tensor).handle, first, data)])
-    return data
-
-
-def recall_bytes(tensor: torch.Tensor, first: int, count: int) -> torch.Tensor:
-    """Does as `read_bytes`, with no wait if nothing has written to a small table since it was uploaded."""
-    if (buffer := current_gpu().copied.get(id(buffer_of(tensor).handle))) is None:
-        return read_bytes(tensor, first, count)
-    data, known = torch.zeros(count, dtype=torch.uint8, device="cpu"), buffer.host_copy[first : first + count]
-    data[: len(known)] = known
     return data
 
 
@@ -59,7 +48,6 @@ def write_bytes(tensor: torch.Tensor, first: int, data: torch.Tensor) -> None:
     """Writes whole words of the tensor's storage."""
     gpu = current_gpu()
     with gpu.lock:
-        gpu.copied.pop(id(buffer_of(tensor).handle), None)
         gpu.staging.upload(data, buffer_of(tensor).handle, first)
 
 
@@ -71,7 +59,7 @@ def with_flags_of(like: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
 
 def download(tensor: torch.Tensor) -> torch.Tensor:
     """A CPU tensor of the same values. Where the device's is one block, it has the same strides."""
-    if span(tensor) > 2 * tensor.numel() and not tensor.is_complex() and not tensor.is_neg():
+    if span(tensor) > 2 * tensor.numel() and not is_flagged(tensor):
         tensor = tensor.contiguous()  # That is cheaper than to move the gaps.
     data = read_bytes(tensor, int(tensor.storage_offset()) * tensor.itemsize, span(tensor) * tensor.itemsize)
     host = torch.empty(0, dtype=tensor.dtype, device="cpu")
@@ -86,10 +74,6 @@ def upload(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor if is_block(tensor) else tensor.contiguous()
     uploaded = empty_like(tensor)
     write_bytes(uploaded, 0, tensor)
-    if tensor.dtype in _WITHOUT_KERNELS and 0 < tensor.nbytes <= _SMALL_TABLE:
-        buffer = buffer_of(uploaded)
-        buffer.host_copy = tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8).clone()
-        current_gpu().copied[id(buffer.handle)] = buffer
     return uploaded
 
 

@@ -7,14 +7,13 @@ import os
 import threading
 import warnings
 from dataclasses import replace
-from weakref import WeakValueDictionary
 
 from ..errors import DeviceError, NoAdapterError
 from .adapter import Adapter, adapters_to_try
 from .faults import Faults
 from .kernels import Kernels
 from .native import Native
-from .pool import Buffer, Pool
+from .pool import Pool
 from .spares import Spares
 from .staging import Staging
 from .stream import CommandStream
@@ -46,7 +45,6 @@ class Gpu:
         self.staging = Staging(self.native, self.stream)
         self.faults = Faults(self.native, self.staging)
         self.spares = Spares()
-        self.copied: WeakValueDictionary[int, Buffer] = WeakValueDictionary()  # The key is the handle's id.
         idle_limit = _SOFTWARE_IDLE_LIMIT if self.info.is_software else _IDLE_LIMIT
         self.pool = Pool(self.native, self.info.limits["maxBufferSize"], idle_limit, self._free_dropped)
         self.timer = Timer(self.native, self.stream, self.staging, "timestamp-query" in self.info.features)

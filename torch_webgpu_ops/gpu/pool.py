@@ -7,8 +7,6 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from heapq import heappop, heappush
 
-import torch
-
 from .native import COPY_DST, COPY_SRC, STORAGE, Handle, Native, OutOfMemoryError
 
 _SMALLEST = 512
@@ -21,10 +19,9 @@ class Buffer:
     Work still queued on it is safe: there is one queue, so the next borrower's work waits its turn.
     """
 
-    __slots__ = ("__weakref__", "handle", "host_copy", "size")
+    __slots__ = ("__weakref__", "handle", "size")
     handle: Handle
     size: int
-    host_copy: torch.Tensor  # It counts only while the buffer is among the GPU's `copied`.
 
 
 class _Loan(weakref.ref[Buffer]):

@@ -1,6 +1,7 @@
 """Splits jobs into code, which a shader's text depends on, and numbers, which become its uniforms."""
 
 import itertools
+import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -8,16 +9,17 @@ from typing import Any
 from ..planner.layout import Layout
 from ..planner.ports import GROUP, Filling, PortBuffer
 from ..planner.templates.functions import float_bits, gcd
-from ..symbolic.numbers import sure_factor
+from ..symbolic.numbers import sure_factor, traced
 from .code import Access, Block, Instruction, Phase, Write
 from .job import Job, Store
-from .node import Node, in_order
+from .node import TWO_WORDS, Node, in_order
 from .port_wgsl import JobInPort
 from .step import bound_buffers
 from .view import FAULT_SLOT, NO_SLOT, View, window
 from .wgsl import JobCode
 
 _WORD = 2**32
+_BITS_OF = {"f32": float_bits, "f64": traced(lambda value: int.from_bytes(struct.pack(">d", value)))}
 
 
 def _is_aligned(view: View) -> bool:
@@ -68,6 +70,7 @@ class Encoding:
         values = self._numbers("starts") | {
             "ends": list(itertools.accumulate(job.numel for job in self._jobs)),
             "rowLanes": self._row_lanes(),
+            "hasFloat64": any(job.has_float64 for job in self._jobs),
             "reductions": sum(len(phase.results) for phase in self._code[0].phases),
             "sideBySide": _rows_lie_side_by_side(self._jobs[0]),
             "adding": [slot in adding for slot in self.slots("targets")],
@@ -100,7 +103,8 @@ class Encoding:
         }
 
     def _row_lanes(self) -> int:
-        return gcd(GROUP, *(sure_factor(job.shape[-1]) for job in self._jobs))
+        """Float64's code is too long to repeat for each lane."""
+        return gcd(GROUP, *(1 if job.has_float64 else sure_factor(job.shape[-1]) for job in self._jobs))
 
     def _is_aligned(self, key: tuple[int, str]) -> bool:
         return all(map(_is_aligned, self._buffers[key]))
@@ -157,9 +161,10 @@ class Encoding:
             return self._access(job, node.detail)
         if node.op == "constant":
             first = len(self._constants)
-            self._constants.append(float_bits(node.detail) if node.kind == "f32" else node.detail % _WORD)
-            if node.kind == "i64":
-                self._constants.append(node.detail // _WORD % _WORD)
+            bits = _BITS_OF[node.kind](node.detail) if node.is_float else node.detail
+            self._constants.append(bits % _WORD if node.kind != "f32" else bits)
+            if node.kind in TWO_WORDS:
+                self._constants.append(bits // _WORD % _WORD)
             return {"word": first}
         faults = {"buffer": self._names[FAULT_SLOT, "uint32"]} if node.op == "checked" else {}
         return {"detail": node.detail, **faults}

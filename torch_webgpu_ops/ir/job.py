@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ..planner.templates.functions import collapse
-from .node import LOOPS, Node, in_order, kind_of
+from .node import Node, in_order, kind_of
 from .view import View
 
 
@@ -80,13 +80,19 @@ class Job:
         return is_plain and value.op == "load" and value.detail.dtype == store.view.dtype
 
     @property
+    def has_float64(self) -> bool:
+        return any(node.kind == "f64" for node in self.nodes)
+
+    @property
     def fits_a_port(self) -> bool:
-        """Whether it is one expression that reports no fault, has no loop, and reduces one row at most."""
+        """Whether it is one expression with no fault, loop or float64, which reduces one row at most."""
         store = self.stores[0]
         if self.row_axes and (self.numel != self.row_length or self.is_per_row(store.view)):
             return False
         is_plain = len(self.stores) == 1 and not store.scatter
-        return is_plain and not any(node.op in ("checked", *LOOPS) for node in self.nodes)
+        return (
+            is_plain and not self.has_float64 and not any(n.op == "checked" or n.has_loop for n in self.nodes)
+        )
 
     @property
     def pair_gap(self) -> int:

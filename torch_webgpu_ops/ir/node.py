@@ -12,10 +12,14 @@ from .view import NO_SLOT, View
 _FLOAT_OPS = frozenset(
     "abs divide power exp expm1 log log1p sqrt rsqrt sin cos tanh erf floor ceil trunc round is_nan".split()
 )
-LOOPS = ("quotient", "shifted_remainder")
-_INTEGER_OPS = frozenset(["and", "or", "xor", "scramble", "shift_left", "shift_right", "whole_part", *LOOPS])
+_LOOPS = ("quotient", "shifted_remainder")
+_INTEGER_OPS = frozenset(["and", "or", "xor", "scramble", "shift_left", "shift_right", "whole_part", *_LOOPS])
+_SERIES = ("exp", "log", "power", "sin", "cos")  # In float64, these loop too.
+_LACKING = {"f32": _INTEGER_OPS, "f64": _INTEGER_OPS | {"expm1", "log1p", "tanh", "erf"}}
+FLOAT_KINDS, TWO_WORDS = ("f32", "f64"), ("i64", "f64")
+_NOT_IN_FLOAT64 = "no kernel computes this in float64"
 _TESTS = frozenset(["equal", "less", "less_equal", "is_nan"])
-_FULL_WIDTH = frozenset(["float32", "int32", "uint32", "int64"])
+_FULL_WIDTH = frozenset(["float64", "float32", "int32", "uint32", "int64"])
 
 
 class Half(NamedTuple):
@@ -26,10 +30,10 @@ class Half(NamedTuple):
 
 
 def kind_of(dtype: str) -> str:
-    """The type that a dtype is computed in: "f32", "i32", "u32" or "i64". A bool is a u32, 0 or 1."""
+    """The type that a dtype is computed in: "f32", "f64", "i32", "u32" or "i64". A bool is a u32, 0 or 1."""
     if dtype not in DTYPES:
         raise NoVariantError(f"no kernel computes in {dtype}")
-    return "i64" if dtype == "int64" else DTYPES[dtype].value
+    return {"int64": "i64", "float64": "f64"}.get(dtype, DTYPES[dtype].value)
 
 
 def _binary(op: str, reflected: bool = False) -> Callable[["Node", "Node | float"], "Node"]:
@@ -75,7 +79,17 @@ class Node:
     def of(value: float) -> "Node":
         return constant(value, "f32" if isinstance(value, float) else "i32")
 
+    @property
+    def is_float(self) -> bool:
+        return self.kind in FLOAT_KINDS
+
+    @property
+    def has_loop(self) -> bool:
+        return self.op in _LOOPS or (self.kind == "f64" and self.op in _SERIES)
+
     def bits_as(self, kind: str) -> "Node":
+        if self.kind == "f64":
+            raise NoVariantError(_NOT_IN_FLOAT64)
         return Node("bits", kind, (self,))
 
     def __sub__(self, other: "Node | float") -> "Node":
@@ -94,7 +108,7 @@ class Node:
     def as_kind(self, kind: str) -> "Node":
         if kind == self.kind:
             return self
-        if (kind, self.kind) == ("u32", "f32"):
+        if (kind, self.kind) == ("u32", "f32") or {kind, self.kind} in ({"f64", "i32"}, {"f64", "u32"}):
             return self.as_kind("i64").as_kind(kind)  # Negative values wrap, as on the CPU.
         return Node("convert", kind, (self,))
 
@@ -120,7 +134,7 @@ class Node:
 
 
 def constant(value: float, kind: str) -> Node:
-    return Node("constant", kind, detail=traced(float if kind == "f32" else int)(as_number(value)))
+    return Node("constant", kind, detail=traced(float if kind in FLOAT_KINDS else int)(as_number(value)))
 
 
 def load(view: View, moved_by: Node | None = None) -> Node:
@@ -137,15 +151,18 @@ def position(shape: tuple[int, ...], strides: tuple[int, ...]) -> Node:
 
 
 def _alike(*values: Node | float) -> tuple[Node, ...]:
-    (kind,) = {value.kind for value in values if isinstance(value, Node)}
+    kinds = {value.kind for value in values if isinstance(value, Node)}
+    if kinds == set(FLOAT_KINDS):  # The formula is only as exact as float32.
+        raise NoVariantError(_NOT_IN_FLOAT64)
+    (kind,) = kinds
     return tuple(value if isinstance(value, Node) else constant(value, kind) for value in values)
 
 
 def apply(op: str, *values: Node | float) -> Node:
     args = _alike(*values)
     kind = args[0].kind
-    if op in (_INTEGER_OPS if kind == "f32" else _FLOAT_OPS):
-        raise NoVariantError(f"no kernel computes {op} in {kind}")
+    if op in _LACKING.get(kind, _FLOAT_OPS):
+        raise NoVariantError(f"no kernel computes {op} in {'float64' if kind == 'f64' else kind}")
     return Node(op, "u32" if op in _TESTS else kind, args)
 
 

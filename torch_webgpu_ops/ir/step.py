@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from ..planner.layout import DTYPES
 from ..planner.profile import DeviceProfile
 from .job import Job
-from .node import LOOPS
 from .view import FAULT_SLOT, NO_SLOT, View, window
 
 UPLOAD, DOWNLOAD = "<upload>", "<download>"  # Steps that copy their one input, and have no manifest.
@@ -99,7 +98,7 @@ class Step:
             and sum(len(job.nodes) for job in jobs) <= _MAX_NODES
             and all(len(job.phases) <= MAX_PHASES for job in jobs)
             # Mesa 22 silently stops after 65,535 iterations, which a loop within a row's could pass.
-            and not any(node.op in LOOPS for job in jobs if job.row_axes for node in job.nodes)
+            and not any(node.has_loop for job in jobs if job.row_axes for node in job.nodes)
         )
 
     def _races(self) -> bool:

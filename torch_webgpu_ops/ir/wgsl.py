@@ -8,6 +8,7 @@ from typing import Any
 from ..planner.layout import DTYPES
 from ..planner.ports import BufferView
 from .code import Access, Block, Instruction, Phase, Record, Write
+from .node import FLOAT_KINDS, TWO_WORDS
 
 _SYMBOLS = {"add": "+", "subtract": "-", "multiply": "*"}
 _BITWISE = {"and": "&", "or": "|", "xor": "^"}
@@ -24,9 +25,9 @@ def lanes_type(buffer: BufferView) -> str:
 def _converted(value: str, origin: str, target: str) -> str:
     if (origin, target) == ("u32", "f32"):  # A driver may not round its own conversion to nearest.
         return f"(f32({value} & 0xffff0000u) + f32({value} & 0xffffu))"
-    if "i64" not in (origin, target):
+    if origin not in TWO_WORDS and target not in TWO_WORDS:
         return f"{target}({value})"
-    if "f32" in (origin, target):
+    if origin in FLOAT_KINDS or target in FLOAT_KINDS:
         return f"{origin}_to_{target}({value})"
     return {"i64": f"{target}({value}.x)", "i32": f"i64_from({value})", "u32": f"vec2u({value}, 0u)"}[origin]
 
@@ -65,12 +66,12 @@ class Printer(Record):
 
     @staticmethod
     def type_of(kind: str) -> str:
-        return "vec2u" if kind == "i64" else kind
+        return "vec2u" if kind in TWO_WORDS else kind
 
     @staticmethod
     def operation(op: str, kind: str, args: Sequence[str]) -> str:
         is_native_integer = kind in ("i32", "u32")
-        if symbol := _BITWISE.get(op) or (kind != "i64" and _SYMBOLS.get(op)):
+        if symbol := _BITWISE.get(op) or (kind not in TWO_WORDS and _SYMBOLS.get(op)):
             return f"{args[0]} {symbol} {args[1]}"
         if op in _TESTS and is_native_integer:
             return f"u32(({args[0]}) {_TESTS[op]} ({args[1]}))"
@@ -78,7 +79,7 @@ class Printer(Record):
             return f"{op[:3]}({', '.join(args)})"
         if op == "whole_part":
             return f"{kind}(u32({args[0]}) / u32({args[1]}))"
-        if op in ("floor", "ceil", "trunc", "round"):
+        if op in ("floor", "ceil", "trunc", "round") and kind == "f32":
             return f"{op}({args[0]})"
         if op in ("shift_left", "shift_right"):
             return f"i64_{op}({args[0]}, {args[1]}.x)"
@@ -116,7 +117,7 @@ class Printer(Record):
                 return f"load_{self._buffer(it)['name']}({self._place(it, lane, *it.args)})"
             case "position":
                 return f"i32({self._place(it, lane)})"
-            case "constant" if it.kind == "i64":
+            case "constant" if it.kind in TWO_WORDS:
                 return f"vec2u({self.constants[it.word]}, {self.constants[it.word + 1]})"
             case "constant":
                 return f"bitcast<{it.kind}>({self.constants[it.word]})"

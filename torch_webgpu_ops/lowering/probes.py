@@ -30,9 +30,11 @@ def _miniature(value: object) -> object:
 
 
 def holds(dtype: torch.dtype, number: complex) -> bool:
-    if dtype == torch.bool or dtype.is_complex or isinstance(number, complex):
+    if isinstance(number, complex):
+        return dtype.is_complex and holds(dtype, number.real) and holds(dtype, number.imag)
+    if dtype == torch.bool:
         return False
-    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    limits = torch.finfo(dtype) if dtype.is_floating_point or dtype.is_complex else torch.iinfo(dtype)
     return bool(limits.min <= number <= limits.max)
 
 
@@ -74,6 +76,12 @@ def orders_conflict(args: Sequence[object]) -> bool:
     return is_any_permuted and any(0 in steps for steps in strides)
 
 
+def order_on_cpu(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> list[int]:
+    """Returns the axes of the first result, from the outermost in."""
+    model = tree_leaves(op(*tree_map(_miniature, args), **tree_map(_miniature, kwargs)))[0]
+    return sorted(range(model.dim()), key=lambda axis: -model.stride(axis))
+
+
 def laid_out_as_on_cpu(
     op: OpOverload, out: Any, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> Results:
@@ -81,7 +89,6 @@ def laid_out_as_on_cpu(
     first = out[0] if isinstance(out, tuple) else out
     if not all(value.is_contiguous() for value in tree_leaves(args) if torch.is_tensor(value)):
         with contextlib.suppress(RuntimeError, IndexError):  # Not every call can be shrunk.
-            model = tree_leaves(op(*tree_map(_miniature, args), **tree_map(_miniature, kwargs)))[0]
-            order = sorted(range(model.dim()), key=lambda axis: -model.stride(axis))
+            order = order_on_cpu(op, args, kwargs)
             first = torch.empty_permuted(first.shape, order, dtype=first.dtype, device="meta")
     return (first, *out[1:]) if isinstance(out, tuple) else first

@@ -16,7 +16,7 @@ from ..ir.target import Target
 from ..ir.view import View, views_in
 from ..planner.templates.functions import largest
 from ..runtime.signature import CpuNumber
-from ..runtime.tensors import torch_dtype
+from ..runtime.tensors import is_flagged, resolved, torch_dtype
 from ..signals import uninterrupted
 from ..symbolic.numbers import as_number, hint, holds_symbolic, specialized
 from ..torch_private import OpOverload, TorchDispatchMode, schema_of, tree_leaves, tree_map, tree_map_only
@@ -35,12 +35,14 @@ from .table import (
     functional_twin,
     is_composite,
     is_in_place,
+    lowering_for,
     out_names,
 )
 from .tape import ACTIVE, Tape, view_of
 
 _META = torch.device("meta")
 _MOST_BINDINGS = 256  # One tensor may fill this many, even one that fusion would remove.
+_COPIES = (aten.clone.default, aten.copy_.default)  # They resolve conjugated and negated views.
 # These ops touch no element, as views do not.
 _FREE = {
     getattr(aten, name)
@@ -168,7 +170,8 @@ class _Recorder(TorchDispatchMode):
         if device is not None and device.type == "webgpu":
             require_first_device(device)
             device, kwargs = _META, {**kwargs, "device": _META}
-        if device != _META and not any(getattr(v, "is_meta", False) for v in tree_leaves((args, kwargs))):
+        tensors = [value for value in tree_leaves((args, kwargs)) if getattr(value, "is_meta", False)]
+        if device != _META and not tensors:
             return _on_constants(op, args, kwargs)
         if device not in (None, _META) or kwargs.get("layout") not in (None, torch.strided):
             raise NoVariantError("its result is not a dense tensor on the device")
@@ -182,8 +185,12 @@ class _Recorder(TorchDispatchMode):
                 out = laid_out_as_on_cpu(op, out, args, kwargs)
             if not is_in_place(op):
                 out = tree_map_only(Tensor, _on_fresh_storage, out)
+            results = [result for result in tree_leaves(out) if result is not None]
+            lowering = lowering_for(op, {tensor.dtype for tensor in (*tensors, *results)})
             with active(self):
-                LOWERINGS[op](out, *args, **kwargs)
+                if op not in _COPIES and any(map(is_flagged, tensors)):
+                    args, kwargs = tree_map_only(Tensor, resolved, (args, kwargs))
+                lowering(out, *args, **kwargs)
             return out
         if op in ON_LISTS:
             with active(self):

@@ -18,6 +18,7 @@ from .tape import ACTIVE, view_of
 
 _RANGES = {
     "f32": (-math.inf, math.inf),
+    "f64": (-math.inf, math.inf),
     "i32": (-(2**31), 2**31 - 1),
     "u32": (0, 2**32 - 1),
     "i64": (-(2**63), 2**63 - 1),

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ..errors import NoVariantError
 from ..torch_private import (
     OpOverload,
     OpOverloadPacket,
@@ -23,6 +24,10 @@ Lowering = Callable[..., None]
 L = TypeVar("L", bound=Lowering)
 
 LOWERINGS: dict[OpOverload, Lowering] = {}
+# These replace them where a tensor is complex. Any other op is tried as it is, and its parts may refuse.
+IN_COMPLEX: dict[OpOverload, Lowering] = {}
+# Only these take float64 and complex128, since other lowerings may compute in float32.
+IN_FLOAT64: dict[OpOverload, Lowering] = {}
 # These lay out an op's results in place of the dispatcher, which would specialize a `float` argument.
 SHAPE_RULES: dict[OpOverload, Callable[..., Results]] = {}
 # These lay results out as the CPU does where a shape rule does not. They take the op, results and arguments.
@@ -62,14 +67,29 @@ def overloads(packet: OpOverloadPacket) -> list[OpOverload]:
     return [op for op in _reaching_a_device(packet) if not out_names(op)]
 
 
-def lowers(*ops: OpOverload | OpOverloadPacket) -> Callable[[L], L]:
+def lowers(
+    *ops: OpOverload | OpOverloadPacket, table: dict[OpOverload, Lowering] = LOWERINGS
+) -> Callable[[L], L]:
     def register(lowering: L) -> L:
         for op in ops:
             each = [op] if is_overload(op) else overloads(op)
-            LOWERINGS.update(dict.fromkeys(each, lowering))
+            table.update(dict.fromkeys(each, lowering))
         return lowering
 
     return register
+
+
+lowers_complex = functools.partial(lowers, table=IN_COMPLEX)
+
+
+def lowering_for(op: OpOverload, dtypes: set[torch.dtype]) -> Lowering:
+    """Returns the op's lowering for arguments and results of these dtypes, or raises NoVariantError."""
+    is_wide = not dtypes.isdisjoint((torch.float64, torch.complex128))
+    if is_wide and op not in IN_FLOAT64:
+        raise NoVariantError("no kernel computes it in float64")
+    if op in IN_COMPLEX and any(dtype.is_complex for dtype in dtypes):
+        return IN_COMPLEX[op]
+    return IN_FLOAT64[op] if is_wide else LOWERINGS[op]
 
 
 def _parameters(op: OpOverload) -> list[tuple[str, str]]:

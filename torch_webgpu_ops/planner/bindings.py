@@ -186,7 +186,7 @@ def _element(name: str, text: str) -> tuple[str, int]:
 def _lane_type(dtype: str, lanes: int, writable: bool) -> str:
     """The WGSL type that holds `lanes` consecutive elements in torch's own bytes."""
     scalar = DTYPES[dtype].scalar
-    if dtype == "int64":
+    if DTYPES[dtype].itemsize == 8:
         return {1: scalar, 2: "vec4<u32>"}.get(lanes, f"array<{scalar}, {lanes}>")
     if stored_dtype(dtype, packed=False) == dtype and lanes <= 4:
         return scalar if lanes == 1 else f"vec{lanes}<{scalar}>"

@@ -17,6 +17,7 @@ class DType:
 
 
 DTYPES = {
+    "float64": DType(8, "vec2<u32>", "vec2<u32>"),  # Generated kernels compute on its bits.
     "float32": DType(4, "f32", "f32"),
     "float16": DType(2, "f16", "f32"),
     "bfloat16": DType(2, "f32", "f32"),

@@ -32,9 +32,6 @@ def run(
     if is_timed or call.cost > gpu.stream.budget:
         call, kernel_of = in_pieces(call, gpu.stream.budget)
         bound = TimedProgram() if is_timed else BoundProgram()
-    if program.written_inputs and gpu.copied:
-        for index in program.written_inputs:
-            gpu.copied.pop(id(table[index]), None)
     if call.scratch:
         scratch = bound.borrow(gpu, call.scratch)
         table += [buffer.handle for buffer in scratch]

@@ -30,6 +30,10 @@ class _Text:
     """It begins a float that equality would confuse with another, or not find again: a zero or a NaN."""
 
 
+class _ComplexText:
+    """It begins a complex number, whose parts may be such floats."""
+
+
 class CpuNumber(NamedTuple):
     """A CPU tensor of no axes, which torch lets mix with tensors of any device."""
 
@@ -60,6 +64,8 @@ def describe(values: Iterable[Any], tokens: list[Any], slots: dict[Handle, Slot]
             tokens.append(_END)
         elif kind is float and (not value or value != value):
             tokens += _Text, repr(value)
+        elif kind is complex:
+            tokens += _ComplexText, repr(value)
         else:  # The type tells 1 from 1.0 and True.
             tokens += kind, value
 
@@ -93,6 +99,8 @@ def arguments(tokens: Iterator[Any]) -> Iterator[Any]:
             yield CpuNumber(next(tokens), next(arguments(tokens)))
         elif token is _Text:
             yield float(next(tokens))
+        elif token is _ComplexText:
+            yield complex(next(tokens))
         elif isinstance(token, type):
             yield next(tokens)
 

@@ -23,6 +23,11 @@ def is_flagged(tensor: torch.Tensor) -> bool:
     return tensor.is_conj() or tensor.is_neg()
 
 
+def resolved(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a copy without those marks, or the tensor itself if it has none."""
+    return tensor.clone() if is_flagged(tensor) else tensor
+
+
 def view_in(tensor: torch.Tensor, slot: int) -> View:
     if is_flagged(tensor):
         raise NoVariantError("a view is conjugated or negated")

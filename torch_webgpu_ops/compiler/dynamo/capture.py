@@ -22,6 +22,8 @@ from ..splice import Splicer, renamed
 
 # Our strides may differ from those that were traced, and in a functional graph a copy is as good as a view.
 RESHAPES = dict.fromkeys([aten.view.default, aten._unsafe_view.default], aten.reshape.default)
+# Nor can a step's view be marked as conjugated or negated.
+_RESOLVED = {aten._conj.default: aten._conj_physical.default, aten._neg_view.default: aten.neg.default}
 
 
 class Foreign:
@@ -66,4 +68,4 @@ class Capture:
             return as_number(op(*numbers, **kwargs))  # This is arithmetic on sizes.
         if not is_overload(op) or (schema_of(op).is_mutable and not isinstance(args[0], View)):
             raise NoVariantError("it is no op on device tensors")
-        return self._splicer.add(RESHAPES.get(op, op), args, kwargs)
+        return self._splicer.add(RESHAPES.get(op) or _RESOLVED.get(op, op), args, kwargs)

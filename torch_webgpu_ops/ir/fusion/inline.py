@@ -8,14 +8,13 @@ from dataclasses import replace
 
 from ...planner.layout import dense_strides
 from ..job import Job
-from ..node import LOOPS
 from ..step import Step
 from ..view import View
 from .composition import compose
 from .flow import Flow
 
 _CHEAP_NODES = 12  # So few operations cost less than a trip through memory, even when repeated.
-_DEAR_OPS = ("reduce", "sin", "cos", "power", "scramble", *LOOPS)
+_DEAR_OPS = ("reduce", "sin", "cos", "power", "scramble")
 
 
 def inline_into_elementwise(flow: Flow) -> None:
@@ -43,7 +42,7 @@ def inline_producers(flow: Flow, into_reductions: bool = True) -> None:
 
 def _is_cheap(job: Job) -> bool:
     is_short = len(job.nodes) <= _CHEAP_NODES and len(job.loads) <= 1
-    return is_short and not any(node.op in _DEAR_OPS for node in job.nodes)
+    return is_short and not any(node.op in _DEAR_OPS or node.has_loop for node in job.nodes)
 
 
 def _absorb(consumer: Step, producer: Job, sources: tuple[str, ...]) -> Step | None:

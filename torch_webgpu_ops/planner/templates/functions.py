@@ -12,6 +12,7 @@ from ..layout import DTYPES, dense_strides
 
 N = TypeVar("N", int, float)
 Shape = list[int]
+_LONGEST_TRANSFORM = 1 << 14
 
 
 def whole(value: Any) -> int:
@@ -123,6 +124,31 @@ def _code_book(kind: str) -> bytes:
     return bytes(blocks.grid.astype("u1"))
 
 
+def _length(value: object) -> int:
+    """Specializes the length of a transform."""
+    if not 0 < (length := int(whole(value))) <= _LONGEST_TRANSFORM:
+        raise ValueError(f"{length} is not a length from 1 to {_LONGEST_TRANSFORM}")
+    return length
+
+
+def _radices(value: object) -> list[int]:
+    """Returns factors of the length: as many eights as there are, then a four, and then primes."""
+    rest, found = _length(value), []
+    for radix in (8, 4, *range(2, rest + 1)):
+        while rest % radix == 0:
+            found.append(radix)
+            rest //= radix
+    return found
+
+
+@functools.lru_cache(maxsize=64)
+def _unit_roots(count: int) -> bytes:
+    """Returns exp(-2 pi i k / count) for each k, as pairs of float32. Those on an axis are exact."""
+    angles = [-math.tau * k / count for k in range(count)]
+    parts = (round(part(angle), 14) for angle in angles for part in (math.cos, math.sin))
+    return struct.pack(f"<{2 * count}f", *parts)
+
+
 FUNCTIONS: dict[str, Callable[..., object]] = {
     "dim": lambda shape, axis: shape[whole(axis) % len(shape)],
     "numel": lambda shape: math.prod(map(whole, shape)),
@@ -145,6 +171,8 @@ FUNCTIONS: dict[str, Callable[..., object]] = {
     "has": lambda container, key: key in container,
     "itemBytes": lambda dtype: DTYPES[dtype].itemsize,
     "codeBook": _code_book,
+    "radices": _radices,
+    "unitRoots": lambda count: _unit_roots(_length(count)),
     "floatBits": float_bits,
     "words64": lambda value: [whole(value) % 2**32, whole(value) // 2**32 % 2**32],
     "min": least,

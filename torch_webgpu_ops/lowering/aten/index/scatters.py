@@ -19,6 +19,8 @@ _EXPONENT_OF_INFINITY = 255
 
 
 def scatter(out: Tensor, places: Places, value: Node, combines: str | None) -> None:
+    if combines and out.dtype == torch.float64:
+        raise NoVariantError("no kernel scatters sums in float64")
     if combines == "add" and out.dtype in (torch.float16, torch.bfloat16):  # A sum is rounded once.
         sums = out.float()
         scatter(sums, places, value, combines)

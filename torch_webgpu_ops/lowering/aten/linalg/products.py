@@ -34,7 +34,7 @@ def _add_product(
 
 @lowers(aten.addbmm)
 def _add_products(out: Tensor, addend: Tensor, a: Tensor, b: Tensor, **factors: float) -> None:
-    _add_product(out, addend, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
+    out.copy_(aten.addmm(addend, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors))
 
 
 @lowers(aten.grid_sampler_2d, aten.grid_sampler_3d)

@@ -12,6 +12,7 @@ from ....runtime.tensors import dtype_name
 from ....symbolic.numbers import as_number, traced
 from ....torch_private import OpOverload, OpOverloadPacket
 from ...emit import Operand, assign, operand
+from ...pairs import Pairs
 from ...table import aten, lowers
 from ...tape import ACTIVE, view_of
 
@@ -25,10 +26,20 @@ def _copy_into(out: Tensor, _: Tensor, source: Tensor, non_blocking: bool = Fals
 
 @lowers(aten.clone, aten._to_copy, aten.lift_fresh_copy)
 def _copy(out: Tensor, source: Tensor, **options: object) -> None:
-    if out.dtype == source.dtype and dtype_name(out.dtype) not in DTYPES and out.itemsize in _BY_ITEMSIZE:
-        out, source = (tensor.view(_BY_ITEMSIZE[out.itemsize]) for tensor in (out, source))  # Only bits move.
-    if not (source.is_meta and view_of(out).same_elements(view_of(source))):
-        assign(out, operand(source, out.shape, out.dtype))
+    if source.is_neg():
+        return _copy(out, -aten._neg_view(source))
+    if source.is_meta and out.dtype == source.dtype and not source.is_conj():
+        if out.is_complex():
+            return _copy(torch.view_as_real(out), torch.view_as_real(source))
+        if dtype_name(out.dtype) not in DTYPES and out.itemsize in _BY_ITEMSIZE:  # Only bits move.
+            out, source = (tensor.view(_BY_ITEMSIZE[out.itemsize]) for tensor in (out, source))
+        if view_of(out).same_elements(view_of(source)):
+            return
+    if not (out.is_complex() or source.is_complex()):
+        return assign(out, operand(source, out.shape, out.dtype))
+    pairs = Pairs(out)
+    value = pairs.pair(source, source.dtype if source.is_complex() else out.dtype)
+    pairs.assign(value if out.is_complex() else value.is_nonzero() if out.dtype == torch.bool else value.real)
 
 
 @traced
@@ -87,8 +98,17 @@ def _linspace(out: Tensor, start: float, end: float, steps: int, **options: obje
     for bound in (start, end) if steps > 1 else ():
         as_scalar_of(out.dtype, bound)
     end = end if steps > 1 else start
-    index, step = coordinate((steps,), 0).as_kind("f32"), (end - start) / max(steps - 1, 1)
+    index = coordinate((steps,), 0).as_kind(kind_of(dtype_name(out.dtype)))
+    step = (end - start) / max(steps - 1, 1)
     assign(out, (index < steps / 2).choose(start + index * step, end - (steps - 1 - index) * step))
+
+
+@lowers(aten.logspace.default)
+def _logspace(out: Tensor, start: float, end: float, steps: int, base: float = 10, **options: object) -> None:
+    """The CPU computes it in float64 too. Its exponents would lose too much in float32."""
+    if not out.is_floating_point():
+        raise NoVariantError("a range of integers has fractional bounds")
+    out.copy_(torch.pow(base, torch.linspace(start, end, steps, dtype=torch.float64, device=out.device)))
 
 
 @lowers(aten.cat.default)

@@ -28,7 +28,7 @@ def _named(op: str) -> Formula:
 
 
 def _rounding(op: str) -> Formula:
-    return lambda x: apply(op, x) if x.kind == "f32" else x
+    return lambda x: apply(op, x) if x.is_float else x
 
 
 def _clamp(x: Node, least: Node | None = None, most: Node | None = None) -> Node:
@@ -154,7 +154,12 @@ def _is_plain(value: Operand, out: Tensor) -> bool:
 def _add(out: Tensor, a: Operand, b: Operand, alpha: float = 1) -> None:
     left, right = _arithmetic_operand(a, out), _arithmetic_operand(b, out)
     total = left + (right if alpha == 1 else right * alpha)
-    are_plain = alpha == 1 and out.dtype != torch.bool and _is_plain(a, out) and _is_plain(b, out)
+    are_plain = (
+        alpha == 1
+        and out.dtype not in (torch.bool, torch.float64)
+        and _is_plain(a, out)
+        and _is_plain(b, out)
+    )
     if are_plain and out.is_contiguous():
         launch_op("add", [out], a, b, job=Job((Store.of(view_of(out), total),)))
     else:

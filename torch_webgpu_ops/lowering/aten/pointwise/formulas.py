@@ -7,7 +7,7 @@ from ....ir.node import Node, apply, constant
 
 
 def absolute(x: Node) -> Node:
-    return apply("abs", x) if x.kind == "f32" else (x < 0).choose(-x, x)
+    return apply("abs", x) if x.is_float else (x < 0).choose(-x, x)
 
 
 def sign(x: Node) -> Node:
@@ -15,7 +15,7 @@ def sign(x: Node) -> Node:
 
 
 def sign_bit(x: Node) -> Node:
-    return (x.bits_as("i32") if x.kind == "f32" else x) < 0
+    return (x.bits_as("i32") if x.is_float else x) < 0
 
 
 def copy_sign(size: Node, signed: Node) -> Node:
@@ -23,7 +23,7 @@ def copy_sign(size: Node, signed: Node) -> Node:
 
 
 def is_nan(x: Node) -> Node:
-    return apply("is_nan", x) if x.kind == "f32" else constant(0, "u32")
+    return apply("is_nan", x) if x.is_float else constant(0, "u32")
 
 
 def sigmoid(x: Node) -> Node:
@@ -43,7 +43,7 @@ def logarithm(x: Node, base: int) -> Node:
     rough = apply("log", x) / math.log(base)
     whole = apply("round", rough)
     miss = absolute(apply("power", base, whole) - x)
-    is_power = miss <= x * (0.0 if base == 2 else 3e-7)
+    is_power = miss <= x * (0.0 if base == 2 or x.kind == "f64" else 3e-7)
     return (is_power & whole.cast("bool")).choose(whole, rough)
 
 
@@ -53,7 +53,7 @@ def power(x: Node, exponent: float) -> Node:
         return apply("sqrt" if exponent > 0 else "rsqrt", x)
     if x.kind == "f32" and 2**24 < abs(exponent) < 2**53 and exponent % 2 == 1:  # As a float32 it is even.
         return copy_sign(apply("power", absolute(x), exponent), x)
-    if exponent not in range(1, 5 if x.kind == "f32" else 64):
+    if exponent not in range(1, {"f32": 5, "f64": 4}.get(x.kind, 64)):
         return constant(1, x.kind) if exponent == 0 else apply("power", x, exponent)
     if exponent == 1:
         return x
@@ -97,7 +97,7 @@ def rounded(x: Node, decimals: int = 0) -> Node:
 def divide(a: Node, b: Node, rounding_mode: str | None = None) -> Node:
     if rounding_mode is None:
         return a / b
-    if a.kind != "f32":
+    if not a.is_float:
         return _divide_integers(a, b, floors=rounding_mode == "floor")[0]
     rest = _float_remainder(a, b)
     quotient = (a - rest) / b
@@ -106,7 +106,7 @@ def divide(a: Node, b: Node, rounding_mode: str | None = None) -> Node:
 
 
 def remainder(a: Node, b: Node, floors: bool = True) -> Node:
-    if a.kind != "f32":
+    if not a.is_float:
         return _divide_integers(a, b, floors)[1]
     rest = _float_remainder(a, b)
     return _is_over(rest, b).choose(rest + b, rest) if floors else rest

@@ -14,7 +14,7 @@ _ATAN_OVER_X = fitted(lambda square: square.sqrt().atan() / square.sqrt(), 0, 1)
 _LARGE = 1e9  # From here, 1 counts for nothing beside the square.
 
 
-def _atan2(y: Node, x: Node) -> Node:
+def atan2(y: Node, x: Node) -> Node:
     across, up = absolute(x), absolute(y)
     ratio = across.equals(up).choose((up > 0).as_kind("f32"), across.at_most(up) / across.at_least(up))
     angle = ratio * _ATAN_OVER_X(ratio * ratio)
@@ -37,13 +37,13 @@ def _halved_exp(x: Node) -> Node:
     return (root * 0.5).at_least(0) * root
 
 
-def _sinh(x: Node) -> Node:
+def sinh(x: Node) -> Node:
     size = absolute(x)
     grown = apply("expm1", size)
     return copy_sign((size > 20).choose(_halved_exp(size), (grown + grown / (grown + 1)) * 0.5), x)
 
 
-def _cosh(x: Node) -> Node:
+def cosh(x: Node) -> Node:
     half = _halved_exp(absolute(x))
     return half + 0.25 / half
 
@@ -52,7 +52,7 @@ def _log_of_twice(x: Node, near_one: Node) -> Node:
     return (x > _LARGE).choose(apply("log", x) + math.log(2), apply("log1p", near_one))
 
 
-def _asinh(x: Node) -> Node:
+def asinh(x: Node) -> Node:
     size = absolute(x)
     return copy_sign(_log_of_twice(size, size + x * x / (1 + apply("sqrt", 1 + x * x))), x)
 
@@ -67,7 +67,7 @@ def _atanh(x: Node) -> Node:
     return copy_sign(apply("log1p", 2 * size / (1 - size)) * 0.5, x)
 
 
-def _hypot(a: Node, b: Node) -> Node:
+def hypot(a: Node, b: Node) -> Node:
     a, b = absolute(a), absolute(b)
     longer = a.at_least(b)
     ratio = a.at_most(b) / longer
@@ -84,19 +84,19 @@ def sin_pi(x: Node) -> Node:
 
 lower_formulas(
     {
-        aten.atan2: _atan2,
-        aten.atan: lambda x: _atan2(x, Node.of(1.0)),
-        aten.asin: lambda x: _atan2(x, _other_leg(x)),
-        aten.acos: lambda x: _atan2(_other_leg(x), x),
+        aten.atan2: atan2,
+        aten.atan: lambda x: atan2(x, Node.of(1.0)),
+        aten.asin: lambda x: atan2(x, _other_leg(x)),
+        aten.acos: lambda x: atan2(_other_leg(x), x),
         aten.angle: lambda x: is_nan(x).choose(
             x, (sign_bit(x) if _signs_zero_angles() else x < 0).as_kind("f32") * math.pi
         ),
-        aten.sinh: _sinh,
-        aten.cosh: _cosh,
-        aten.asinh: _asinh,
+        aten.sinh: sinh,
+        aten.cosh: cosh,
+        aten.asinh: asinh,
         aten.acosh: _acosh,
         aten.atanh: _atanh,
-        aten.hypot: _hypot,
+        aten.hypot: hypot,
         aten.sinc: lambda x: x.equals(0).choose(1, sin_pi(x) / (x * math.pi)),
         aten.special_spherical_bessel_j0: lambda x: (
             absolute(x).equals(math.inf).choose(0, x.equals(0).choose(1, apply("sin", x) / x))

@@ -25,7 +25,8 @@ def _reduction(op: str, out: Tensor, x: Tensor, dim: Dims = None, keepdim: bool 
     if op in ("maximum", "minimum") and not rows.length:
         raise NoVariantError("an empty row has no extreme")
     if (axis := rows.too_long_along(x)) is not None:
-        halves = out.new_empty((2, *out.shape), dtype=torch.float32 if out.is_floating_point() else out.dtype)
+        is_half = out.is_floating_point() and out.itemsize < 4
+        halves = out.new_empty((2, *out.shape), dtype=torch.float32 if is_half else out.dtype)
         for part, half in zip(halves, x.chunk(2, axis), strict=True):
             _reduction(op, part, half, dim)
         out.copy_(getattr(halves, _BY_OP[op])(0))
@@ -73,7 +74,7 @@ def _trace(out: Tensor, x: Tensor) -> None:
 @lowers(aten.mean)
 def _mean(out: Tensor, x: Tensor, dim: Dims = None, keepdim: bool = False, **_: object) -> None:
     rows = Rows(x, dim)
-    rows.emit(rows.each_row(out, rows.mean(rows.load(x, torch.float32))))
+    rows.emit(rows.each_row(out, rows.mean(rows.load(x, torch.promote_types(out.dtype, torch.float32)))))
 
 
 def _extreme(

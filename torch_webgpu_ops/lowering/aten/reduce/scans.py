@@ -21,7 +21,7 @@ def _cumsum(out: Tensor, x: Tensor, dim: int, **_: object) -> None:
     out.copy_(sums.view(out.shape))
 
 
-def _scan(outs: Tensors, tensors: Tensors, dim: int, join: Callable[[Tensors, Tensors], Tensors]) -> None:
+def scan(outs: Tensors, tensors: Tensors, dim: int, join: Callable[[Tensors, Tensors], Tensors]) -> None:
     """`join` takes what stands for an earlier stretch, and for the one right after it."""
     tensors, gap = [torch.atleast_1d(tensor) for tensor in tensors], 1
     length = tensors[0].shape[dim]
@@ -40,12 +40,12 @@ def _widened(x: Tensor) -> Tensor:
 
 @lowers(aten.cumprod)
 def _cumprod(out: Tensor, x: Tensor, dim: int, **_: object) -> None:
-    _scan([out], [_widened(x.to(out.dtype))], dim, lambda earlier, later: [earlier[0] * later[0]])
+    scan([out], [_widened(x.to(out.dtype))], dim, lambda earlier, later: [earlier[0] * later[0]])
 
 
 @lowers(aten.logcumsumexp, aten._logcumsumexp)
 def _logcumsumexp(out: Tensor, x: Tensor, dim: int) -> None:
-    _scan([out], [_widened(x)], dim, lambda earlier, later: [earlier[0].logaddexp(later[0])])
+    scan([out], [_widened(x)], dim, lambda earlier, later: [earlier[0].logaddexp(later[0])])
 
 
 def _running_extreme(holds_out: Callable[..., Tensor], out: Tensors, x: Tensor, dim: int) -> None:
@@ -57,7 +57,7 @@ def _running_extreme(holds_out: Callable[..., Tensor], out: Tensors, x: Tensor, 
 
     x = torch.atleast_1d(x)
     places = torch.arange(x.shape[dim], device=x.device).view(-1, *[1] * (x.dim() - 1 - dim % x.dim()))
-    _scan(out, [x, places.expand(x.shape)], dim, join)
+    scan(out, [x, places.expand(x.shape)], dim, join)
 
 
 lowers(aten.cummax)(functools.partial(_running_extreme, torch.ge))
