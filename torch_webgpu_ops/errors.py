@@ -51,6 +51,7 @@ FOREIGN_STORAGE = (
 
 # A kernel reports a fault by one of these numbers.
 BAD_INDEX, ZERO_DIVISOR, BAD_VOCAB_SIZE, BAD_PROBABILITY, BAD_COUNT, BAD_RANGE, BAD_CHANCE = range(1, 8)
+BAD_OFFSETS, BAD_RATE = range(8, 10)
 FAULTS: dict[int, tuple[type[WebGPUError], str]] = {
     BAD_INDEX: (BadIndexError, "index out of range"),
     ZERO_DIVISOR: (InvalidArgumentError, "ZeroDivisionError: integer division by zero"),
@@ -65,4 +66,9 @@ FAULTS: dict[int, tuple[type[WebGPUError], str]] = {
     ),
     BAD_RANGE: (InvalidArgumentError, "histc: the range of the values is not finite"),
     BAD_CHANCE: (InvalidArgumentError, "a probability is outside [0, 1]"),
+    BAD_OFFSETS: (
+        InvalidArgumentError,
+        "embedding_bag: offsets must rise from 0, and end within the indices",
+    ),
+    BAD_RATE: (InvalidArgumentError, "invalid Poisson rate, expected rate to be non-negative"),
 }

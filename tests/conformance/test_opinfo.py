@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 from support import DEVICE_DTYPES
-from support.parity import Mismatch, compare_with_cpu
+from support.parity import Mismatch, compare_with_cpu, without_signs
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -30,6 +30,12 @@ RANDOM = [
     "bernoulli",
     "scaled_dot_product_attention",
 ]  # Other files test their gradients.
+
+SPECTRAL = {
+    "linalg.eigh": without_signs,
+    "linalg.svd": lambda left, values, right: without_signs(values, left, right),
+    "svd": lambda left, values, right: without_signs(values, left, right.mH),
+}
 
 
 def has_kernel(info):
@@ -88,6 +94,12 @@ def comparable(info, op):
             and 1 not in x.shape
         ):
             results = results.contiguous()  # The input overlaps itself, so its axes have no order.
+        if info.name in SPECTRAL and not torch.is_tensor(results):
+            return SPECTRAL[info.name](*results)
+        if info.name == "mode":  # Any of its places may be chosen.
+            dim = args[0] if args else kwargs.get("dim", -1)
+            chosen = results[1] if results[1].dim() == x.dim() else results[1].unsqueeze(dim)
+            return results[0], x.gather(dim, chosen).contiguous()
         if info.name == "topk":  # Among equal values, any may be chosen.
             return results[0], x.gather(args[1] if len(args) > 1 else kwargs.get("dim", -1), results[1])
         if info.name in ("native_layer_norm", "native_group_norm"):  # As on CUDA, statistics may be float32.

@@ -5,14 +5,14 @@ import warnings
 
 import torch
 from support import to_device
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 import torch_webgpu_ops as wg
 
 # The calls of lowered ops that docs/device.md lists as having no kernel.
 _KNOWN_GAPS = re.compile(
-    "float64|complex|float8|computes power in|kernels take f|has no channels|rows? (is|are) empty"
-    "|fractional bounds|linspace|_linalg_svd|does not fit the dtype"
+    "in float64|float8|computes power in|kernels take f|has no channels|rows? (is|are) empty"
+    "|fractional bounds|linspace|does not fit the dtype"
     "|takes no bools|multiplies int64|_upsample_inter_area2d"
 )
 # Its own kernels trip over these calls, so it has no result to compare with.
@@ -28,6 +28,15 @@ def staying_on_cpu(tensor):
     return tensor
 
 
+def without_signs(values, left, right=None):
+    """What every eigendecomposition or SVD of a matrix agrees on, though its vectors' signs are free."""
+    if not left.numel():
+        return [values]
+    right, count = left.mH if right is None else right, values.shape[-1]
+    product = (left[..., :count] * values.unsqueeze(-2)) @ right[..., :count, :]
+    return values, product, left.mH @ left, right @ right.mH, *map(torch.zeros_like, (left, right))
+
+
 def _outcome(function, arguments):
     """Its results and then its arguments as it leaves them, or its exception."""
     try:
@@ -40,10 +49,11 @@ def _outcome(function, arguments):
 
 
 def _in_float64(function, arguments):
-    wide = tree_map(
-        lambda value: value.double() if torch.is_tensor(value) and value.is_floating_point() else value,
-        to_device(arguments, "cpu"),
-    )
+    def widened(tensor):
+        is_inexact = tensor.is_floating_point() or tensor.is_complex()
+        return tensor.to(torch.promote_types(tensor.dtype, torch.float64)) if is_inexact else tensor
+
+    wide = tree_map_only(torch.Tensor, widened, to_device(arguments, "cpu"))
     outcome = _outcome(function, wide)
     return None if isinstance(outcome, Exception) else outcome[0] + outcome[1]
 
@@ -69,14 +79,23 @@ def _values(tensor):
     return torch.zeros(tensor.shape, dtype=tensor.dtype) if tensor._is_zerotensor() else tensor.detach().cpu()
 
 
+def _wrong_complex_places(actual, expected, exact, is_pointwise):
+    """A part's error goes with the size of the whole number. Which parts of an infinite one are NaN is open."""
+    tolerance = max(4 * torch.finfo(expected.dtype).eps, 1e-5)
+    exact = expected if exact is None or exact.shape != expected.shape else exact
+    actual, expected, exact = (values.to(torch.complex128) for values in (actual, expected, exact))
+    sizes, cpu_error = expected.abs().nan_to_num(0, 0).clamp(min=1), (expected - exact).abs().nan_to_num(0, 0)
+    bound = tolerance * sizes + cpu_error if is_pointwise else tolerance * sizes.max() + cpu_error.max()
+    is_right = ((actual - expected).abs() <= bound) | ((actual - exact).abs() <= bound)
+    return ~(is_right | ~(actual.isfinite() | (expected.isfinite() & exact.isfinite())))
+
+
 def wrong_places(actual, expected, exact, is_pointwise, signs_zeros):
     """Where the CPU itself is off, the float64 result counts too, and so does all between the two."""
+    if expected.is_complex():
+        return _wrong_complex_places(actual, expected, exact, is_pointwise)
     if not expected.is_floating_point():
-        return (
-            ~torch.isclose(actual, expected, 1e-5, 1e-5, True)
-            if expected.is_complex()
-            else actual != expected
-        )
+        return actual != expected
     limits, dtype = torch.finfo(expected.dtype), expected.dtype
     actual, expected = actual.double(), expected.double()
     exact = expected if exact is None or exact.shape != expected.shape else exact.double()

@@ -261,6 +261,12 @@ def torchvision_autocast():
         assert torchvision.ops.roi_align(ones(1, 1, 4, 4).half(), ones(1, 5) * 0, 2).dtype == torch.float16
 
 
+@fails("no kernel takes this call")
+def torchvision_kernels():
+    with wg.options(fallback="error"):
+        assert torchvision.ops.nms(ones(2, 4).cumsum(1), ones(2), 0.5).tolist() == [0]
+
+
 IS_OLD_ACCELERATE = Version(importlib.metadata.version("accelerate")) < Version("1.16")
 
 

@@ -1,9 +1,10 @@
-"""The patch of torchvision."""
+"""The patches of torchvision."""
 
 from types import ModuleType
 
 import torch
 
+from ..device import vision
 from ..device.autocast import KEY
 from ..device.storage import NAME
 from ..ops.autocast import autocast_kernel, in_float32
@@ -28,4 +29,10 @@ def torchvision_autocast(module: ModuleType) -> ModuleType:
     ops = torch.ops.torchvision
     for op in (getattr(ops, name).default for name in _OPS if hasattr(ops, name)):
         _library.impl(op, OpaqueWhenCalled(_in_float32, op), KEY)
+    return module
+
+
+@replaces("torchvision:ops", reason="Its ops can get kernels only after it has defined them.")
+def torchvision_kernels(module: ModuleType) -> ModuleType:
+    vision.register()
     return module

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..lowering.recorder import require_first_device
 from ..lowering.table import aten
-from ..runtime.tensors import is_block, is_flagged
+from ..runtime.tensors import as_stored, is_block, is_flagged, resolved
 from ..torch_private import OpOverload, is_zero_tensor
 from .eager import Kernel, eager_kernel
 from .storage import NAME, is_on_device
@@ -21,17 +21,11 @@ _clone_here, _copy_here, _convert_here = map(
 )
 
 
-def _as_stored(tensor: Tensor) -> Tensor:
-    tensor = tensor.conj() if tensor.is_conj() else tensor
-    return aten._neg_view(tensor) if tensor.is_neg() else tensor
-
-
 def _clone(tensor: Tensor, **options: Any) -> Tensor:
     if not is_flagged(tensor):
         return _clone_here(tensor, **options)
-    if tensor.is_neg() or options.get("memory_format") not in (None, torch.preserve_format):
-        return torch.empty_like(tensor, **options).copy_(tensor)
-    return tensor.conj().conj_physical()
+    keeps_format = options.get("memory_format") in (None, torch.preserve_format)
+    return resolved(tensor) if keeps_format else _clone_here(resolved(tensor), **options)
 
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
@@ -46,12 +40,11 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         if upload_into(target, source):
             return target
         source = upload(source.to(target.dtype))
-    if not (is_flagged(target) or is_flagged(source)):
-        _copy_here(target, source)
+    if is_flagged(target) or is_flagged(source):
+        source = source.conj() if target.is_conj() else source
+        _copy_here(as_stored(target), resolved(aten._neg_view(source) if target.is_neg() else source))
     else:
-        values = _as_stored(source)
-        values = values if target.is_conj() == source.is_conj() else values.conj_physical()
-        _copy_here(_as_stored(target), values if target.is_neg() == source.is_neg() else -values)
+        _copy_here(target, source)
     return target
 
 
@@ -65,7 +58,7 @@ def _to_copy(
     if not is_on_device(tensor):
         return upload(_converted(tensor, torch.device("cpu"), options))
     if device is None or device.type == NAME:
-        return _convert_here(tensor.resolve_conj().resolve_neg(), **options)
+        return _convert_here(resolved(tensor), **options)
     if device.type == "meta":
         return torch.empty_like(tensor, device=device, **options)
     return _converted(download(tensor), device, options)

@@ -9,8 +9,6 @@ from torch import Tensor
 
 from ..errors import InvalidArgumentError
 from ..lowering.table import aten
-from ..planner.layout import DTYPES
-from ..runtime.tensors import dtype_name
 from ..torch_private import OpOverload
 from .cpu_fallback import run_on_cpu
 from .eager import Kernel
@@ -53,7 +51,7 @@ def with_places_for_masks(op: OpOverload, args: Sequence[Any], kwargs: dict[str,
 
 
 def _bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor | NotImplementedType:
-    if x.dim() != 1 or x.is_floating_point() or x.dtype == torch.bool or minlength < 0:
+    if x.dim() != 1 or x.is_floating_point() or x.is_complex() or x.dtype == torch.bool or minlength < 0:
         return NotImplemented
     if weights is not None and (weights.shape != x.shape or weights.dtype != torch.float32):
         return NotImplemented  # Other weights give a result in float64.
@@ -88,12 +86,10 @@ def _unique(x: Tensor, is_sorted: bool = True, has_inverse: bool = False, has_co
     return values, inverse, counts
 
 
-def _or_on_cpu(op: OpOverload, kernel: Kernel) -> Kernel:
+def or_on_cpu(op: OpOverload, kernel: Kernel) -> Kernel:
     """The CPU takes what `kernel` does not, and words the errors."""
 
     def either(x: Tensor, *args: object, **kwargs: object) -> object:
-        if (dtype := dtype_name(x.dtype)) not in DTYPES and kernel not in (_nonzero, _masked_select):
-            return run_on_cpu(op, (x, *args), kwargs, f"no kernel computes in {dtype}")
         results = kernel(x, *args, **kwargs)
         return run_on_cpu(op, (x, *args), kwargs, _UNUSUAL) if results is NotImplemented else results
 
@@ -121,4 +117,4 @@ _COUNTED: dict[OpOverload, Kernel] = {
     aten._unique2.default: _unique,
     aten._unique.default: lambda *args: _unique(*args)[:2],
 }
-KERNELS = {op: _or_on_cpu(op, kernel) for op, kernel in _COUNTED.items()}
+KERNELS = {op: or_on_cpu(op, kernel) for op, kernel in _COUNTED.items()}

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..errors import InvalidArgumentError, NoVariantError
 from ..ir.view import View
 from ..lowering.aten.pointwise.random import draw_key
-from ..lowering.table import aten, functional_twin, is_in_place, out_names
+from ..lowering.table import aten, functional_twin, is_factory, is_in_place, out_names
 from ..runtime.custom_ops import Op
 from ..runtime.opaque import opaque
 from ..runtime.tensors import resolved, view_in
@@ -95,6 +95,8 @@ def _with_out(op: OpOverload) -> Kernel:
     def kernel(*args: object, **kwargs: Any) -> object:
         outs = [kwargs[name] for name in names]
         options = {key: value for key, value in kwargs.items() if key not in names}
+        if is_factory(op):
+            options |= {"dtype": outs[0].dtype, "device": outs[0].device}
         results = [twin(*args, **options)] if len(outs) == 1 else twin(*args, **options)
         for place, (out, result) in enumerate(zip(outs, results, strict=True)):
             is_cast = torch.Tag.pointwise in op.tags and torch.can_cast(result.dtype, out.dtype)

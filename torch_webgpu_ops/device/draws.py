@@ -1,9 +1,13 @@
 """Random ops that are a plain draw and then some arithmetic."""
 
+import functools
+
 import torch
 from torch import Generator, Tensor
 
 from ..errors import InvalidArgumentError
+from ..lowering.aten.pointwise.random import draw_key
+from ..lowering.aten.pointwise.rejection import DRAWS, drawn
 from ..lowering.table import aten
 from ..torch_private import OpOverload
 from .eager import Kernel
@@ -24,9 +28,33 @@ def _permutation(count: int, *, out: Tensor, generator: Generator | None = None)
     return out.resize_(count).copy_(first[keys[1].argsort()])
 
 
+def _by_rejection(distribution: str, first: Tensor, generator: Generator | None = None) -> Tensor:
+    return drawn(first, None, draw_key(generator), distribution)
+
+
+def _binomial(trials: Tensor, chances: Tensor, generator: Generator | None = None) -> Tensor:
+    return drawn(trials, chances, draw_key(generator), "binomial")
+
+
+def _leaky_at_random(
+    x: Tensor,
+    slopes: Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: Generator | None = None,
+) -> Tensor:
+    if not training:
+        return torch.nn.functional.leaky_relu(x, (lower + upper) / 2)
+    return x * slopes.uniform_(lower, upper, generator=generator).masked_fill_(x > 0, 1)
+
+
 KERNELS: dict[OpOverload, Kernel] = {
     aten.normal.Tensor_float: _normal,
     aten.normal.float_Tensor: _normal,
     aten.normal.Tensor_Tensor: _normal,
     aten.randperm.generator_out: _permutation,
+    aten.rrelu_with_noise.default: _leaky_at_random,
+    **{op: functools.partial(_by_rejection, name) for name, op in DRAWS.items()},
+    aten.binomial.default: _binomial,
 }

@@ -20,12 +20,15 @@ from . import (
     collectives,
     copying,
     counted,
+    ctc,
     dispatch,
     draws,
+    linalg,
     lists,
     module,
     overrides,
     queries,
+    recurrent,
     views,
 )
 from .displaced import DISPLACED
@@ -42,7 +45,7 @@ def _library(namespace: str) -> torch.library.Library:
     return torch.library.Library(namespace, "IMPL")
 
 
-def _implement(op: torch_private.OpOverload, kernel: Kernel, key: str = _KEY, **options: bool) -> None:
+def implement(op: torch_private.OpOverload, kernel: Kernel, key: str = _KEY, **options: bool) -> None:
     _library(op.namespace).impl(op, opaque(kernel) if hasattr(kernel, "__code__") else kernel, key, **options)
 
 
@@ -70,27 +73,29 @@ def register() -> None:
     kernels = {op: dispatch.lowered(op) for op in with_variants}
     kernels |= {op: dispatch.random(op, keyed) for op, keyed in random.KEYED.items()}
     kernels |= allocation.KERNELS | copying.KERNELS | queries.KERNELS | views.KERNELS
-    kernels |= counted.KERNELS | draws.KERNELS | lists.KERNELS | collectives.KERNELS
+    kernels |= (
+        counted.KERNELS | ctc.KERNELS | draws.KERNELS | linalg.KERNELS | lists.KERNELS | collectives.KERNELS
+    )
     # Our collectives replace torch's own, which would look for a back end of this device's.
     warnings.filterwarnings("ignore", r"(?s).*Overriding a previously registered kernel.*c10d::.*PrivateUse1")
     for op, kernel in kernels.items():
-        _implement(op, kernel)
-    for op, kernel in overrides.KERNELS.items():
-        _implement(op, kernel)
-        _implement(op, kernel, _AUTOGRAD_KEY)
+        implement(op, kernel)
+    for op, kernel in (overrides.KERNELS | recurrent.KERNELS).items():
+        implement(op, kernel)
+        implement(op, kernel, _AUTOGRAD_KEY)
     for op, in_parts in STAND_INS.items():
         kernel, for_autograd = dispatch.in_one_piece(op, in_parts)
-        _implement(op, kernel)
-        _implement(op, for_autograd, _AUTOGRAD_KEY, with_keyset=True)
+        implement(op, kernel)
+        implement(op, for_autograd, _AUTOGRAD_KEY, with_keyset=True)
     for op, kernel in GRADIENTS.items():
-        _implement(op, kernel, _AUTOGRAD_KEY)
+        implement(op, kernel, _AUTOGRAD_KEY)
     for op, kernel in CORRECTED.items():
         torch_private.add_python_kernel(op, torch.DispatchKey.AutogradPrivateUse1, kernel)
-    for_each_op(lambda op: _implement(getattr(torch.ops.webgpu, op.name).default, dispatch.custom(op)))
+    for_each_op(lambda op: implement(getattr(torch.ops.webgpu, op.name).default, dispatch.custom(op)))
     _library("_").fallback(dispatch.without_kernel, _KEY)
     for layout in ("Sparse", "SparseCsr", "Quantized"):
         _library("_").fallback(dispatch.without_layout, layout + _KEY)
     _library("_").fallback(torch.library.fallthrough_kernel, autocast.KEY)
     for op, kernel in autocast.KERNELS.items():
-        _implement(op, kernel, autocast.KEY)
+        implement(op, kernel, autocast.KEY)
     torch.serialization.register_package(15, lambda storage: None, _restore)

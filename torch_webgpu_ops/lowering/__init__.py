@@ -1,3 +1,3 @@
 """ATen ops -> steps. An op runs once on meta tensors, and what it would do is written down."""
 
-from . import aten, custom
+from . import aten, custom, vision

@@ -56,7 +56,7 @@ class Pair:
 
 def as_reals(tensor: Tensor) -> Tensor:
     """Returns a view with one more axis, of a complex tensor's two parts or of a real one's one."""
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor.unsqueeze(-1)
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor.unsqueeze(-1)
 
 
 def parts_of(number: complex) -> tuple[float, float]:
@@ -78,8 +78,6 @@ class Pairs:
         """Reads a tensor or a number, real or complex, as the complex `dtype`."""
         if not isinstance(value, Tensor) or not value.is_meta:
             parts: tuple[Tensor | float, ...] = parts_of(ACTIVE.get().number_in(value))  # type: ignore[arg-type]
-        elif value.is_conj():
-            return self.pair(value.conj(), dtype).conjugate()
         else:
             parts = torch.view_as_real(value).unbind(-1) if value.is_complex() else (value, 0.0)
         return Pair(*(self.real(part, dtype.to_real()) for part in parts))

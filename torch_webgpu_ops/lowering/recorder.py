@@ -42,7 +42,6 @@ from .tape import ACTIVE, Tape, view_of
 
 _META = torch.device("meta")
 _MOST_BINDINGS = 256  # One tensor may fill this many, even one that fusion would remove.
-_COPIES = (aten.clone.default, aten.copy_.default)  # They resolve conjugated and negated views.
 # These ops touch no element, as views do not.
 _FREE = {
     getattr(aten, name)
@@ -176,6 +175,9 @@ class _Recorder(TorchDispatchMode):
         if device not in (None, _META) or kwargs.get("layout") not in (None, torch.strided):
             raise NoVariantError("its result is not a dense tensor on the device")
         if op in LOWERINGS:
+            if any(map(is_flagged, tensors)) and not (is_in_place(op) and is_flagged(args[0])):
+                with active(self):
+                    args, kwargs = tree_map_only(Tensor, resolved, (args, kwargs))
             out = self._infer(op, args, kwargs)
             _require_possible_size(out)
             require_scalars_to_fit(op, out, args, kwargs)
@@ -188,8 +190,6 @@ class _Recorder(TorchDispatchMode):
             results = [result for result in tree_leaves(out) if result is not None]
             lowering = lowering_for(op, {tensor.dtype for tensor in (*tensors, *results)})
             with active(self):
-                if op not in _COPIES and any(map(is_flagged, tensors)):
-                    args, kwargs = tree_map_only(Tensor, resolved, (args, kwargs))
                 lowering(out, *args, **kwargs)
             return out
         if op in ON_LISTS:

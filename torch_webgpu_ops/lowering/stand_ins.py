@@ -42,22 +42,25 @@ def define(
     fake: Callable[..., Tensor],
     in_parts: Callable[..., Tensor],
     gradient: Callable[..., Sequence[Tensor | None] | None],
+    keeps_result: bool = False,
 ) -> OpOverload:
-    """Defines a private op whose forward pass keeps nothing but its arguments.
+    """Defines a private op whose forward pass keeps nothing but its arguments, and perhaps its result.
 
-    `gradient` takes which of them need one, the result's, and the arguments. Where it gives None, or must
-    have a gradient itself, torch differentiates `in_parts`.
+    `gradient` takes which of them need one, the result's, and all that was kept. Where it gives None, or
+    must have a gradient itself, torch differentiates `in_parts`.
     """
 
     def save(ctx: Any, inputs: tuple[object, ...], output: Tensor) -> None:
+        inputs = (*inputs, output) if keeps_result else inputs
         ctx.save_for_backward(*(value if torch.is_tensor(value) else None for value in inputs))
         ctx.options = [None if torch.is_tensor(value) else value for value in inputs]
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved = zip(ctx.saved_tensors, ctx.options, strict=True)
-        args = [option if tensor is None else tensor for tensor, option in saved]
+        kept = [option if tensor is None else tensor for tensor, option in saved]
+        args = kept[:-1] if keeps_result else kept
         is_plain = not torch.is_grad_enabled() and not is_transformed()
-        if is_plain and (leading := gradient(ctx.needs_input_grad, grad, *args)) is not None:
+        if is_plain and (leading := gradient(ctx.needs_input_grad, grad, *kept)) is not None:
             return (*leading, *[None] * (len(args) - len(leading)))
         wanted = {index: args[index] for index, needed in enumerate(ctx.needs_input_grad) if needed}
 

@@ -35,6 +35,7 @@ LAYOUTS: dict[OpOverload, Callable[..., Results]] = {}
 # These lower ops on lists of tensors. They take the arguments, and return the results that they make.
 ON_LISTS: dict[OpOverload, Callable[..., Results]] = {}
 SYNONYMS: dict[str, OpOverload] = {}  # The ATen ops that other libraries' ops stand for, by name.
+_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 aten: Any = torch.ops.aten
 PRIVATE = torch.library.Library("webgpu_private", "DEF")  # Ops that stand in for ATen's.
 
@@ -52,6 +53,10 @@ def is_in_place(op: OpOverload) -> bool:
 def by_name(op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
     """The arguments that a call gives, without the defaults."""
     return {arg.name: value for arg, value in zip(schema_of(op).arguments, args, strict=False)} | dict(kwargs)
+
+
+def is_factory(op: OpOverload) -> bool:
+    return not any("Tensor" in str(arg.type) for arg in schema_of(op).arguments if not arg.is_out)
 
 
 def out_names(op: OpOverload) -> list[str]:
@@ -93,7 +98,9 @@ def lowering_for(op: OpOverload, dtypes: set[torch.dtype]) -> Lowering:
 
 
 def _parameters(op: OpOverload) -> list[tuple[str, str]]:
-    return [(arg.name, str(arg.type)) for arg in schema_of(op).arguments if not arg.is_out]
+    """Leaves out what an `out=` tensor tells a factory."""
+    arguments = [argument for argument in schema_of(op).arguments if not argument.is_out]
+    return [(arg.name, str(arg.type)) for arg in arguments if not (is_factory(op) and arg.name in _OPTIONS)]
 
 
 @functools.cache

@@ -23,9 +23,16 @@ def is_flagged(tensor: torch.Tensor) -> bool:
     return tensor.is_conj() or tensor.is_neg()
 
 
+def as_stored(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a view of the same bytes without those marks."""
+    tensor = tensor.conj() if tensor.is_conj() else tensor
+    return torch.ops.aten._neg_view(tensor) if tensor.is_neg() else tensor
+
+
 def resolved(tensor: torch.Tensor) -> torch.Tensor:
     """Returns a copy without those marks, or the tensor itself if it has none."""
-    return tensor.clone() if is_flagged(tensor) else tensor
+    values = as_stored(tensor).conj_physical() if tensor.is_conj() else as_stored(tensor)
+    return -values if tensor.is_neg() else values
 
 
 def view_in(tensor: torch.Tensor, slot: int) -> View:

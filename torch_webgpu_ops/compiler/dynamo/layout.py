@@ -19,7 +19,8 @@ from .capture import RESHAPES
 
 VISIBLE_RESULTS = "webgpu_visible_results"  # A key in a forward graph's `meta`.
 _SET_STRIDES = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
-_SEE_STRIDES = (*_SET_STRIDES, aten.view_as_complex, aten.sym_stride)
+_DETERMINANTS = (aten._linalg_det, aten._linalg_slogdet)  # They factor a contiguous matrix's transpose.
+_SEE_STRIDES = (*_SET_STRIDES, *_DETERMINANTS, aten.view_as_complex, aten.sym_stride)
 _TAKE_ANY_STRIDES = ("aten", "prims", "webgpu", "webgpu_private")
 
 

@@ -20,7 +20,7 @@ from ...ir.graph import Graph
 from ...ir.view import View
 from ...lowering.modes import active
 from ...lowering.sym_nodes import for_torch
-from ...lowering.table import SYNONYMS, aten, is_composite, is_in_place
+from ...lowering.table import LOWERINGS, SYNONYMS, aten, is_composite, is_in_place
 from ...planner.layout import BINDING_ALIGNMENT
 from ...runtime.signature import CpuNumber
 from ...runtime.tensors import torch_dtype, view_in
@@ -139,7 +139,7 @@ class Tracer(TorchDispatchMode):
         if is_composite(op) and (devices or op.overloadpacket in (aten.to, aten.type_as)):
             with active(self):  # Only here is it known whether anything moves.
                 return op.decompose(*args, **kwargs)
-        if op.namespace not in _NAMESPACES and op.name() not in SYNONYMS:
+        if op.namespace not in _NAMESPACES and op not in LOWERINGS and op.name() not in SYNONYMS:
             raise NoVariantError(f"{op} is defined in Python that cannot be watched")
         if op is aten.lift_fresh.default:
             return self.for_python(self._constant(download(args[0])))

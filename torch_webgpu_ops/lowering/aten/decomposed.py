@@ -33,7 +33,7 @@ _NAMES = """
     isinf isneginf isposinf lerp logaddexp logit nan_to_num sgn xlogy
     heaviside logaddexp2 mvlgamma special_entr special_xlog1py
 
-    diag_embed eye roll stack unfold_copy channel_shuffle col2im im2col pixel_shuffle pixel_unshuffle
+    diag_embed roll stack unfold_copy channel_shuffle col2im im2col pixel_shuffle pixel_unshuffle
     linalg_cross renorm tril_indices triu_indices
 
     aminmax count_nonzero linalg_vector_norm logsumexp mse_loss nansum native_group_norm nll_loss_forward

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...errors import NoVariantError
 from ..table import IN_FLOAT64, LOWERINGS, aten, lowers, overloads
+from .pointwise.random import KEYED
 from .reduce.scans import scan
 
 # Their lowerings hold no constant and no step in float32.
@@ -33,6 +34,8 @@ for _packet in (getattr(aten, name + end, None) for name in _EXACT.split() for e
     IN_FLOAT64.update(
         {op: LOWERINGS[op] for op in (overloads(_packet) if _packet else ()) if op in LOWERINGS}
     )
+for _op in (KEYED[aten.uniform_.default], KEYED[aten.normal_.default]):
+    IN_FLOAT64[_op] = LOWERINGS[_op]
 
 
 @lowers_float64(aten.mm.default, aten.bmm.default, aten.mv, aten.dot)

@@ -32,7 +32,7 @@ def extended(root: JsonNode, ancestors: int = 0) -> tuple[JsonNode, Path]:
     if "variants" not in root:
         return _retuned(root, base), origin
     whole = {key: value for key, value in root.value.items() if key != "extends"}
-    for section in ("tunables", "derive", "bindings"):
+    for section in ("tunables", "derive", "bindings", "decisions"):
         whole[section] = base.get(section, {}).expect(dict) | root.get(section, {}).expect(dict)
     inherited = base.get("attributeConstraints", {}).expect(dict).items()
     constraints = {name: value for name, value in inherited if name in root.get("attributes", {})}

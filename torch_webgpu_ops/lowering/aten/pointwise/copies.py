@@ -26,9 +26,7 @@ def _copy_into(out: Tensor, _: Tensor, source: Tensor, non_blocking: bool = Fals
 
 @lowers(aten.clone, aten._to_copy, aten.lift_fresh_copy)
 def _copy(out: Tensor, source: Tensor, **options: object) -> None:
-    if source.is_neg():
-        return _copy(out, -aten._neg_view(source))
-    if source.is_meta and out.dtype == source.dtype and not source.is_conj():
+    if source.is_meta and out.dtype == source.dtype:
         if out.is_complex():
             return _copy(torch.view_as_real(out), torch.view_as_real(source))
         if dtype_name(out.dtype) not in DTYPES and out.itemsize in _BY_ITEMSIZE:  # Only bits move.
@@ -80,6 +78,13 @@ def _zeros(out: Tensor, *args: object, **options: object) -> None:
 @lowers(aten.ones.default, aten.ones_like, aten.new_ones)
 def _ones(out: Tensor, *args: object, **options: object) -> None:
     _fill(out, None, 1)
+
+
+@lowers(aten.eye)
+def _eye(out: Tensor, *sizes: int, **options: object) -> None:
+    """Torch's decomposition counts in the narrowest dtype that will do, which may have no kernel."""
+    rows, columns = (torch.arange(size, device=out.device) for size in out.shape)
+    out.copy_(rows.unsqueeze(1) == columns)
 
 
 @lowers(aten.arange)

@@ -247,3 +247,19 @@ def _ldexp(out: Tensor, x: Tensor, exponent: Tensor) -> None:
     for part in (third, third, twos - 2 * third):
         value = value * apply("power", Node.of(2.0), part)
     assign(out, value)
+
+
+@lowers(aten.nextafter)
+def _next_after(out: Tensor, x: Operand, target: Operand) -> None:
+    """It counts in bits, since a GPU may take a subnormal for zero."""
+    if out.dtype != torch.float32:
+        raise NoVariantError("the kernels take float32")
+    values = [operand(value, out.shape, out.dtype) for value in (x, target)]
+    words = [value.bits_as("i32") for value in values]
+    here, there = ((word < 0).choose(-(word & 0x7FFFFFFF), word) for word in words)
+    rank = here + (there > here).choose(Node.of(1), -1)
+    sign = rank.equals(0).choose(words[0], rank) & -(2**31)
+    bits = here.equals(there).choose(words[1], formulas.absolute(rank) | sign)
+    assign(
+        out, (formulas.is_nan(values[0]) | formulas.is_nan(values[1])).choose(0x7FC00000, bits).bits_as("f32")
+    )

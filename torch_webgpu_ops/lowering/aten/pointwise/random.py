@@ -30,7 +30,8 @@ def _bits(out: Tensor, key: int) -> Node:
 
 def _fraction(bits: Node, first: int, digits: int = _FLOAT32_DIGITS) -> Node:
     """Returns some of the bits as a number from 0 up to 1."""
-    return (apply("shift_right", bits, first) & (2**digits - 1)).as_kind("f32") * 2.0**-digits
+    kind = "f64" if digits > _FLOAT32_DIGITS else "f32"
+    return (apply("shift_right", bits, first) & (2**digits - 1)).as_kind(kind) * 2.0**-digits
 
 
 def _uniform(out: Tensor, bits: Node, low: float = 0.0, high: float = 1.0) -> Node:
@@ -44,8 +45,9 @@ def _uniform(out: Tensor, bits: Node, low: float = 0.0, high: float = 1.0) -> No
 def _normal(out: Tensor, bits: Node, mean: float = 0.0, std: float = 1.0) -> Node:
     if not out.is_floating_point() or not std >= 0:
         raise NoVariantError("the deviation or the dtype is unusual")
-    radius = apply("sqrt", -2 * apply("log", 1 - _fraction(bits, 0)))  # Box and Muller's transform.
-    return mean + radius * apply("cos", _fraction(bits, 32) * math.tau) * std
+    digits = 32 if out.dtype == torch.float64 else _FLOAT32_DIGITS
+    radius = apply("sqrt", -2 * apply("log", 1 - _fraction(bits, 0, digits)))  # Box and Muller's transform.
+    return mean + radius * apply("cos", _fraction(bits, 32, digits) * math.tau) * std
 
 
 def _whole(out: Tensor, bits: Node, low: int, high: int | None = None) -> Node:

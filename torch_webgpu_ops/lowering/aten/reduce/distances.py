@@ -1,5 +1,6 @@
 """Ops that are built on a vector's norm. Fusion keeps the differences out of memory."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -25,12 +26,42 @@ def _distances(out: Tensor, a: Tensor, b: Tensor, order: float, mode: object) ->
         out.copy_(torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), order, -1))
 
 
+def _above_diagonal(square: Tensor, count: int) -> Tensor:
+    return torch.ones_like(square, dtype=torch.bool).triu(1).flatten().nonzero_static(size=count)[:, 0]
+
+
 @lowers(aten._pdist_forward)
 def _pairwise_distances(out: Tensor, x: Tensor, order: float = 2) -> None:
     square = out.new_empty(x.shape[0], x.shape[0])
     _distances(square, x, x, order, None)
-    places = torch.ones_like(square, dtype=torch.bool).triu(1).flatten().nonzero_static(size=out.numel())
-    out.copy_(square.flatten()[places[:, 0]])
+    out.copy_(square.flatten()[_above_diagonal(square, out.numel())])
+
+
+@lowers(aten._cdist_backward)
+def _distance_gradient(
+    out: Tensor, grad: Tensor, a: Tensor, b: Tensor, order: float, distances: Tensor
+) -> None:
+    gaps, distances = a.unsqueeze(-2) - b.unsqueeze(-3), distances.unsqueeze(-1)
+    if order == 0 or not gaps.numel():
+        out.zero_()
+        return
+    if order == 2:
+        slopes = gaps / distances
+    elif order == math.inf:
+        slopes = gaps.sign() * (gaps.abs() == distances)
+    else:
+        slopes = gaps.sign() if order == 1 else gaps.sign() * (gaps.abs() / distances).pow(order - 1)
+    out.copy_((slopes.masked_fill(gaps == 0, 0) * grad.unsqueeze(-1)).sum(-2).reshape(out.shape))
+
+
+@lowers(aten._pdist_backward)
+def _pairwise_gradient(out: Tensor, grad: Tensor, x: Tensor, order: float, distances: Tensor) -> None:
+    def as_square(condensed: Tensor) -> Tensor:
+        square = x.new_zeros(x.shape[0], x.shape[0])
+        square.view(-1)[_above_diagonal(square, condensed.numel())] = condensed
+        return square + square.T
+
+    _distance_gradient(out, as_square(grad), x, x, order, as_square(distances))
 
 
 @lowers(aten.embedding_renorm_)

@@ -63,3 +63,17 @@ lowers(aten.median)(
     functools.partial(_median, lambda nans, length: torch.where(nans > 0, length - nans, (length - 1) // 2))
 )
 lowers(aten.nanmedian)(functools.partial(_median, lambda nans, length: (length - 1 - nans).clamp(min=0) >> 1))
+
+
+@lowers(aten.mode)
+def _mode(out: Tensors, x: Tensor, dim: int = -1, keepdim: bool = False) -> None:
+    """Gives the least of the most frequent values, at its last place."""
+    x = torch.atleast_1d(x).movedim(dim, -1)
+    if not x.shape[-1]:
+        raise NoVariantError("the row is empty")
+    values, indices = x.sort(stable=True)
+    places = torch.arange(x.shape[-1], device=x.device, dtype=torch.int32)
+    run_starts = places.where(values != values.roll(1, -1), 0).cummax(-1)[0]
+    end_of_longest = (places - run_starts).argmax(-1, keepdim=True)
+    for result, in_order in zip(out, (values, indices), strict=True):
+        result.copy_(in_order.gather(-1, end_of_longest).reshape(result.shape))
