@@ -22,6 +22,8 @@ COMPOSED = set(
     conv1d conv2d conv3d contiguous cross_entropy einsum getitem grid_sample group_norm layer_norm
     linear matmul nll_loss normalize batch_norm scaled_dot_product_attention to vector_norm
     argsort msort interpolate upsample_nearest upsample_bilinear
+    cholesky cond det eigh eigvalsh householder_product inv lstsq lu_factor lu_solve matrix_exp matrix_power
+    matrix_rank pinv qr slogdet solve svd svdvals ctc_loss quantile nanquantile cdist pdist stft istft
     """.split()
 )
 RANDOM = [
@@ -39,7 +41,8 @@ SPECTRAL = {
 
 
 def has_kernel(info):
-    return info.name.split(".")[-1].strip("_") in LOWERED | COMPOSED and not info.name.startswith("sparse")
+    is_named = {info.name.split(".")[-1].strip("_"), info.name.replace(".", "_")} & (LOWERED | COMPOSED)
+    return info.name.startswith("fft.") or (is_named and not info.name.startswith("sparse"))
 
 
 def pytest_generate_tests(metafunc):
@@ -48,16 +51,24 @@ def pytest_generate_tests(metafunc):
         infos = [info for info in op_db if has_kernel(info) and info.error_inputs_func]
         metafunc.parametrize("info", infos, ids=lambda info: info.full_name)
         return
-    if "dtype" not in metafunc.fixturenames:
-        infos = [i for i in op_db if has_kernel(i) and torch.float32 in i.supported_backward_dtypes("cpu")]
-        infos = [info for info in infos if not any(word in info.name for word in RANDOM)]
-        infos = infos if everything else random.Random(0).sample(infos, len(infos) // 8)
-        metafunc.parametrize("info", infos, ids=lambda info: info.full_name)
+    if metafunc.function is test_gradients_match_the_cpus:
+        cases = [
+            pytest.param(info, dtype, id=f"{info.full_name}-{dtype}")
+            for info in op_db
+            for dtype in (torch.float32, torch.complex64)
+            if has_kernel(info) and dtype in info.supported_backward_dtypes("cpu")
+            if not any(word in info.name for word in RANDOM)
+        ]
+        metafunc.parametrize(
+            ("info", "dtype"), cases if everything else random.Random(0).sample(cases, len(cases) // 10)
+        )
         return
     for info in filter(has_kernel, op_db):
         if metafunc.function is test_reference_inputs_match_the_cpu and not info.reference_inputs_func:
             continue
-        dtypes = [dtype for dtype in DEVICE_DTYPES if dtype in info.supported_dtypes("cpu")]
+        dtypes = [
+            dtype for dtype in (*DEVICE_DTYPES, torch.complex64) if dtype in info.supported_dtypes("cpu")
+        ]
         for dtype in (
             dtypes if everything else random.Random(info.full_name).sample(dtypes, min(len(dtypes), 1))
         ):
@@ -152,7 +163,7 @@ def check_samples(info, samples, count, writes=True):
                 raise
 
 
-def test_gradients_match_the_cpus(info):
+def test_gradients_match_the_cpus(info, dtype):
     def gradients(args, kwargs):
         args = tree_map_only(torch.Tensor, lambda own: own.detach().requires_grad_(wants.pop(0)), args)
         leaves = [own for own in tree_leaves(args) if getattr(own, "requires_grad", False)]
@@ -167,7 +178,7 @@ def test_gradients_match_the_cpus(info):
         found = torch.autograd.grad(results, leaves, grads, materialize_grads=True) if results else ()
         return [own.clone(memory_format=torch.contiguous_format) for own in found]
 
-    samples = list(itertools.islice(info.sample_inputs_func(info, "cpu", torch.float32, True), 60))
+    samples = list(itertools.islice(info.sample_inputs_func(info, "cpu", dtype, True), 60))
     for sample in random.Random(0).sample(samples, min(2, len(samples))):
         args = sample.input, *sample.args
         wants = [own.requires_grad for own in tree_leaves(args) if torch.is_tensor(own)] * 3  # For each run.

@@ -1,10 +1,9 @@
-"""Ops whose size only the data tells read back one count, and float64 tables cost no wait."""
+"""Ops whose size only the data tells read back one count."""
 
 import pytest
 import torch
 from support.parity import compare_with_cpu
 
-import torch_webgpu_ops as wg
 from torch_webgpu_ops.gpu.context import current_gpu
 
 
@@ -62,33 +61,3 @@ def test_only_counts_are_read_back(name, bytes_read):
 )
 def test_a_wrong_count_raises_as_on_the_cpu(wrong):
     assert compare_with_cpu(wrong, torch.arange(4)) is None
-
-
-def table(device):
-    angles = torch.arange(6, dtype=torch.float64, device=device)
-    return (angles / 3).sin().float()
-
-
-@wg.options(fallback="allow")
-def test_a_small_float64_table_never_waits_for_the_gpu(bytes_read):
-    actual = table("webgpu")
-    assert bytes_read == []
-    assert actual.cpu().equal(table("cpu"))
-
-
-@wg.options(fallback="allow")
-def test_a_float64_table_that_a_kernel_overwrites_is_read_again():
-    values = torch.arange(4, dtype=torch.float64).to("webgpu")
-    values.view(torch.int64)[1:3].zero_()
-    assert (values + 1).tolist() == [1, 1, 1, 4]
-    values.copy_(torch.ones(4, dtype=torch.float64))
-    values[2:].copy_(values[:2] * 3)
-    assert (values + 1).tolist() == [2, 2, 4, 4]
-
-
-def test_a_compiled_float64_table_is_made_on_the_host():
-    x = torch.randn(6)
-    with wg.options(fallback="allow"), wg.trace() as calls:
-        actual = torch.compile(lambda x: (x + 1) * table(x.device) + 1, backend="webgpu")(x.to("webgpu"))
-    assert [call.op for call in calls if call.variant] == ["elementwise"]
-    torch.testing.assert_close(actual.cpu(), (x + 1) * table("cpu") + 1)

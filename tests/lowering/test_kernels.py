@@ -8,11 +8,21 @@ import gguf
 import pytest
 import torch
 import torch.nn.functional as F
-from support import FLOATS, OPS, check_compiled, check_on_device, random_tensor, require_variant, to_device
+from support import (
+    FLOATS,
+    OPS,
+    check_compiled,
+    check_on_device,
+    random_tensor,
+    require_variant,
+    to_device,
+    variants_of,
+)
 from support.samples import packed_weight
 from torch.utils._pytree import tree_map
 
 import torch_webgpu_ops as wg
+from torch_webgpu_ops.cli.probes import PROBES
 from torch_webgpu_ops.lowering.aten.nn.delta_rule import gated_delta_rule
 from torch_webgpu_ops.ops.expand_blocks import expand_blocks
 from torch_webgpu_ops.ops.grouped_quantized_matmul import grouped_quantized_matmul
@@ -24,10 +34,6 @@ pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("between_guards")]
 
 def attend(**options):
     return lambda *tensors: F.scaled_dot_product_attention(*tensors, **options)
-
-
-def solve(a, b):
-    return torch.linalg.solve_triangular(a, b, upper=False)
 
 
 PICKS = torch.tensor([3, 0, 0, 2, 3])
@@ -88,9 +94,6 @@ def samples_of(op, dtype):
             q, k, v, decay, rate, past = tensors(*keys, (2, tokens, 4, 24), *gates, (2, 4, depth, 24))
             function = functools.partial(gated_delta_rule, normalizes=normalizes)
             yield function, q, k / depth**0.5, v, -decay.abs(), rate.sigmoid(), past
-    elif op == "triangular_solve":
-        a, b = tensors((3, 9, 9), (3, 9, 5))
-        yield solve, a / 9 + torch.eye(9), b
     elif op == "grouped_matmul":
         a, b = tensors((45, 24), (4, 40, 24))
         yield by_groups, a, b.mT, GROUP_ENDS
@@ -123,11 +126,16 @@ def dtypes_of(op, variant):
     attends_on_units = op == "attention" and "matrix" in variant
     if op.startswith(("convolution", "attention_", "grid_sample_")) or attends_on_units:
         return []  # They have files of their own.
-    if op in ("triangular_solve", "gated_delta_rule"):
+    if op == "gated_delta_rule":
         return [torch.float32]
     return [torch.float16] if "matrix" in variant else FLOATS
 
 
+# These are steps of longer programs, and the calls of `selftest` reach them.
+PROBED = """
+    fft triangular_solve lu pivot_order cholesky householder jacobi recurrence recurrence_gradient ctc
+    rejection quantile_slope suppression roi_align roi_align_gradient roi_pool
+""".split()
 DEVICE_VARIANTS = [
     pytest.param(
         op,
@@ -137,7 +145,7 @@ DEVICE_VARIANTS = [
         marks=[pytest.mark.dawn] * ("matrix" in variant.id),
     )
     for op in builtin_ops()
-    if op not in OPS
+    if op not in OPS + PROBED
     for variant in builtin_manifest(op).variants
     for dtype in dtypes_of(op, variant.id)
 ]
@@ -152,11 +160,22 @@ def test_each_variant_matches_float64(op, variant, dtype):
         with wg.options(variant=variant), wg.trace() as calls:
             actual = function(*to_device(args))
         assert (calls[0].op, calls[0].variant) == (op, variant)
-        count = 2 if op == "triangular_solve" else 1  # A copy lays a solution out by columns.
         adds_in_float32 = calls[0].sources == ("aten.index_add_",) and dtype != torch.float32
-        assert len(calls) == (3 if adds_in_float32 else count)
+        assert len(calls) == (3 if adds_in_float32 else 1)
         actual = tree_map(lambda t: t.cpu().double() if t.is_floating_point() else t.cpu(), actual)
         torch.testing.assert_close(actual, exact, rtol=torch.finfo(dtype).eps, atol=2e-5)
+
+
+@pytest.mark.dawn
+@pytest.mark.parametrize(("op", "variant"), variants_of(builtin_manifest, PROBED))
+def test_each_step_of_a_longer_program_matches_float64(op, variant):
+    probes = list(PROBES[op]())
+    assert probes
+    for probe in probes:
+        with wg.trace() as calls:
+            actual = probe.on_device()()
+        assert (op, variant.id) in [(call.op, call.variant) for call in calls]
+        assert probe.disagreement(actual, probe.in_float64()) is None
 
 
 def test_a_long_row_is_split():

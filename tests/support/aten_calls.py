@@ -38,7 +38,7 @@ class _Collector(TorchDispatchMode):
             op in WITH_KERNELS
             and is_plain
             and not by_name(op, args, kwargs or {}).get("dropout_p")  # Its draws are not the CPU's.
-            and not any(t.is_complex() or (t.itemsize == 8 and t.is_floating_point()) for t in tensors)
+            and not any(t.dtype in (torch.float64, torch.complex128) for t in tensors)
         ):
             self.calls[op].append(to_device(by_name(op, args, kwargs or {}), "cpu"))
         return op(*args, **kwargs or {})
@@ -93,7 +93,11 @@ def _add_by_hand(calls):
             aten.upsample_nearest2d(x, [7, 3])
             aten.multilabel_margin_loss_forward(mask[:1].float(), torch.tensor([[3, 0, -1, 1, 2]]), 1)
             aten._cdist_forward(x.float(), x[:, :, 1:].float(), 1.5, None)
-            aten._pdist_forward(mask.float())
+            apart = aten._pdist_forward(mask.float())
+            aten._pdist_backward(apart.cos(), mask.float(), 2.0, apart)
+            apart = aten._cdist_forward(volume, others := volume[:, :, 1:] + 1, 1.5, None)
+            aten._cdist_backward(apart.cos(), volume, others, 1.5, apart)
+            aten._conj_physical(torch.complex(volume, volume + 1).conj_physical_())
             for mode in ("bilinear", "bicubic", "lanczos"):
                 if dtype == torch.float32 and hasattr(aten, name := f"_upsample_{mode}2d_aa"):
                     getattr(aten, f"{name}_backward")(
@@ -148,7 +152,7 @@ def collected(samples_each):
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
         torch.manual_seed(0)
         for info in op_db:
-            if info.name.startswith(("sparse", "fft", "signal", "jiterator", "_refs", "masked.")):
+            if info.name.startswith(("sparse", "signal", "jiterator", "_refs", "masked.")):
                 continue
             for dtype in (dtype for dtype in DEVICE_DTYPES if dtype in info.supported_dtypes("cpu")):
                 wants_gradient = dtype.is_floating_point and info.supports_autograd and rng.random() < 0.5

@@ -80,7 +80,7 @@ def _values(tensor):
 
 
 def _wrong_complex_places(actual, expected, exact, is_pointwise):
-    """A part's error goes with the size of the whole number. Which parts of an infinite one are NaN is open."""
+    """A part's error goes with the size of the whole number. An infinite one may have NaN in any part."""
     tolerance = max(4 * torch.finfo(expected.dtype).eps, 1e-5)
     exact = expected if exact is None or exact.shape != expected.shape else exact
     actual, expected, exact = (values.to(torch.complex128) for values in (actual, expected, exact))

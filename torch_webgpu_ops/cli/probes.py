@@ -1,6 +1,7 @@
 """Calls that between them fit every variant of every manifest, on awkward sizes and edge values."""
 
 import functools
+import importlib.util
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -10,12 +11,15 @@ import torch
 import torch.nn.functional as F
 
 from ..lowering.aten.nn.delta_rule import gated_delta_rule
+from ..lowering.aten.nn.recurrence import recurrence
 from ..lowering.table import aten
+from ..lowering.vision.suppression import survivors
 from ..ops.expand_blocks import expand_blocks
 from ..ops.gguf_blocks import FORMATS
 from ..ops.grouped_quantized_matmul import grouped_quantized_matmul
 from ..ops.picked_linear import picked_linear
 from ..runtime.custom_ops import Results
+from ..runtime.settings import options
 from ..runtime.tensors import dtype_name
 from ..torch_private import tree_leaves, tree_map_only
 
@@ -39,6 +43,14 @@ class Probe(NamedTuple):
     def on_device(self) -> Callable[[], list[torch.Tensor]]:
         moved = tree_map_only(torch.Tensor, lambda tensor: tensor.to("webgpu"), self.args)
         return lambda: tree_leaves(self.function(*moved))
+
+    def in_float64(self) -> list[torch.Tensor]:
+        """Computes the expected results on the CPU, where our own ops fall back in that dtype."""
+        wide = [
+            arg.double() if torch.is_tensor(arg) and arg.is_floating_point() else arg for arg in self.args
+        ]
+        with options(fallback="allow"):
+            return tree_leaves(self.function(*wide))
 
     def disagreement(self, actual: list[torch.Tensor], expected: list[torch.Tensor]) -> str | None:
         for ours, theirs in zip(actual, expected, strict=True):
@@ -155,13 +167,13 @@ def with_gradients(function: Callable[..., torch.Tensor], grad: torch.Tensor, *a
 
 def _grid_sample(has_gradient: bool) -> Iterator[Probe]:
     choices = ("bicubic", "reflection", False), ("bilinear", "zeros", True), ("nearest", "border", False)
-    for dtype, options, axes in zip(FLOATS, choices, (2, 3, 2), strict=True):
+    for dtype, modes, axes in zip(FLOATS, choices, (2, 3, 2), strict=True):
         grad, *pair = floats(dtype, (2, 5, *[3] * axes), (2, 5, *[7] * axes), (2, *[3] * axes, axes))
         if has_gradient:
             for of in ("x", "grid"):
-                yield Probe(torch.ops.webgpu._grid_sample_gradient, (grad, *pair, of, *options))
+                yield Probe(torch.ops.webgpu._grid_sample_gradient, (grad, *pair, of, *modes))
         else:
-            yield Probe(torch.ops.webgpu.grid_sample, (*pair, *options))
+            yield Probe(torch.ops.webgpu.grid_sample, (*pair, *modes))
 
 
 def _attention(has_gradient: bool) -> Iterator[Probe]:
@@ -194,6 +206,7 @@ def _elementwise() -> Iterator[Probe]:
     yield Probe(lambda a, b: (a * a, a // b, a.float().long()), (whole, whole % 1000 + 1))
     halves = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(HALF)
     yield Probe(_converted_bits, (halves,))
+    yield Probe(lambda x: (x.double() / 3 + 1e9).sin().float(), (edges.clamp(-9e4, 9e4),), True)
     index, terms = torch.randint(5, (200,)), torch.randint(-1, 2, (200,)).to(BFLOAT)
     yield Probe(lambda index, terms: terms[:5].index_add(0, index, terms), (index, terms))
 
@@ -205,9 +218,82 @@ def _reduce() -> Iterator[Probe]:
     yield Probe(lambda x: x.var(1), (torch.randn(7, 301) + 3000,))
 
 
-def _triangular_solve() -> Iterator[Probe]:
-    a, b = torch.randn(3, 9, 9) / 9 + torch.eye(9), torch.randn(3, 9, 5)
-    yield Probe(functools.partial(torch.linalg.solve_triangular, upper=False), (a, b))
+def _in_parts(function: Callable[..., object], *args: torch.Tensor) -> list[torch.Tensor]:
+    """Takes and gives complex tensors as their parts, since probes are compared in reals."""
+    results = tree_leaves(function(*map(torch.view_as_complex, args)))
+    return [torch.view_as_real(it.resolve_conj()) if it.is_complex() else it for it in results]
+
+
+def _on_matrices(function: Callable[..., object], *shapes: tuple[int, int]) -> Iterator[Probe]:
+    """The larger of the usual two shapes does not fit a small workgroup memory."""
+    for shape in shapes or ((9, 9), (63, 63)):
+        yield Probe(function, floats(SINGLE, (3, *shape)))
+        yield Probe(functools.partial(_in_parts, function), floats(SINGLE, (3, *shape, 2)))
+
+
+def _positive(a: torch.Tensor) -> torch.Tensor:
+    return a @ a.mH / a.shape[-1] + torch.eye(a.shape[-1], device=a.device)
+
+
+def _fft() -> Iterator[Probe]:
+    yield Probe(functools.partial(_in_parts, torch.fft.fft2), floats(SINGLE, (3, 35, 96, 2)))
+    yield Probe(lambda x: torch.fft.rfft(x).imag, floats(SINGLE, (13, 400)))
+    yield Probe(functools.partial(_in_parts, torch.fft.irfft), floats(SINGLE, (5, 1145, 2)))
+
+
+def _recurrence(has_gradient: bool) -> Iterator[Probe]:
+    for cell, gates, rows in (("lstm", 4, 11), ("gru", 3, 1)):
+        grad, *args = floats(SINGLE, (5, rows, 19, 2), (5, rows, 4, 19), (gates, 19, 19), (rows, 19, 2))
+        run = functools.partial(_run_layer, cell, torch.rand(5, rows) < 0.8)
+        yield Probe(with_gradients, (run, grad, *args)) if has_gradient else Probe(run, tuple(args))
+
+
+def _run_layer(
+    cell: str, live: torch.Tensor, inputs: torch.Tensor, weights: torch.Tensor, first: torch.Tensor
+) -> torch.Tensor:
+    return recurrence(inputs, weights / 4, live.to(inputs.device), first, cell)
+
+
+def _ctc() -> Iterator[Probe]:
+    def loss(scores: torch.Tensor) -> torch.Tensor:
+        labels = torch.arange(80, device=scores.device).view(2, 40) % 7 // 2 + 1
+        return F.ctc_loss(scores.log_softmax(2), labels, [90, 31], [40, 3], reduction="none")
+
+    yield Probe(with_gradients, (loss, *floats(SINGLE, (2,), (90, 2, 5))))
+
+
+def _draws_are_unbiased(means: torch.Tensor) -> list[torch.Tensor]:
+    """Each draw has the given mean, and a variance of at most that."""
+    draws = aten._standard_gamma(means), torch.poisson(means), torch.binomial(4 * means, means * 0 + 0.25)
+    return [((each - means) / (means * len(means)).sqrt()).sum().abs() < 5 for each in draws]
+
+
+def _quantile_slope() -> Iterator[Probe]:
+    """The CPU's own are rough, so these are shapes whose quantiles have a closed form."""
+
+    def of_beta(x: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
+        return -x * x.log() / (a * (1 - x)) if x.is_cpu else aten._dirichlet_grad(x, a, a + 1)
+
+    yield Probe(of_beta, (torch.rand(70) * 0.98 + 0.01, torch.rand(70) * 9 + 0.1), True)
+
+
+def _suppression() -> Iterator[Probe]:
+    yield Probe(survivors, (torch.randint(1, 40, (150, 2, 2)).cumsum(1).flatten(1).float(), 0.31))
+
+
+def _regions(name: str, has_gradient: bool = False) -> Iterator[Probe]:
+    if not importlib.util.find_spec("torchvision"):
+        return
+    pool = getattr(importlib.import_module("torchvision.ops"), name)
+    corners = (torch.randint(-2, 9, (7, 2, 2)).abs().cumsum(1).flatten(1) - 2).float()
+    rois = torch.cat([torch.arange(7.0).unsqueeze(1) % 2, corners], 1)
+
+    def pooled(x: torch.Tensor) -> torch.Tensor:
+        return pool(x, rois.to(x), (4, 2))
+
+    for dtype in (SINGLE, HALF):
+        grad, x = floats(dtype, (7, 3, 4, 2), (2, 3, 9, 11))
+        yield Probe(with_gradients, (pooled, grad, x)) if has_gradient else Probe(pooled, (x,))
 
 
 def _gated_delta_rule() -> Iterator[Probe]:
@@ -243,5 +329,22 @@ PROBES: dict[str, Callable[[], Iterable[Probe]]] = {
     "quantized_matmul": _quantized_matmul,
     "reduce": _reduce,
     "sort": lambda: [Probe(lambda x: x.sort(stable=True), (torch.tensor(_EDGES * 25).half(),), True)],
-    "triangular_solve": _triangular_solve,
+    "triangular_solve": lambda: _on_matrices(
+        lambda a: torch.linalg.solve_triangular(_positive(a), a, upper=False), (9, 9)
+    ),
+    "lu": lambda: _on_matrices(torch.linalg.lu_factor, (9, 11), (1100, 9)),
+    "pivot_order": lambda: _on_matrices(lambda a: torch.linalg.lu(a)[0], (9, 7)),
+    "cholesky": lambda: _on_matrices(lambda a: torch.linalg.cholesky(_positive(a))),
+    "householder": lambda: _on_matrices(torch.geqrf, (11, 9), (1100, 9)),
+    "jacobi": lambda: _on_matrices(lambda a: (torch.linalg.eigvalsh(a), torch.linalg.svdvals(a))),
+    "fft": _fft,
+    "recurrence": lambda: _recurrence(False),
+    "recurrence_gradient": lambda: _recurrence(True),
+    "ctc": _ctc,
+    "rejection": lambda: [Probe(_draws_are_unbiased, (torch.randint(1, 30, (4001,)).float(),))],
+    "quantile_slope": _quantile_slope,
+    "suppression": _suppression,
+    "roi_align": lambda: _regions("roi_align"),
+    "roi_align_gradient": lambda: _regions("roi_align", has_gradient=True),
+    "roi_pool": lambda: _regions("roi_pool"),
 }

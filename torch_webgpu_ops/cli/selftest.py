@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 import torch
 from tqdm import tqdm
 
-from .. import torch_private
 from ..compat import register_device
 from ..errors import InvalidArgumentError, NoVariantError, WebGPUError
 from ..gpu.context import current_gpu
@@ -39,13 +38,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--specs", metavar="FOLDER", help="manifests that replace ours")
 
 
-def _on_cpu(probe: "Probe") -> list[torch.Tensor]:
-    """Computes the expected results in float64, which no kernel takes."""
-    wide = [arg.double() if torch.is_tensor(arg) and arg.is_floating_point() else arg for arg in probe.args]
-    with options(fallback="allow"):
-        return torch_private.tree_leaves(probe.function(*wide))
-
-
 def _outcomes(op: str, variant: str, probes: list["Probe"]) -> Iterator[str | None]:
     """Yields what is wrong, or None, for each call that the variant takes."""
     for probe in probes:
@@ -53,7 +45,7 @@ def _outcomes(op: str, variant: str, probes: list["Probe"]) -> Iterator[str | No
             with options(variant=variant, fallback="error"), trace() as calls:
                 actual = probe.on_device()()
             if (op, variant) in [(call.op, call.variant) for call in calls]:
-                yield probe.disagreement(actual, _on_cpu(probe))
+                yield probe.disagreement(actual, probe.in_float64())
         except NoVariantError:
             continue
         except WebGPUError as fault:

@@ -55,6 +55,9 @@ KERNELS: dict[OpOverload, Kernel] = {
     aten.normal.Tensor_Tensor: _normal,
     aten.randperm.generator_out: _permutation,
     aten.rrelu_with_noise.default: _leaky_at_random,
+    aten.rrelu_with_noise_.default: lambda x, *args, **options: x.copy_(
+        _leaky_at_random(x, *args, **options)
+    ),
     **{op: functools.partial(_by_rejection, name) for name, op in DRAWS.items()},
     aten.binomial.default: _binomial,
 }

@@ -16,7 +16,7 @@ from ..ir.target import Target
 from ..ir.view import View, views_in
 from ..planner.templates.functions import largest
 from ..runtime.signature import CpuNumber
-from ..runtime.tensors import is_flagged, resolved, torch_dtype
+from ..runtime.tensors import as_stored, is_flagged, resolved, torch_dtype
 from ..signals import uninterrupted
 from ..symbolic.numbers import as_number, hint, holds_symbolic, specialized
 from ..torch_private import OpOverload, TorchDispatchMode, schema_of, tree_leaves, tree_map, tree_map_only
@@ -113,10 +113,10 @@ def op_name(op: OpOverload) -> str:
 
 
 def _on_fresh_storage(result: Tensor) -> Tensor:
-    """Replaces the result if its meta kernel handed back an argument, or kept its gaps and its offset."""
+    """Replaces the result if its meta kernel handed back an argument, or kept its gaps or a lazy sign."""
     storage = result.untyped_storage()
     is_fresh = storage not in ACTIVE.get().slots and storage.nbytes() == result.numel() * result.itemsize
-    return result if is_fresh else torch.empty_like(result)
+    return result if is_fresh and not is_flagged(result) else torch.empty_like(as_stored(result))
 
 
 def _require_possible_size(results: Results) -> None:

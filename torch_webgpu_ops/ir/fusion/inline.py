@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ...planner.layout import dense_strides
 from ..job import Job
+from ..node import Node
 from ..step import Step
 from ..view import View
 from .composition import compose
@@ -61,8 +62,19 @@ def _read_of(job: Job, slot: int) -> View | None:
 
 def _substitute(job: Job, read: View, producer: Job) -> Job:
     """Both jobs have one shape. The value is rounded as storing it would, so fusion changes no result."""
-    value = producer.stores[0].value.cast(read.dtype)
+    value = producer.rewrite(_decided).stores[0].value.cast(read.dtype)
     return job.rewrite(lambda node: value if node.op == "load" and node.detail == read else node)
+
+
+def _decided(node: Node) -> Node:
+    """Settles a choice by position for a reader that stays put, as that of a real part does."""
+    if node.op == "select" and node.args[0].op == "less":
+        place, bound = node.args[0].args
+        if (place.op, bound.op) == ("position", "constant"):
+            numbers = place.detail.offset, bound.detail, *place.detail.strides
+            if all(type(number) is int for number in numbers) and not any(place.detail.strides):
+                return node.args[1 if place.detail.offset < bound.detail else 2]
+    return node
 
 
 def _inline_elements(job: Job, read: View, producer: Job) -> Job | None:

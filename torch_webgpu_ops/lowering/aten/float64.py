@@ -22,8 +22,8 @@ _EXACT = """
 
     add sub rsub mul div neg abs reciprocal addcmul addcdiv lerp sign sgn floor ceil trunc round frac
     exp exp2 log log2 log10 pow sqrt rsqrt sin cos tan sigmoid hypot
-    eq ne lt le gt ge isnan isinf logical_not logical_and logical_or where masked_fill nan_to_num
-    clamp clamp_min clamp_max maximum minimum relu complex polar _conj_physical
+    eq ne lt le gt ge isnan isinf isposinf isneginf logical_not logical_and logical_or
+    where masked_fill nan_to_num clamp clamp_min clamp_max maximum minimum relu complex polar _conj_physical
 
     sum mean prod amax amin max min argmax argmin any all count_nonzero var std cumprod linalg_vector_norm
 """

@@ -49,6 +49,8 @@ _FORMULAS: dict[OpOverload | OpOverloadPacket, Formula] = {
     aten.log10: lambda x: z.log(x) * (1 / math.log(10)),
     aten.rsqrt: lambda x: z.reciprocal(z.sqrt(x)),
     aten.sigmoid: lambda x: z.reciprocal(z.exp(-x) + 1),
+    aten.silu: lambda x: z.divide(x, z.exp(-x) + 1),
+    aten.ldexp.Tensor: lambda x, twos: x * z.exp(twos * math.log(2)),
     aten.cos: lambda x: z.cosh(x.times_i()),
     aten.tan: lambda x: z.tanh(x.times_i()).over_i(),
     aten.asinh: lambda x: z.asin(x.times_i()).over_i(),

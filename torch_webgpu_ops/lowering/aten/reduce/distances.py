@@ -14,6 +14,7 @@ from ...table import SHAPE_RULES, Tensors, aten, lowers
 def _norm(
     out: Tensor, x: Tensor, order: float | None = 2, dim: Sequence[int] = (), *_: object, **options: object
 ) -> None:
+    x = x.abs() if x.is_complex() else x
     norm = torch.linalg.vector_norm(x, 2 if order is None else order, dim or None, dtype=out.dtype)
     out.copy_(norm.view(out.shape))
 
