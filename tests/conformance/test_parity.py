@@ -6,10 +6,11 @@ import pytest
 import torch
 from support import to_device
 from support.aten_calls import WITH_KERNELS, arguments_of, collected
-from support.parity import Mismatch, compare_with_cpu
+from support.parity import Mismatch, compare_with_cpu, without_signs
 from support.twists import (
     TWISTS,
     channels_last,
+    conjugate_bit,
     edge_scalar,
     extreme_integers,
     negative_bit,
@@ -24,7 +25,7 @@ from support.twists import (
 # Their other results are for their gradients, and are as on CUDA.
 WITH_STATISTICS = """
     native_layer_norm native_batch_norm native_batch_norm_legit native_batch_norm_legit_functional
-    native_batch_norm_legit_no_training log_sigmoid_forward
+    native_batch_norm_legit_no_training log_sigmoid_forward embedding_bag embedding_bag_forward_only
 """.split()
 # Which of two zeros these give depends on the CPU's vectors, or on torch's decomposition.
 ANY_ZERO = """
@@ -41,6 +42,18 @@ FINITE_ONLY = """
     convolution convolution_backward nll_loss2d_backward hardswish_backward special_zeta
     softshrink_backward hardshrink_backward native_batch_norm_backward
     fractional_max_pool2d fractional_max_pool3d grid_sampler_2d_backward grid_sampler_3d_backward
+    fft_c2c fft_c2r fft_r2c cdist_backward pdist_backward embedding_bag embedding_bag_forward_only mode
+""".split()
+FACTORIZATIONS = """
+    linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_solve_ex linalg_inv_ex linalg_det linalg_slogdet
+    linalg_cholesky_ex cholesky_solve cholesky_solve_helper cholesky_inverse linalg_qr geqrf ormqr
+    linalg_householder_product linalg_eigh linalg_svd linalg_polar
+"""
+FINITE_ONLY += FACTORIZATIONS.split()
+# They take what only their own forward pass gives, or the CPU's are too rough to compare with.
+TESTED_AS_GRADIENTS = """
+    embedding_bag_backward embedding_bag_dense_backward embedding_bag_per_sample_weights_backward
+    standard_gamma_grad dirichlet_grad
 """.split()
 # The CPU refuses or misreads other layouts, which its callers never give it.
 DENSE_ONLY = """
@@ -64,8 +77,11 @@ LEFT_OUT = {
     negative_bit: "frexp",  # Its samples are subnormal, and a negation may flush them.
     # At a NaN the CPU's vectors and its scalars differ, and its polygamma of infinity is NaN.
     **dict.fromkeys([special_values, same_twice], "elu_backward hardtanh_backward polygamma"),
-    small_spread: "softmax_backward_data native_batch_norm_backward",  # Their terms cancel in another order.
-    **dict.fromkeys([permuted, channels_last, zero_tensor], DENSE_ONLY),
+    # Their terms cancel in another order, and the factors of a singular matrix are not unique.
+    small_spread: f"softmax_backward_data native_batch_norm_backward {FACTORIZATIONS}",
+    **dict.fromkeys([permuted, channels_last], DENSE_ONLY),
+    zero_tensor: f"{DENSE_ONLY} {FACTORIZATIONS} fft_r2c",
+    conjugate_bit: "cholesky_inverse mode",  # A factor's diagonal is real, and complex numbers have no order.
     edge_scalar: "linalg_vector_norm norm xlogy",  # An order or a factor of 1e38 overflows on the way.
 }
 
@@ -81,9 +97,15 @@ def check(op, named, is_compiled=False):
         results = op(*args, **kwargs)
         if name == "topk":  # Among equal values, any may be chosen.
             return results[0], args[0].gather(dim, results[1])
-        if name in ("kthvalue", "median", "nanmedian") and isinstance(results, tuple):
+        if name in ("kthvalue", "median", "nanmedian", "mode") and isinstance(results, tuple):
             chosen = results[1] if named.get("keepdim") or not args[0].dim() else results[1].unsqueeze(dim)
             return results[0], args[0].gather(dim, chosen).contiguous()
+        if name == "linalg_eigh":
+            return without_signs(*results)
+        if name == "linalg_svd":
+            return without_signs(results[1], results[0], results[2])
+        if name == "linalg_cholesky_ex":  # What is left of a failure is open.
+            return results[0].masked_fill(results[1][..., None, None] != 0, 0), results[1]
         if name == "convolution" and results.dim() == 5 and len(results) == 1:
             return results.contiguous()  # The CPU keeps channels last in a batch of volumes, but not in one.
         if name == "scaled_dot_product_attention":  # The CPU's layout depends on which kernel it picks.
@@ -113,7 +135,10 @@ def cases(op, rounds, seed=0):
                 break
 
 
-@pytest.mark.parametrize("op", sorted(WITH_KERNELS, key=str), ids=lambda op: str(op).removeprefix("aten."))
+OPS = sorted((op for op in WITH_KERNELS if name_of(op) not in TESTED_AS_GRADIENTS), key=str)
+
+
+@pytest.mark.parametrize("op", OPS, ids=lambda op: str(op).removeprefix("aten."))
 def test_an_op_does_as_on_the_cpu(op, request):
     rounds, rng = request.config.getoption("--twists"), random.Random(str(op))
     every = list(cases(op, rounds or 1))

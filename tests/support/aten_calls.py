@@ -97,6 +97,11 @@ def _add_by_hand(calls):
             aten._pdist_backward(apart.cos(), mask.float(), 2.0, apart)
             apart = aten._cdist_forward(volume, others := volume[:, :, 1:] + 1, 1.5, None)
             aten._cdist_backward(apart.cos(), volume, others, 1.5, apart)
+            aten._linalg_slogdet(square := mask.float() + 9 * torch.eye(5))
+            aten._cholesky_solve_helper(square.cos(), square, is_causal)
+            aten._embedding_bag_forward_only(
+                mask, torch.tensor([3, 0, 3, 1]), torch.tensor([0, 0, 3]), False, 2 * is_causal
+            )
             aten._conj_physical(torch.complex(volume, volume + 1).conj_physical_())
             for mode in ("bilinear", "bicubic", "lanczos"):
                 if dtype == torch.float32 and hasattr(aten, name := f"_upsample_{mode}2d_aa"):

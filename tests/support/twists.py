@@ -130,7 +130,8 @@ def extreme_integers(op, named, rng):
         return rng.choices([limits.min, limits.min + 1, limits.max, limits.max - 1, 1, 2, 7], k=count)
 
     first = next(filter(torch.is_tensor, named.values()), None)
-    is_counted = first is not None and not first.is_floating_point() and first.dtype != torch.bool
+    is_counted = first is not None and not (first.is_floating_point() or first.is_complex())
+    is_counted = is_counted and first.dtype != torch.bool
     return is_counted and _refill(named, extremes, lambda tensor: tensor.dtype == first.dtype)
 
 

@@ -97,6 +97,17 @@ def _dense_or_sparse(out: Tensor, grad: Tensor, indices: Tensor, offsets: Tensor
 
 @lowers(aten._embedding_bag_per_sample_weights_backward)
 def _factor_gradient(
-    out: Tensor, grad: Tensor, table: Tensor, indices: Tensor, offsets: Tensor, bags: Tensor, *_: int
+    out: Tensor,
+    grad: Tensor,
+    table: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    bags: Tensor,
+    mode: int,
+    padding: int = -1,
 ) -> None:
-    out.copy_((_of_each_index(grad, bags) * aten.embedding(table, indices)).sum(1))
+    out.copy_(
+        (_of_each_index(grad, bags) * aten.embedding(table, indices))
+        .sum(1)
+        .masked_fill(indices == padding, 0)
+    )

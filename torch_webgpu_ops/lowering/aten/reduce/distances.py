@@ -42,6 +42,8 @@ def _pairwise_distances(out: Tensor, x: Tensor, order: float = 2) -> None:
 def _distance_gradient(
     out: Tensor, grad: Tensor, a: Tensor, b: Tensor, order: float, distances: Tensor
 ) -> None:
+    if not out.is_floating_point():
+        raise NoVariantError("the kernels take floating-point tensors")
     gaps, distances = a.unsqueeze(-2) - b.unsqueeze(-3), distances.unsqueeze(-1)
     if order == 0 or not gaps.numel():
         out.zero_()
@@ -52,7 +54,11 @@ def _distance_gradient(
         slopes = gaps.sign() * (gaps.abs() == distances)
     else:
         slopes = gaps.sign() if order == 1 else gaps.sign() * (gaps.abs() / distances).pow(order - 1)
-    out.copy_((slopes.masked_fill(gaps == 0, 0) * grad.unsqueeze(-1)).sum(-2).reshape(out.shape))
+    out.copy_(
+        (slopes.masked_fill((gaps == 0) | (distances == 0), 0) * grad.unsqueeze(-1))
+        .sum(-2)
+        .reshape(out.shape)
+    )
 
 
 @lowers(aten._pdist_backward)
