@@ -3,7 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 
-from torch_webgpu_ops.device import counted, draws, lists
+from torch_webgpu_ops.device import counted, ctc, draws, linalg, lists, recurrent
 from torch_webgpu_ops.lowering.aten.pointwise.random import KEYED
 from torch_webgpu_ops.lowering.stand_ins import STAND_INS
 from torch_webgpu_ops.lowering.table import LOWERINGS
@@ -27,7 +27,11 @@ FAMILIES = {
     "norms": "Norms",
     "products": "Products and sampling",
     "experts": "Products and sampling",
-    "triangular": "Products and sampling",
+    "fft": "Fourier transforms",
+    **dict.fromkeys(["triangular", "lu", "cholesky", "qr", "spectral", "linalg"], "Linear algebra"),
+    "bags": "Gather and scatter",
+    "sequences": "Sequences",
+    "rejection": "Random numbers",
     "convolution": "Convolution, pooling and resizing",
     "pooling": "Convolution, pooling and resizing",
     "resampling": "Convolution, pooling and resizing",
@@ -45,6 +49,8 @@ def page() -> str:
         random={*KEYED, *draws.KERNELS},
         counted=set(counted.KERNELS),
         lists=set(lists.KERNELS),
+        linalg=set(linalg.KERNELS),
+        sequences={*ctc.KERNELS, *recurrent.KERNELS},
     )
     for op, lowering in LOWERINGS.items():
         if op.namespace == "aten":

@@ -50,6 +50,23 @@ def _fill(name: str, parameter: torch.Tensor) -> None:
         fill_random(parameter, mean=0 if name.endswith("bias") else 1, scale=0.02)
 
 
+def mask_r_cnn(side: int, is_miniature: bool) -> Any:
+    """Every score passes the threshold, so that the heads get as many boxes as in a crowded photograph."""
+    from torchvision.models import detection
+
+    options: dict[str, Any] = {"min_size": side, "box_score_thresh": 0.0}
+    if is_miniature:
+        backbone = torch.nn.Conv2d(3, 4, 8, 8)
+        backbone.out_channels = 4
+        options |= {"rpn_anchor_generator": detection.rpn.AnchorGenerator(((16,),), ((1.0,),))}
+        model = detection.MaskRCNN(backbone, 3, box_detections_per_img=1, **options)
+    else:
+        model = detection.maskrcnn_resnet50_fpn(weights=None, weights_backbone=None, **options)
+    for name, parameter in model.named_parameters():
+        _fill(name, parameter.detach())
+    return model.eval()
+
+
 def _layers(width: int, inner: int, layers: int, heads: int) -> dict[str, Any]:
     return {
         "hidden_size": width,

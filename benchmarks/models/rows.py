@@ -172,6 +172,54 @@ class _Maker:
 
         return ModelRow(f"int8 weights, {rows}x8192x8192 float16, ten times", load, 5e-3, libraries=())
 
+    def _science(self, name: str, shapes: list[tuple[int, ...]], function: Callable[..., Any]) -> ModelRow:
+        def load(device: str) -> Work:
+            return Forward(device, None, [random_tensor(shape, SINGLE) for shape in shapes], function)
+
+        return ModelRow(name, load, _TOLERANCES[SINGLE], on_cpu=True, libraries=())
+
+    def science_rows(self) -> list[ModelRow]:
+        def log_spectrogram(sound: torch.Tensor) -> torch.Tensor:
+            window = torch.hann_window(400, device=sound.device)
+            return torch.stft(sound, 400, 160, window=window, return_complex=True).abs().square().log1p()
+
+        def load_lstm(device: str) -> Work:
+            steps, batch, width = self.size((128, 32, 512), (3, 2, 8))
+            inputs = [random_tensor((steps, batch, width), SINGLE)]
+            return Forward(device, torch.nn.LSTM(width, width, 2), inputs, lambda model, x: model(x)[0])
+
+        def load_systems(device: str) -> Work:
+            count, side = self.size((4096, 32), (3, 4))
+            a, b = random_tensor((count, side, side), SINGLE), random_tensor((count, side, 1), SINGLE)
+            return Forward(device, None, [a + side * torch.eye(side).flip(0), b], torch.linalg.solve)
+
+        images, clips = self.size(((64, 512, 512), (32, 480_000)), ((2, 8, 8), (2, 800)))
+        row = functools.partial(
+            ModelRow, tolerance=_TOLERANCES[SINGLE], modes=("eager",), on_cpu=True, libraries=()
+        )
+        return [
+            self._science(
+                "rfft2 and back, 64x512²", [images], lambda x: torch.fft.irfft2(torch.fft.rfft2(x))
+            ),
+            self._science("Log spectrogram of 32 clips of 30 s", [clips], log_spectrogram),
+            row("linalg.solve, 4,096 systems of 32", load_systems),
+            row("LSTM, 2 layers of 512, 128 steps, batch 32", load_lstm),
+        ]
+
+    def mask_r_cnn(self) -> ModelRow:
+        """Near ties decide which boxes it keeps, so only their scores are compared."""
+
+        def load(device: str) -> Work:
+            side = self.size(800, 32)
+            model = models.mask_r_cnn(side, is_miniature=self.size(False, True))
+            return Forward(
+                device, model, [torch.rand(3, side, side * 4 // 3)], lambda model, x: model([x])[0]["scores"]
+            )
+
+        return ModelRow(
+            "Mask R-CNN float32, 800x1066", load, 0.02, modes=("eager",), libraries=("torchvision",)
+        )
+
     def train_gpt2(self, autocast: torch.dtype | None = None) -> ModelRow:
         def load(device: str) -> Work:
             model = self._build(models.GPT2, SINGLE)
@@ -255,6 +303,8 @@ def all_rows(miniature: bool = False) -> list[list[ModelRow]]:
             make.int8_linear(1),
             make.int8_linear(512),
         ],
+        make.science_rows(),
+        [make.mask_r_cnn()],
         [make.train_gpt2()],
         [make.train_gpt2(HALF)],
         [make.train_resnet()],

@@ -96,14 +96,14 @@ def test_shifts_go_to_their_op():
 def test_an_op_without_a_kernel_falls_back_openly(monkeypatch):
     monkeypatch.setattr(fallback, "_warned", set())
     x = torch.randn(3, 9)
-    with pytest.raises(wg.NoVariantError, match=r"aten\.mode"):
-        x.to("webgpu").mode(1)
+    with pytest.raises(wg.NoVariantError, match=r"aten\.histogram"):
+        x.to("webgpu").histogram(4)
     with wg.options(fallback="warn"), wg.trace() as calls, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        results = [tuple(x.to("webgpu").mode(1)) for _ in range(2)]
-    torch.testing.assert_close(results[1], to_device(tuple(x.mode(1))))
-    assert [(call.op, call.variant) for call in calls] == [("aten.mode", None)] * 2
-    assert sum("aten.mode falls back" in str(warning.message) for warning in caught) == 1
+        results = [tuple(x.to("webgpu").histogram(4)) for _ in range(2)]
+    torch.testing.assert_close(results[1], to_device(tuple(x.histogram(4))))
+    assert [(call.op, call.variant) for call in calls] == [("aten.histogram", None)] * 2
+    assert sum("aten.histogram falls back" in str(warning.message) for warning in caught) == 1
 
 
 @pytest.mark.parametrize(
@@ -111,11 +111,11 @@ def test_an_op_without_a_kernel_falls_back_openly(monkeypatch):
     [
         lambda x: (x[1, ::2].igamma_(x[0, ::2]), x),
         lambda x: x.unique(dim=1),
-        lambda x: x.double().pow(2).sum(),
-        lambda x: torch.fft.ifft(x).conj().clone(),
-        lambda x: torch.complex(x, x).conj().imag.clone(),
-        lambda x: torch.geqrf(x, out=(x.new_empty(0), x.new_empty(0)))[:],
-        lambda x: (torch.manual_seed(1), torch.poisson(x))[1],
+        lambda x: x.double().erf().sum(),
+        lambda x: torch.fft.ifft(x.double()).conj().clone(),
+        lambda x: torch.complex(x, -x).conj().imag.igamma(x),
+        lambda x: torch.geqrf(x.double(), out=(x.double().new_empty(0), x.double().new_empty(0)))[:],
+        lambda x: (torch.manual_seed(1), x.double().exponential_())[1],
     ],
 )
 def test_the_fallback_gives_what_the_cpu_does(function):

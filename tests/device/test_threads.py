@@ -38,7 +38,7 @@ def test_a_fallback_writes_only_its_own_elements(dtype, axis):
                 work()
         return {call.variant for call in calls}
 
-    without_kernel = second.neg_ if dtype.is_complex else lambda: second.igamma_(second)
+    without_kernel = second.tanh_ if dtype.is_complex else lambda: second.igamma_(second)
     with ThreadPoolExecutor(2) as pool:
         _, variants = pool.map(repeat, [lambda: first.add_(1), without_kernel])
     assert variants == {None}

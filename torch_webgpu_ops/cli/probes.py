@@ -257,7 +257,7 @@ def _run_layer(
 def _ctc() -> Iterator[Probe]:
     def loss(scores: torch.Tensor) -> torch.Tensor:
         labels = torch.arange(80, device=scores.device).view(2, 40) % 7 // 2 + 1
-        return F.ctc_loss(scores.log_softmax(2), labels, [90, 31], [40, 3], reduction="none")
+        return aten.ctc_loss(scores.log_softmax(2), labels, [90, 31], [40, 3], 0, 0)
 
     yield Probe(with_gradients, (loss, *floats(SINGLE, (2,), (90, 2, 5))))
 

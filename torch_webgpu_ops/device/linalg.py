@@ -67,11 +67,12 @@ def _exponential(a: Tensor) -> Tensor | NotImplementedType:
     halvings = (norms / _TAYLOR_NORM).log2().ceil().nan_to_num(0, 0, 0).clamp(min=0)
     x = x * torch.exp2(-halvings)
     powers = [torch.eye(a.shape[-1], device=a.device), x, square := x @ x, square @ x]
-    fourth, total = square @ square, None
+    fourth = square @ square
+    total = fourth / math.factorial(_TAYLOR_TERMS)
     for first in reversed(range(0, _TAYLOR_TERMS, len(powers))):
-        total = fourth / math.factorial(_TAYLOR_TERMS) if total is None else total @ fourth
         for degree in reversed(range(len(powers))):
             total = total.add(powers[degree], alpha=1 / math.factorial(first + degree))
+        total = total @ fourth if first else total
     for done in range(int(halvings.max())):
         total = torch.where(halvings > done, total @ total, total)
     return total.to(a.dtype)

@@ -92,7 +92,7 @@ def _as_parts(first: Tensor | Tensors) -> Tensors:
 def _padded(
     cell: str, x: Tensor, first: Tensor | Tensors, params: Tensors, _: bool, *options: Any
 ) -> Tensors:
-    *options, is_batch_first = options
+    is_batch_first, options = options[-1], options[:-1]
     x = x.transpose(0, int(is_batch_first))
     outputs, *last = _layers(
         x, x.new_ones(x.shape[:2], dtype=torch.bool), _as_parts(first), params, cell, *options
@@ -147,8 +147,6 @@ KERNELS: dict[OpOverload, Kernel] = {
     aten._thnn_fused_lstm_cell.default: _lstm_cell,
     aten._thnn_fused_gru_cell.default: _gru_cell,
 }
-for _cell, (_overload, _kernel) in itertools.product(
-    ("lstm", "gru"), {"input": _padded, "data": _packed}.items()
-):
-    _op = getattr(getattr(aten, _cell), _overload)
-    KERNELS[_op] = functools.partial(_network, _op, functools.partial(_kernel, _cell))
+for _cell, _packet in (("lstm", aten.lstm), ("gru", aten.gru)):
+    KERNELS[_packet.input] = functools.partial(_network, _packet.input, functools.partial(_padded, _cell))
+    KERNELS[_packet.data] = functools.partial(_network, _packet.data, functools.partial(_packed, _cell))

@@ -43,8 +43,8 @@ survivors = define_whole(
 
 
 def _overlapping(rows: Rows, first: Tensor, second: Tensor, threshold: float) -> Node:
-    boxes = ([rows.load(side) for side in box.unbind(-1)] for box in (first, second))
-    overlap: Node = _shared_part(*boxes, Node.at_least, Node.at_most) > threshold
+    left, right = ([rows.load(side) for side in box.unbind(-1)] for box in (first, second))
+    overlap: Node = _shared_part(left, right, Node.at_least, Node.at_most) > threshold
     return overlap
 
 

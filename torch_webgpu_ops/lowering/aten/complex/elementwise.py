@@ -85,7 +85,7 @@ def _evaluate(formula: Formula, out: Tensor, *args: Tensor | float, **factors: f
 
 for _op, _formula in _FORMULAS.items():
     lowers_complex(_op)(functools.partial(_evaluate, _formula))
-lowers(aten._conj_physical, aten.conj_physical_)(Tensor.copy_)
+lowers(aten._conj_physical, aten.conj_physical_)(lambda out, x: out.copy_(x))
 
 
 @lowers_complex(aten.div)

@@ -53,7 +53,7 @@ def identity(like: Tensor, rows: int, columns: int) -> Tensor:
     return torch.eye(rows, columns, dtype=like.dtype, device=like.device).expand(like.shape[0], -1, -1)
 
 
-def power_of_two_near(a: Tensor, dims: Sequence[int]) -> Tensor:
+def power_of_two_near(a: Tensor, dims: list[int]) -> Tensor:
     """Returns a scale that brings the largest entry near 1 exactly, so that no square overflows."""
     return torch.exp2(a.abs().amax(dims, keepdim=True).log2().floor().clamp(-_MOST_TWOS, _MOST_TWOS))
 
