@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import itertools
 import os
 import tempfile
@@ -57,6 +58,22 @@ def small_bindings(monkeypatch):
     profile = current_gpu().profile
     limits = {**profile.limits, "maxStorageBufferBindingSize": 16384}
     monkeypatch.setattr(current_gpu(), "profile", dataclasses.replace(profile, limits=limits))
+
+
+@pytest.fixture
+def budget(monkeypatch):
+    """Leaves the GPU so many bytes more than are in use."""
+
+    def leave(nbytes):
+        gc.collect()
+        torch.webgpu.empty_cache()
+        torch.webgpu.reset_peak_memory_stats()
+        gpu, total = current_gpu(), torch.webgpu.memory_reserved() + int(nbytes)
+        monkeypatch.setattr(gpu.pool, "budget", total)
+        monkeypatch.setattr(gpu, "info", dataclasses.replace(gpu.info, budget=total))
+        return total
+
+    return leave
 
 
 @pytest.fixture

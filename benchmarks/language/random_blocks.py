@@ -1,4 +1,4 @@
-"""Writes GGUF files of random blocks, so that a file needs no floats, no encoder and no importance matrix."""
+"""Writes GGUF files of random blocks, and reads them back for the peer."""
 
 import math
 import re
@@ -10,21 +10,11 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Kind
 
+from ..blocks import random_blocks, stock_of_blocks
 from .gguf_writer import describe, finish, tensors_of
 
 _ARCHITECTURES = {"llama": "llama", "qwen3_moe": "qwen3moe", "qwen3_5_text": "qwen35"}
-_DRAWN = 1 << 17
 _IN_FLOATS = re.compile(r"ffn_gate_inp|ssm_conv1d")
-
-
-def _stock(kind: Kind, width: int) -> Any:
-    """Returns blocks whose weights keep the size of a layer's input, roughly."""
-    drawn = np.random.default_rng(0).integers(
-        256, size=(_DRAWN, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8
-    )
-    with np.errstate(all="ignore"):
-        sizes = np.sqrt(np.square(gguf.dequantize(drawn, kind)).mean(1) * width)
-    return drawn[(sizes > 0.4) & (sizes < 1.6)]
 
 
 def _describe_layers(writer: gguf.GGUFWriter, config: Any) -> None:
@@ -56,7 +46,7 @@ def write_random_blocks(architecture: Any, path: Path, kind: Kind, context: int)
     writer = gguf.GGUFWriter(path, _ARCHITECTURES[config.model_type])
     describe(writer, config, config.head_dim, config.rope_parameters)
     _describe_layers(writer, config)
-    stock, random = _stock(kind, config.hidden_size), np.random.default_rng(0)
+    stock, random = stock_of_blocks(kind, config.hidden_size), np.random.default_rng(0)
     for name, tensor in tensors_of(model, writer.arch, config.head_dim).items():
         shape = tensor.squeeze().shape
         if len(shape) == 1:
@@ -64,8 +54,7 @@ def write_random_blocks(architecture: Any, path: Path, kind: Kind, context: int)
         elif _IN_FLOATS.search(name):
             writer.add_tensor(name, random.standard_normal(shape, np.float32) / math.sqrt(shape[-1]))
         else:
-            picks = random.integers(len(stock), size=math.prod(shape) // gguf.GGML_QUANT_SIZES[kind][0])
-            writer.add_tensor(name, stock[picks].reshape(*shape[:-1], -1), raw_dtype=kind)
+            writer.add_tensor(name, random_blocks(stock, kind, shape, random), raw_dtype=kind)
     return finish(writer, path)
 
 

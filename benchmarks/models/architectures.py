@@ -151,3 +151,34 @@ VAE = Architecture(
     {"block_out_channels": [8] * 4, "norm_num_groups": 2, "layers_per_block": 1},
     library="diffusers",
 )
+SDXL_UNET = Architecture(
+    "UNet2DConditionModel",
+    {
+        "sample_size": 128,
+        "block_out_channels": [320, 640, 1280],
+        "down_block_types": ["DownBlock2D", *["CrossAttnDownBlock2D"] * 2],
+        "up_block_types": [*["CrossAttnUpBlock2D"] * 2, "UpBlock2D"],
+        "transformer_layers_per_block": [1, 2, 10],
+        "attention_head_dim": [5, 10, 20],
+        "cross_attention_dim": 2048,
+        "use_linear_projection": True,
+        "addition_embed_type": "text_time",
+        "addition_time_embed_dim": 256,
+        "projection_class_embeddings_input_dim": 2816,
+    },
+    {
+        "block_out_channels": [16] * 3,
+        "attention_head_dim": 2,
+        "transformer_layers_per_block": 1,
+        "norm_num_groups": 2,
+        "layers_per_block": 1,
+    },
+    library="diffusers",
+)
+FLUX = Architecture(
+    "FluxTransformer2DModel",
+    {},
+    {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 2},
+    library="diffusers",
+)
+FLUX_BLOCKS = replace(FLUX, config={"num_layers": 1, "num_single_layers": 2})

@@ -12,6 +12,7 @@ from ..tensors import dtype_name, random_tensor
 from . import architectures as models
 from . import host
 from .architectures import Architecture
+from .images import Picture, flux_step
 from .work import Forward, Generate, Train, Work
 
 SINGLE, HALF, BFLOAT = torch.float32, torch.float16, torch.bfloat16
@@ -128,6 +129,23 @@ class _Maker:
             lambda model, latents: model.decode(latents).sample,
         )
 
+    def sdxl(self) -> ModelRow:
+        def load(device: str) -> Work:
+            parts = self._build(models.SDXL_UNET, HALF), self._build(models.VAE, HALF)
+            return Picture(device, *parts, *self.size((1024, 10), (32, 2)))
+
+        name = "SDXL float16, a step of ten at 1024², with the VAE"
+        return ModelRow(name, load, 5e-2, modes=("eager",), libraries=("transformers", "diffusers"))
+
+    def flux(self, name: str, model: Architecture, weights: str, *modes: str) -> ModelRow:
+        def load(device: str) -> Work:
+            return flux_step(device, self._build(model, BFLOAT), weights, *self.size((64, 512), (2, 3)))
+
+        name = f"{name} {weights}, 4,608 tokens"
+        return ModelRow(
+            name, load, _TOLERANCES[BFLOAT], (*modes, "eager"), libraries=("transformers", "diffusers")
+        )
+
     def attention(
         self,
         name: str,
@@ -193,13 +211,13 @@ class _Maker:
             a, b = random_tensor((count, side, side), SINGLE), random_tensor((count, side, 1), SINGLE)
             return Forward(device, None, [a + side * torch.eye(side).flip(0), b], torch.linalg.solve)
 
-        images, clips = self.size(((64, 512, 512), (32, 480_000)), ((2, 8, 8), (2, 800)))
+        planes, clips = self.size(((64, 512, 512), (32, 480_000)), ((2, 8, 8), (2, 800)))
         row = functools.partial(
             ModelRow, tolerance=_TOLERANCES[SINGLE], modes=("eager",), on_cpu=True, libraries=()
         )
         return [
             self._science(
-                "rfft2 and back, 64x512²", [images], lambda x: torch.fft.irfft2(torch.fft.rfft2(x))
+                "rfft2 and back, 64x512²", [planes], lambda x: torch.fft.irfft2(torch.fft.rfft2(x))
             ),
             self._science("Log spectrogram of 32 clips of 30 s", [clips], log_spectrogram),
             row("linalg.solve, 4,096 systems of 32", load_systems),
@@ -303,6 +321,12 @@ def all_rows(miniature: bool = False) -> list[list[ModelRow]]:
             make.int8_linear(1),
             make.int8_linear(512),
         ],
+        [make.sdxl()],
+        [make.flux("Three of Flux's blocks", models.FLUX_BLOCKS, "bfloat16", "compiled")],
+        *(
+            [make.flux("Flux's transformer", models.FLUX, weights)]
+            for weights in ("bfloat16", "Q4_K", "float8")
+        ),
         make.science_rows(),
         [make.mask_r_cnn()],
         [make.train_gpt2()],

@@ -36,12 +36,6 @@ def test_memory_is_counted_and_given_back(module):
     assert module.memory_reserved() <= before < module.max_memory_allocated() <= module.max_memory_reserved()
 
 
-@pytest.mark.parametrize("ask", [torch.webgpu.mem_get_info, torch.accelerator.get_memory_info])
-def test_a_figure_that_webgpu_lacks_is_not_made_up(ask):
-    with pytest.raises(wg.WebGPUError, match="memory_allocated"):
-        ask()
-
-
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_loader_that_pins_gives_its_batches(workers):
     data = torch.arange(6.0)

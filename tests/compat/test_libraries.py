@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 
 import accelerate
 import diffusers
@@ -208,13 +209,18 @@ def test_optimizing_a_loaded_model_leaves_it_trainable(bert):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason='"auto" means CUDA')
-def test_max_memory_holds_or_is_refused(tmp_path):
-    miniature("llama").save_pretrained(tmp_path)
+def test_max_memory_holds(tmp_path):
+    (stock := miniature("llama", intermediate_size=4096)).save_pretrained(tmp_path)
     load = functools.partial(transformers.AutoModelForCausalLM.from_pretrained, tmp_path, device_map="auto")
     assert load(max_memory={0: "1GiB", "cpu": "1GiB"}).device.type == "webgpu"
     assert load(max_memory={"cpu": "1GiB"}).device.type == "cpu"
-    with pytest.raises(ValueError, match="max_memory allows the GPU 10KiB"):
-        load(max_memory={0: "10KiB", "cpu": "1GiB"})
+    gc.collect()
+    before, ids = torch.webgpu.memory_allocated(), torch.tensor([[3, 4, 5]])
+    with pytest.warns(UserWarning, match="streamed from the host"), torch.no_grad():
+        logits = (model := load(max_memory={0: "1MiB", "cpu": "1GiB"}))(ids.to("webgpu")).logits.cpu()
+    torch.testing.assert_close(logits, stock(ids).logits, atol=1e-4, rtol=1e-4)
+    assert model.device.type == "webgpu"
+    assert torch.webgpu.memory_allocated() - before < 1.2 * 2**20 < stock.get_memory_footprint() / 2
 
 
 @pytest.mark.parametrize("casts", [False, True], ids=["float16", "autocast"])

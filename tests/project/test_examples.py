@@ -2,14 +2,13 @@
 
 import re
 
-import diffusers
 import pytest
 import soundfile
 import torch
 import transformers as hf
 from huggingface_hub import hf_hub_download
 from PIL import Image, ImageChops
-from support import OPS, STRICT, run_command, zoo
+from support import OPS, STRICT, pipelines, run_command, zoo
 from support.language import miniature
 
 
@@ -92,16 +91,19 @@ def test_a_recording_is_transcribed_as_on_the_cpu(tmp_path):
 
 @pytest.mark.thorough
 def test_diffusion_draws_what_the_cpu_draws(tmp_path):
-    blocks = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["AttnUpBlock2D", "UpBlock2D"]}
-    unet = diffusers.UNet2DModel(
-        8, block_out_channels=(8, 8), layers_per_block=1, norm_num_groups=4, **blocks
+    pipeline, words = pipelines.stable_diffusion()[0], ["<|startoftext|>", "<|endoftext|>", "a</w>"]
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    pipeline.register_modules(
+        tokenizer=hf.CLIPTokenizer({word: id for id, word in enumerate(words)}, [], model_max_length=4),
+        text_encoder=hf.CLIPTextModel(
+            hf.CLIPTextConfig(vocab_size=3, bos_token_id=0, eos_token_id=1, **sizes)
+        ),
     )
-    pipeline = diffusers.DDIMPipeline(unet, diffusers.DDIMScheduler())
     pipeline.save_pretrained(tmp_path)
-    expected = pipeline(1, generator=torch.Generator().manual_seed(0), num_inference_steps=2).images[0]
-    arguments = "--model", tmp_path, "--pictures", 1, "--steps", 2, "--output", tmp_path / "out.png"
-    run_command("examples/diffusion.py", *arguments, env=STRICT)
-    difference = ImageChops.difference(Image.open(tmp_path / "out.png"), expected.resize((256, 256)))
+    expected = pipeline("a", generator=torch.Generator().manual_seed(0), num_inference_steps=2).images[0]
+    arguments = "--model", tmp_path, "--dtype", "float32", "--steps", 2, "--output", tmp_path / "out.png"
+    run_command("examples/diffusion.py", "a", *arguments, env=STRICT)
+    difference = ImageChops.difference(Image.open(tmp_path / "out.png"), expected)
     assert max(most for _, most in difference.getextrema()) <= 2
 
 

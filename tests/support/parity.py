@@ -12,7 +12,7 @@ import torch_webgpu_ops as wg
 # The calls of lowered ops that docs/device.md lists as having no kernel.
 _KNOWN_GAPS = re.compile(
     "in float64|float8|computes power in|kernels take f|has no channels|rows? (is|are) empty"
-    "|fractional bounds|linspace|does not fit the dtype"
+    "|computes in complex64|fractional bounds|linspace|does not fit the dtype"
     "|takes no bools|multiplies int64|_upsample_inter_area2d"
 )
 # Its own kernels trip over these calls, so it has no result to compare with.

@@ -20,6 +20,7 @@ from unittest import mock
 
 import accelerate
 import diffusers
+import gguf
 import lightning
 import safetensors.torch
 import torch
@@ -34,6 +35,7 @@ from torch_webgpu_ops import compat, signals
 from torch_webgpu_ops.compat.table import PATCHES
 from torch_webgpu_ops.device.displaced import DISPLACED
 from torch_webgpu_ops.gpu import adapter
+from torch_webgpu_ops.gpu.budget import UnknownMemoryError
 from torch_webgpu_ops.gpu.context import current_gpu
 from torch_webgpu_ops.lowering.aten.nn import attention
 
@@ -212,7 +214,7 @@ def accelerator_reset_peaks():
 
 @fails("Allocator for webgpu is not")
 def accelerator_memory():
-    with contextlib.suppress(wg.WebGPUError):  # Ours says why there is no figure.
+    with contextlib.suppress(UnknownMemoryError):
         torch.accelerator.get_memory_info()
 
 
@@ -328,9 +330,42 @@ def transformers_warm_up():
         load_llama(device_map="webgpu")
 
 
-@fails("AssertionError: cpu|WebGPU tells neither", applies=not HAS_CUDA)
-def transformers_device_map():
-    assert (device := load_llama(device_map="auto").device).type == "webgpu", device
+@fails("AssertionError|RuntimeError|WebGPUError|ValueError", applies=not HAS_CUDA)
+def automatic_device_map():
+    model = load_llama(device_map="auto", max_memory={0: "10KiB", "cpu": "1GiB"})
+    assert (devices := {weight.device.type for weight in model.parameters()}) == {"webgpu"}, devices
+
+
+@fails("AssertionError: the host's")
+def transformers_batching_memory():
+    from transformers.generation.continuous_batching import requests
+
+    held, total = ones(1), torch.webgpu.mem_get_info()[1]
+    assert requests.get_device_and_memory_breakdown()[1] == total, f"the host's, beside {held.device}"
+
+
+@fails("AssertionError: expanded")
+def diffusers_gguf():
+    from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
+
+    layer = GGUFLinear(32, 2, compute_dtype=torch.float32)
+    layer.weight = GGUFParameter(ones(2, 34).byte(), quant_type=gguf.GGMLQuantizationType.Q8_0)
+    with wg.trace() as calls, wg.options(fallback="allow"):
+        layer(ones(1, 32))
+    assert "quantized_matmul" in [call.op for call in calls], "expanded"
+
+
+@fails("Trying to set a tensor of shape|unexpected keyword")
+def accelerate_offload():
+    layer = wg.optimize(torch.nn.Linear(32, 2), quantize="q8_0").cpu()
+    accelerate.cpu_offload(layer, torch.device("webgpu"))(ones(1, 32))
+
+
+@fails("Unknown quantization type")
+def diffusers_quantizer():
+    from diffusers.quantizers.auto import DiffusersAutoQuantizer
+
+    DiffusersAutoQuantizer.from_dict({"quant_method": "webgpu_packed"})
 
 
 @fails("Unsupported device type", applies=importlib.util.find_spec("kernels") is not None)

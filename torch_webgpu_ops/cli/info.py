@@ -12,6 +12,7 @@ import torch
 from ..compat import patches
 from ..errors import WebGPUError
 from ..gpu.adapter import AdapterInfo, list_adapters
+from ..gpu.budget import VARIABLE
 from ..gpu.context import current_gpu
 from ..planner.manifest.catalog import builtin_manifest, builtin_ops
 from ..planner.selection import missing_requirement
@@ -81,6 +82,9 @@ def as_text(report: Report) -> str:
         lines.append(f"  {index}: {adapter['summary']}" + "  <- chosen" * (adapter == report["chosen"]))
     if report["chosen"]["is_software"]:
         lines.append("  A software adapter is correct but slow. If there is a GPU, install its driver.")
+    budget = report["chosen"]["budget"]
+    memory = f"{budget / 2**20:,.0f} MiB" if budget else "unknown"
+    lines += ["", f"Memory budget: {memory} ({VARIABLE} sets it)"]
     lines += ["", f"Features: {', '.join(report['chosen']['features']) or 'none'}", "", "Variants:"]
     for op, variants in report["variants"].items():
         lines.append(f"  {op}: {', '.join(name for name, state in variants.items() if state == 'ok')}")

@@ -8,7 +8,7 @@ from .table import PATCHES, Patch
 
 _FILES = """
     process torch_core torch_accelerator torch_autograd
-    accelerate diffusers lightning safetensors torchvision
+    accelerate device_maps diffusers lightning safetensors torchvision
     transformers transformers_layers transformers_tracing
 """.split()
 _lock, _registered = threading.Lock(), threading.Event()

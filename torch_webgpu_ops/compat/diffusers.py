@@ -1,7 +1,12 @@
 """Patches of diffusers."""
 
+from typing import Any
+
+import torch
+
 from ..device.displaced import has_cuda
-from ..device.storage import is_ours
+from ..device.storage import NAME, is_on_device, is_ours
+from ..ops.gguf_blocks import FORMATS
 from .table import Theirs, around
 
 
@@ -21,3 +26,17 @@ def diffusers_warm_up(
     theirs: Theirs[None], model: object, devices: dict[str, object], *args: object, **kwargs: object
 ) -> None:
     theirs(model, {key: device for key, device in devices.items() if not is_ours(device)}, *args, **kwargs)
+
+
+@around(
+    "diffusers.quantizers.gguf.utils:GGUFLinear.forward_native",
+    reason="It would expand the layer's blocks to floats at every step.",
+)
+def diffusers_gguf(theirs: Theirs[torch.Tensor], layer: Any, x: torch.Tensor) -> torch.Tensor:
+    format = getattr(getattr(layer.weight, "quant_type", None), "name", "").lower()
+    if format not in FORMATS or not is_on_device(x) or not is_on_device(layer.weight):
+        return theirs(layer, x)
+    x = x if torch.is_autocast_enabled(NAME) else x.to(layer.compute_dtype)
+    bias = None if layer.bias is None else layer.bias.to(x.dtype)
+    product: torch.Tensor = torch.ops.webgpu.quantized_matmul(x, layer.weight.as_tensor(), format, bias)
+    return product

@@ -1,6 +1,6 @@
 """`torch.accelerator`, `torch.Event` and `torch.Generator`, which torch serves only from C++ back ends."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Event as _StockEvent
@@ -48,8 +48,8 @@ def accelerator_reset_peaks(*_: object) -> None:
 
 
 @around("torch:_C._accelerator_getMemoryInfo", reason=_ONLY_CPP)
-def accelerator_memory(*_: object) -> NoReturn:
-    module.mem_get_info()
+def accelerator_memory(*_: object) -> tuple[int, int]:
+    return module.mem_get_info()
 
 
 @around("torch:_C._accelerator_getDefaultGenerator", reason=_ONLY_CPP, is_optional=True)

@@ -1,18 +1,17 @@
 """Patches for the places where transformers knows devices only from a list."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from ..device import module as webgpu
 from ..device.displaced import is_the_default
 from ..device.storage import NAME, is_ours
-from ..errors import InvalidArgumentError
 from .table import T, Theirs, around
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, Trainer, TrainingArguments
+    from transformers import Trainer, TrainingArguments
 
 
 @around(
@@ -26,25 +25,19 @@ def transformers_warm_up(
 
 
 @around(
-    "transformers.modeling_utils:_get_device_map",
-    reason="Where it cannot learn a GPU's free memory, it does not choose the GPU.",
+    "transformers.generation.continuous_batching.utils:get_device_and_memory_breakdown",
+    "transformers.generation.continuous_batching.requests:get_device_and_memory_breakdown",
+    reason="It would size the cache of `generate_batch` by the host's memory.",
+    is_imported_by_name=True,
 )
-def transformers_device_map(
-    theirs: Theirs[object], model: "PreTrainedModel", device_map: object, max_memory: Any, *args: object
-) -> object:
-    if not isinstance(device_map, str) or not is_the_default():
-        return theirs(model, device_map, max_memory, *args)
-    limits = [limit for device, limit in (max_memory or {}).items() if device == 0 or is_ours(device)]
-    if max_memory and not limits:  # The GPU is not to be used.
-        return theirs(model, device_map, max_memory, *args)
-    from accelerate.utils import convert_file_size_to_int  # type: ignore[import-untyped]
-
-    if limits and (size := model.get_memory_footprint()) > convert_file_size_to_int(limits[0]):
-        raise InvalidArgumentError(
-            f"max_memory allows the GPU {limits[0]}, and the model takes {size:,} bytes. A model cannot lie "
-            f"partly on {NAME}; load it on the CPU, and call wg.optimize(model, quantize='q4_0')"
-        )
-    return theirs(model, {"": torch.device(NAME, 0)}, None, *args)
+def transformers_batching_memory(theirs: Theirs[tuple[object, ...]]) -> tuple[object, ...]:
+    """The cache is one tensor, so no more is free than one buffer holds."""
+    if not webgpu.is_initialized() or not webgpu.memory_allocated():
+        return theirs()
+    webgpu.empty_cache()
+    free, total = webgpu.mem_get_info()
+    used = total - min(free, webgpu.get_device_properties().limits["maxBufferSize"])
+    return torch.device(NAME), total, used, used
 
 
 @around(

@@ -9,6 +9,7 @@ from torch import Tensor, TypedStorage, UntypedStorage
 
 from ..errors import InvalidArgumentError
 from ..gpu.context import current_gpu
+from ..gpu.paging import Page
 from ..lowering.recorder import require_first_device
 from ..lowering.table import aten
 from ..torch_private import OpOverload, untyped
@@ -50,6 +51,8 @@ def _resize(tensor: Tensor, size: Sequence[int], memory_format: _Format = None) 
 def _grown(storage: UntypedStorage, nbytes: int) -> UntypedStorage:
     """Returns a new storage, as torch cannot grow ours. It shares the buffer, so that older views follow."""
     gpu, buffer = current_gpu(), require_ours(storage)
+    if type(buffer.handle) is Page:
+        raise InvalidArgumentError("a streamed weight cannot grow in place; give its module a new parameter")
     with gpu.lock:
         gpu.spares.clear()  # A spare that is in use would pass for free.
         if nbytes > buffer.size:

@@ -91,7 +91,8 @@ def or_on_cpu(op: OpOverload, kernel: Kernel) -> Kernel:
 
     def either(x: Tensor, *args: object, **kwargs: object) -> object:
         results = kernel(x, *args, **kwargs)
-        return run_on_cpu(op, (x, *args), kwargs, _UNUSUAL) if results is NotImplemented else results
+        reason = _UNUSUAL if x.numel() else "its rows are empty"
+        return run_on_cpu(op, (x, *args), kwargs, reason) if results is NotImplemented else results
 
     return either
 

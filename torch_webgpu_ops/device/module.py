@@ -1,12 +1,11 @@
 """What users see as `torch.webgpu`, and what torch asks of a device's module."""
 
 import contextlib
-from typing import NoReturn
 
 import torch
 from torch.types import Device
 
-from ..errors import DeviceError, NoAdapterError, WebGPUError
+from ..errors import DeviceError, NoAdapterError
 from ..gpu import context
 from ..gpu.adapter import AdapterInfo
 from ..gpu.context import current_gpu, started_gpu
@@ -60,19 +59,14 @@ def reset_peak_memory_stats(device: Device = None) -> None:
         gpu.pool.peak_bytes, gpu.pool.peak_reserved_bytes = memory_allocated(), memory_reserved()
 
 
-class _NotTold(WebGPUError, NotImplementedError):
-    """The caller has asked for a figure that WebGPU does not give."""
-
-
-def mem_get_info(device: Device = None) -> NoReturn:
-    raise _NotTold(
-        "WebGPU tells neither a GPU's free memory nor its total; "
-        "torch.webgpu.memory_allocated() and memory_reserved() give what this process holds"
-    )
+def mem_get_info(device: Device = None) -> tuple[int, int]:
+    """Returns the free bytes and the budget. As on CUDA, buffers that are kept for reuse are not free."""
+    total = current_gpu().info.total_memory
+    return total - memory_reserved(), total
 
 
 def get_device_properties(device: Device = None) -> AdapterInfo:
-    """Returns `wg.adapter_info()`. It has no `total_memory`, which WebGPU does not tell."""
+    """Returns `wg.adapter_info()`, whose `total_memory` is the budget."""
     return current_gpu().info
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ..gpu.context import current_gpu
+from ..gpu.paging import Page
 from ..gpu.pool import Buffer
 from ..runtime.tensors import is_block, is_flagged
 from ..runtime.transfers import empty_result
@@ -18,7 +19,12 @@ def read_bytes(tensor: torch.Tensor, first: int, count: int) -> torch.Tensor:
     """Waits for queued work, and returns bytes of the tensor's storage."""
     gpu, data = current_gpu(), empty_result([count], torch.uint8)
     with gpu.lock:
-        gpu.faults.download([(buffer_of(tensor).handle, first, data)])
+        buffer = buffer_of(tensor)
+        if type(page := buffer.handle) is Page and not page.resident:
+            known = page.bytes_on_host()[first : first + count]
+            data[: len(known)] = known
+        else:
+            gpu.faults.download([((getattr(page, "resident", None) or buffer).handle, first, data)])
     return data
 
 
@@ -48,7 +54,8 @@ def write_bytes(tensor: torch.Tensor, first: int, data: torch.Tensor) -> None:
     """Writes whole words of the tensor's storage."""
     gpu = current_gpu()
     with gpu.lock:
-        gpu.staging.upload(data, buffer_of(tensor).handle, first)
+        handle = buffer_of(tensor).handle
+        gpu.staging.upload(data, gpu.pager.for_writing(handle) if type(handle) is Page else handle, first)
 
 
 def with_flags_of(like: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:

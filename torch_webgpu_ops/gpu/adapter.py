@@ -13,6 +13,7 @@ from ..errors import NoAdapterError, WebGPUError
 from ..planner.profile import DeviceProfile
 from ..signals import uninterrupted
 from .backends import BACKENDS, Backend, GPUAdapter
+from .budget import UnknownMemoryError, memory_budget
 from .native import safe_uniforms, subgroup_sizes
 
 _KIND_ORDER = {"DiscreteGPU": 0, "IntegratedGPU": 1, "CPU": 3}
@@ -34,6 +35,13 @@ class AdapterInfo:
     is_software: bool
     features: frozenset[str]
     limits: Mapping[str, int]
+    budget: int | None = None  # The bytes that this process may take, if they are known.
+
+    @property
+    def total_memory(self) -> int:
+        if self.budget is None:
+            raise UnknownMemoryError
+        return self.budget
 
     def __str__(self) -> str:
         return f"{self.name} ({self.api} through {self.backend}{', software' if self.is_software else ''})"
@@ -73,6 +81,7 @@ def _describe(backend: Backend, handle: GPUAdapter) -> AdapterInfo:
         is_software=handle.info["adapter_type"] == "CPU",
         features=frozenset(ours for theirs, ours in backend.features.items() if theirs in handle.features),
         limits=limits,
+        budget=memory_budget(backend, handle),
     )
 
 
@@ -112,6 +121,8 @@ def _find_adapters() -> list[Adapter]:
     for name in _backend_names():
         try:
             adapters += _adapters_of(name)
+        except WebGPUError:
+            raise
         except _LOAD_FAULTS as fault:
             failures += f"; {name} did not load: {fault}"
         if any(adapter.handle.info["adapter_type"] == "DiscreteGPU" for adapter in adapters):

@@ -62,6 +62,10 @@ class Backend(ABC):
     def matrix_configs(self, adapter: GPUAdapter) -> tuple[MatrixConfig, ...]:
         return ()
 
+    def largest_heap(self, adapter: GPUAdapter) -> int:
+        """The bytes of the GPU's own memory, or 0 if it does not tell."""
+        return 0
+
     def is_thread_safe(self, device: GPUDevice) -> bool:
         return True
 
@@ -166,6 +170,10 @@ class Dawn(Backend):
         configs = self._extras.get_adapter_properties(adapter).get("subgroup_matrix_configs", [])
         keys = "component_type", "result_component_type", "m", "n", "k"
         return tuple(MatrixConfig(*(config[key] for key in keys)) for config in configs)
+
+    def largest_heap(self, adapter: GPUAdapter) -> int:
+        heaps = self._extras.get_adapter_properties(adapter).get("memory_heaps", [])
+        return max((heap["size"] for heap in heaps if "device-local" in heap["properties"]), default=0)
 
     def poller(self, device: GPUDevice) -> Callable[[], object]:
         return functools.partial(self.api.lib.wgpuInstanceProcessEvents, self._helpers.get_wgpu_instance())

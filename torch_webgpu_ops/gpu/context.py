@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import ctypes
+import math
 import os
 import threading
 import warnings
@@ -13,6 +14,7 @@ from .adapter import Adapter, adapters_to_try
 from .faults import Faults
 from .kernels import Kernels
 from .native import Native
+from .paging import Pager
 from .pool import Pool
 from .spares import Spares
 from .staging import Staging
@@ -46,7 +48,9 @@ class Gpu:
         self.faults = Faults(self.native, self.staging)
         self.spares = Spares()
         idle_limit = _SOFTWARE_IDLE_LIMIT if self.info.is_software else _IDLE_LIMIT
-        self.pool = Pool(self.native, self.info.limits["maxBufferSize"], idle_limit, self._free_dropped)
+        largest, budget = self.info.limits["maxBufferSize"], self.info.budget or math.inf
+        self.pool = Pool(self.native, largest, budget, idle_limit, self._free_dropped)
+        self.pager = Pager(self.pool, self.staging)
         self.timer = Timer(self.native, self.stream, self.staging, "timestamp-query" in self.info.features)
         self.stream.budget = max(self.timer.measure_budget(), 0 if self.info.is_software else _LEAST_BUDGET)
         if not self.info.is_software:

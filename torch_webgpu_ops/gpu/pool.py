@@ -7,6 +7,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from heapq import heappop, heappush
 
+from .budget import VARIABLE
 from .native import COPY_DST, COPY_SRC, STORAGE, Handle, Native, OutOfMemoryError
 
 _SMALLEST = 512
@@ -41,8 +42,12 @@ def size_class(nbytes: int) -> int:
 class Pool:
     """It lends its oldest idle buffer, so a loop gets the same ones, and their bind groups, each time."""
 
-    def __init__(self, native: Native, largest: int, idle_limit: int, let_go: Callable[[], None]) -> None:
-        """`let_go` must drop whatever else holds on to idle buffers."""
+    def __init__(
+        self, native: Native, largest: int, budget: float, idle_limit: int, let_go: Callable[[], None]
+    ) -> None:
+        """`let_go` must drop whatever else holds on to idle buffers. They count towards the budget too."""
+        self.budget = budget
+        self.make_room: Callable[[int], None] = lambda nbytes: None  # It gives back buffers that are on loan.
         self._native, self._largest, self._idle_limit, self._let_go = native, largest, idle_limit, let_go
         self._idle: defaultdict[int, list[_Block]] = defaultdict(list)
         self._loans: dict[int, _Loan] = {}
@@ -66,7 +71,7 @@ class Pool:
                 )
         idle = self._idle.get(size)
         block = heappop(idle) if idle else self._create(size)
-        self.lent_bytes += size
+        self.lent_bytes += block[2]
         if self.lent_bytes > self.peak_bytes:
             self.peak_bytes = self.lent_bytes
         buffer = Buffer()
@@ -87,6 +92,11 @@ class Pool:
 
     def _create(self, size: int) -> _Block:
         self._trim(size)
+        if self.reserved_bytes + size > self.budget:
+            # Freeing waits for the GPU and drops all bind groups, so a larger idle buffer is better.
+            if fitting := [other for other, idle in self._idle.items() if idle and size < other <= 2 * size]:
+                return heappop(self._idle[min(fitting)])
+            self._keep_to_budget(size)
         try:
             handle = self._native.create_buffer(size, STORAGE | COPY_SRC | COPY_DST)
         except OutOfMemoryError:
@@ -95,6 +105,17 @@ class Pool:
         self.reserved_bytes += size
         self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes)
         return next(self._serials), handle, size
+
+    def _keep_to_budget(self, wanted: int) -> None:
+        self.empty()
+        self.make_room(wanted)
+        if self._returns:
+            self.empty()
+        if self.reserved_bytes + wanted > self.budget:
+            raise OutOfMemoryError(
+                f"the GPU has no room for {wanted:,} bytes: {self.reserved_bytes:,} of its budget of "
+                f"{self.budget:,} are in use. {VARIABLE} sets that, and wg.optimize streams weights"
+            )
 
     def _trim(self, wanted: int) -> None:
         """Frees the idle buffers if there are too many. The peak is kept, since it will soon be wanted again.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..errors import NoVariantError
-from ..planner.layout import DTYPES
+from ..planner.layout import DTYPES, FLOAT8S
 from ..symbolic.numbers import as_number, as_numbers, traced
 from .view import NO_SLOT, View
 
@@ -119,7 +119,9 @@ class Node:
         if dtype == "bool":
             return self if self.op in _TESTS else ~~self
         value = self.as_kind(kind_of(dtype))
-        return value if dtype in _FULL_WIDTH else Node("narrow", value.kind, (value,), dtype)
+        return (
+            value if dtype in _FULL_WIDTH or dtype in FLOAT8S else Node("narrow", value.kind, (value,), dtype)
+        )
 
     def stored_as(self, dtype: str) -> "Node":
         """Casts a value that is fit to be stored, so a bool is 0 or 1 already and stays as it is."""

@@ -35,6 +35,11 @@ LAYOUTS: dict[OpOverload, Callable[..., Results]] = {}
 # These lower ops on lists of tensors. They take the arguments, and return the results that they make.
 ON_LISTS: dict[OpOverload, Callable[..., Results]] = {}
 SYNONYMS: dict[str, OpOverload] = {}  # The ATen ops that other libraries' ops stand for, by name.
+FLOAT8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+_ON_FLOAT8 = """
+    copy clone to_copy lift_fresh_copy cat stack repeat fill full full_like new_full zero zeros
+    zeros_like new_zeros ones ones_like new_ones embedding index index_select gather float8_linear
+""".split()
 _OPTIONS = ("dtype", "layout", "device", "pin_memory")
 aten: Any = torch.ops.aten
 PRIVATE = torch.library.Library("webgpu_private", "DEF")  # Ops that stand in for ATen's.
@@ -89,6 +94,8 @@ lowers_complex = functools.partial(lowers, table=IN_COMPLEX)
 
 def lowering_for(op: OpOverload, dtypes: set[torch.dtype]) -> Lowering:
     """Returns the op's lowering for arguments and results of these dtypes, or raises NoVariantError."""
+    if not dtypes.isdisjoint(FLOAT8_DTYPES) and op.overloadpacket.__name__.strip("_") not in _ON_FLOAT8:
+        raise NoVariantError("kernels only move and convert float8")
     is_wide = not dtypes.isdisjoint((torch.float64, torch.complex128))
     if is_wide and op not in IN_FLOAT64:
         raise NoVariantError("no kernel computes it in float64")

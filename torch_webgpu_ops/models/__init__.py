@@ -1,5 +1,6 @@
 """Language models. Only this layer knows transformers, and it imports that when first called."""
 
+import functools
 import importlib.util
 import os
 from typing import TYPE_CHECKING, TypeVar
@@ -8,8 +9,9 @@ import torch
 
 from .. import torch_private
 from ..compat import register_device
-from ..compat.table import replaces
+from ..compat.table import Theirs, around, replaces
 from ..errors import WebGPUError
+from .weights.packed import Packed
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerFast
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
     from .conversation import Conversation
     from .weights.quantizer import PackedConfig
 
-Model = TypeVar("Model", bound=torch.nn.Module)
+Model = TypeVar("Model")
 
 
 def _require_transformers(function: str) -> None:
@@ -40,6 +42,44 @@ def transformers_quantizer(registry: object) -> object:
     return registry
 
 
+@replaces(
+    "diffusers.quantizers.auto:AUTO_QUANTIZER_MAPPING",
+    reason="It would not know the folder of a packed model, and has no call that adds a quantizer.",
+)
+def diffusers_quantizer(registry: dict[str, type]) -> object:
+    if importlib.util.find_spec("transformers"):
+        from diffusers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING as configs
+
+        from .weights.diffusers_quantizer import PackedQuantizer
+        from .weights.quantizer import METHOD, PackedConfig
+
+        registry[METHOD], configs[METHOD] = PackedQuantizer, PackedConfig  # type: ignore[assignment]
+    return registry
+
+
+@around(
+    "accelerate.utils.modeling:set_module_tensor_to_device",
+    reason="Its offloading would take the blocks of a packed weight for floats of another shape.",
+    is_imported_by_name=True,
+)
+def accelerate_offload(
+    theirs: Theirs[None],
+    module: torch.nn.Module,
+    tensor_name: str,
+    device: int | str | torch.device,
+    value: torch.Tensor | None = None,
+    *args: object,
+    **kwargs: object,
+) -> None:
+    owner, _, name = tensor_name.rpartition(".")
+    holder = functools.reduce(getattr, owner.split(".") if owner else (), module)
+    if not isinstance(getattr(holder, name, None), Packed):
+        return theirs(module, tensor_name, device, value, *args, **kwargs)
+    from .weights.saving import place_weight
+
+    return place_weight(holder, name, torch.device(device), value)
+
+
 def packed_config_class() -> "type[PackedConfig]":
     _prepare("wg.PackedConfig")
     from .weights.quantizer import PackedConfig
@@ -48,7 +88,9 @@ def packed_config_class() -> "type[PackedConfig]":
 
 
 def optimize(model: Model, quantize: str | None = None) -> Model:
-    """Move a transformers model to the device, in place, and make its `generate()` fast.
+    """Move a module or a diffusers pipeline to the device, in place, and make any `generate()` fast.
+
+    Weights that do not fit the GPU are streamed from the host.
 
     quantize: a format such as "q8_0" or "q4_k" packs linear layers and embeddings, one at a time.
     """

@@ -21,6 +21,8 @@ DTYPES = {
     "float32": DType(4, "f32", "f32"),
     "float16": DType(2, "f16", "f32"),
     "bfloat16": DType(2, "f32", "f32"),
+    "float8_e4m3fn": DType(1, "f32", "f32"),
+    "float8_e5m2": DType(1, "f32", "f32"),
     "int64": DType(8, "vec2<u32>", "vec2<u32>"),  # Dawn and many adapters lack `shader-int64`.
     "int32": DType(4, "i32", "i32"),
     "int16": DType(2, "i32", "i32"),
@@ -29,6 +31,7 @@ DTYPES = {
     "uint8": DType(1, "u32", "u32"),
     "bool": DType(1, "u32", "u32"),
 }
+FLOAT8S = ("float8_e4m3fn", "float8_e5m2")  # Only storing a value rounds it to one of these.
 _WORD_DTYPES = {"f32": "float32", "i32": "int32", "u32": "uint32"}
 
 

@@ -10,6 +10,7 @@ from ..gpu.native import Handle
 from .bound import BoundProgram, TimedProgram
 from .pieces import in_pieces
 from .program import Call
+from .streaming import with_weights
 from .traces import TracedCall
 from .transfers import transfer
 
@@ -37,6 +38,9 @@ def run(
         table += [buffer.handle for buffer in scratch]
     if program.may_fault:
         table.append(gpu.faults.watch())
+    if gpu.pager.pages:
+        call, host, borrowed = with_weights(gpu, call, table, host)
+        bound = BoundProgram() if borrowed and not is_timed else bound  # Nothing can be encoded ahead.
     stages = (call.is_cached and gpu.kernels.bound[call, *table]) or bound.bind(gpu, call, table)
     for transfers, dispatches, nbytes, cost in stages:
         if transfers:

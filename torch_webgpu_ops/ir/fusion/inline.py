@@ -6,7 +6,7 @@ This makes one kernel of a chain of elementwise ops, and of the reductions along
 import math
 from dataclasses import replace
 
-from ...planner.layout import dense_strides
+from ...planner.layout import FLOAT8S, dense_strides
 from ..job import Job
 from ..node import Node
 from ..step import Step
@@ -79,7 +79,11 @@ def _decided(node: Node) -> Node:
 
 def _inline_elements(job: Job, read: View, producer: Job) -> Job | None:
     composition = compose(read, producer.stores[0].view)
-    if composition is None or (job.numel > producer.numel and len(producer.nodes) > 2 * _CHEAP_NODES):
+    if (
+        read.dtype in FLOAT8S
+        or composition is None
+        or (job.numel > producer.numel and len(producer.nodes) > 2 * _CHEAP_NODES)
+    ):
         return None
     row_axes = sum(part.axis >= job.outer_axes for part in composition.parts)
     refined = replace(job.map_views(composition.of_reader), row_axes=row_axes)

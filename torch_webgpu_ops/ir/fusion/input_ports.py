@@ -18,6 +18,7 @@ _SECTOR = 32  # The bytes that a lone element brings with it.
 _CROWDING = 1.5  # A large kernel has fewer threads to hide latency with than an elementwise one.
 _AXIS = 12  # The cost of the division that finds a coordinate.
 _MAX_AXES = 3  # More axes, as a convolution's windows have, slow a kernel more than a port saves.
+_MAX_LOADS = 6  # A driver copies a port to each unrolled read, and with more may compile for minutes.
 _NORM = 64  # The work of a layer norm with a weight and a bias, and a little more.
 _DEAR = {"divide": 8, "sqrt": 8, "exp": 4, "rsqrt": 4, "narrow": 4, "constant": 0}
 _DEAR |= dict.fromkeys(["expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "power", "scramble"], 30)
@@ -96,4 +97,4 @@ def _is_cheaper(job: Job, loads: int) -> bool:
     repeats = loads - job.numel
     in_port = loads * work * _CROWDING + repeats * read * _CACHED_BYTE
     written_out = job.numel * (work + 2 * itemsize * _MEMORY_BYTE) + repeats * itemsize * _CACHED_BYTE
-    return usual(in_port) <= usual(written_out)
+    return len(job.loads) <= _MAX_LOADS and usual(in_port) <= usual(written_out)

@@ -14,10 +14,12 @@ from tqdm.auto import tqdm
 from transformers import AutoModelForCausalLM
 
 from ...device import module as device_module
+from ...device.paging import placed, working_sets
 from ...device.storage import NAME
 from ...errors import InvalidArgumentError, WebGPUError
 from ...gpu.context import current_gpu
 from ...gpu.native import OutOfMemoryError
+from ...gpu.paging import WorkingSet
 from ...ops.gguf_blocks import FORMATS
 from ...signals import reraise_if_from_handler
 from ..weights.holders import holder_at
@@ -103,9 +105,10 @@ def _fill(model: "PreTrainedModel", file: File, family: Family) -> None:
     _warn_of_expansion(file, layout.places)
     sizes = [sum(part.data.nbytes for part in place.parts) for place in layout.places]
     dtype = cast(torch.dtype, model.config.dtype)
+    owner = working_sets({file.path.name: sum(sizes)}).get(file.path.name)
     with tqdm(total=sum(sizes), desc=file.path.name, unit="B", unit_scale=True) as progress:
         for place, size in zip(layout.places, sizes, strict=True):
-            weight = _weight(layout.read(place), place, layout.column_heads(place), dtype)
+            weight = _weight(layout.read(place), place, layout.column_heads(place), dtype, owner)
             for path in place.paths:
                 give_weight(*holder_at(model, path), weight)
             progress.update(size)
@@ -149,25 +152,28 @@ def _warn_of_expansion(file: File, places: list[Place]) -> None:
 
 
 def _weight(
-    stored: Stored, place: Place, heads: tuple[int, int] | None, dtype: torch.dtype
+    stored: Stored, place: Place, heads: tuple[int, int] | None, dtype: torch.dtype, owner: WorkingSet | None
 ) -> torch.nn.Parameter:
     kind, shape = stored.kind, place.shape
     data = stored.data.reshape(*shape[:-1], -1)  # A file leaves out axes of one element.
     if kind.name.lower() in FORMATS:
-        packed = upload_packed(as_tensor(data), kind.name.lower(), dtype, place.is_transposed, heads)
+        packed = upload_packed(as_tensor(data), kind.name.lower(), dtype, place.is_transposed, heads, owner)
         return torch.nn.Parameter(packed, requires_grad=False)
     rows = rows_that_fit(shape[0], math.prod(shape) * dtype.itemsize) if len(shape) == 2 else shape[0]
-    parts = [_floats(data[at : at + rows], kind, shape[1:], dtype) for at in range(0, shape[0], rows)]
+    where = "cpu" if owner else NAME  # Floats that will not be paged need never be whole on the host.
+    parts = [_floats(data[at : at + rows], kind, shape[1:], dtype, where) for at in range(0, shape[0], rows)]
     if len(parts) > 1:
+        parts = [placed(part, owner) if owner else part for part in parts]
         return torch.nn.Parameter(Packed(parts, None, dtype, column_heads=heads), requires_grad=False)
     whole = regrouped(parts[0], heads)
-    return torch.nn.Parameter(whole.mT.contiguous() if place.is_transposed else whole)
+    whole = whole.mT.contiguous() if place.is_transposed else whole
+    return torch.nn.Parameter(placed(whole, owner) if owner else whole)
 
 
-def _floats(data: Array, kind: Kind, row_shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+def _floats(data: Array, kind: Kind, row_shape: list[int], dtype: torch.dtype, device: str) -> torch.Tensor:
     if _FLOATS.get(kind) == dtype:
-        return as_tensor(data).view(dtype).to(NAME)
-    weight = torch.empty([len(data), *row_shape], dtype=dtype, device=NAME)
+        return as_tensor(data).view(dtype).to(device)
+    weight = torch.empty([len(data), *row_shape], dtype=dtype, device=device)
     count = max(_CONVERTED_AT_ONCE // math.prod(row_shape), 1)
     for start in range(0, len(data), count):
         weight[start : start + count] = as_tensor(gguf.dequantize(data[start : start + count], kind))

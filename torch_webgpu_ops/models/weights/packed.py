@@ -1,4 +1,4 @@
-"""A frozen weight in GGUF's blocks, or in several buffers, that passes for a float matrix or a stack of them.
+"""A frozen weight in GGUF's blocks, in float8 or in several buffers, that passes for a matrix of floats.
 
 It is a tensor and not a layer, so that any module can hold it, and code that reads `weight.dtype` or ties
 weights works unchanged.
@@ -11,12 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...device.storage import allocate, is_on_device, tensor_on
+from ...device.paging import placed
+from ...device.storage import is_on_device
 from ...errors import InvalidArgumentError
 from ...gpu.context import current_gpu
+from ...gpu.paging import WorkingSet
 from ...ir.step import binding_limit
+from ...lowering.aten.linalg.float8 import float8_linear
 from ...lowering.aten.linalg.wide_products import wide_linear
-from ...lowering.table import SYNONYMS, aten, is_composite
+from ...lowering.table import FLOAT8_DTYPES, SYNONYMS, aten, is_composite
 from ...ops.expand_blocks import expand_blocks
 from ...ops.gguf_blocks import FORMATS
 from ...ops.grouped_quantized_matmul import grouped_quantized_matmul
@@ -83,6 +86,15 @@ class Packed(Tensor):
         return Packed(list(inner.values()), *options)
 
     @property
+    def is_float8(self) -> bool:
+        return self.parts[0].dtype in FLOAT8_DTYPES
+
+    @property
+    def is_compact(self) -> bool:
+        """Whether its parts stay as they are when it takes another dtype."""
+        return self.format is not None or self.is_float8
+
+    @property
     def rows(self) -> list[int]:
         """How far each part reaches along the first axis."""
         return [part.shape[0] for part in self.parts]
@@ -94,7 +106,7 @@ class Packed(Tensor):
         """The floats that these rows of a part stand for."""
         if self.format is not None:
             rows = expand_blocks(rows.flatten(0, -2), self.format, self.dtype).unflatten(0, rows.shape[:-1])
-        return regrouped(rows, self.column_heads)
+        return regrouped(rows.to(self.dtype), self.column_heads)
 
     def as_stored(self, rows: Tensor) -> Tensor:
         """Puts the columns of floats into the order of the parts'."""
@@ -106,7 +118,7 @@ class Packed(Tensor):
 
     def unpacked(self) -> "Packed":
         """Returns it with floats for parts, each of which fits a buffer."""
-        if self.format is None and self.column_heads is None:
+        if self.parts[0].dtype == self.dtype and self.column_heads is None:
             return self
         count = rows = sum(self.rows)
         if self.dim() == 2 and is_on_device(self):
@@ -230,19 +242,18 @@ def _on_floats(op: OpOverload, args: Sequence[Any], kwargs: dict[str, object]) -
     return views if isinstance(result, list) else views[0]
 
 
-def _for_good(part: Tensor) -> Tensor:
-    return tensor_on(allocate(part.nbytes, is_lasting=True), part.dtype, 0, part.shape).copy_(part)
-
-
 def upload_packed(
     rows: torch.Tensor,
     format: str | None,
     dtype: torch.dtype,
     is_transposed: bool = False,
     column_heads: Heads = None,
+    owner: WorkingSet | None = None,
 ) -> Packed:
     count = len(rows) if rows.dim() > 2 else rows_that_fit(len(rows), rows.nbytes)
-    return Packed([_for_good(part) for part in rows.split(count)], format, dtype, is_transposed, column_heads)
+    return Packed(
+        [placed(part, owner) for part in rows.split(count)], format, dtype, is_transposed, column_heads
+    )
 
 
 def _joined(parts: list[Tensor], axis: int) -> Tensor:
@@ -261,7 +272,8 @@ def _product(a: Tensor, b: Tensor, bias: Tensor | None = None, *, is_linear: boo
             return product if addend is None else product + addend
         left = b.as_stored(left)
         if b.format is None:
-            return torch.nn.functional.linear(left, part if transposes else part.t(), addend)
+            linear = float8_linear if b.is_float8 else torch.nn.functional.linear
+            return linear(left, part if transposes else part.t(), addend)
         return torch.ops.webgpu.quantized_matmul.default(left, part, b.format, addend, transposes)
 
     if b.format and not transposes and is_on_device(b):  # The op cannot cut the axis that it sums over.
@@ -279,7 +291,7 @@ def _product(a: Tensor, b: Tensor, bias: Tensor | None = None, *, is_linear: boo
 
 
 def _wide_product(a: Tensor, weight: Packed, bias: Tensor | None, _: None = None) -> Tensor | None:
-    if weight.is_transposed:
+    if weight.is_transposed or weight.is_float8:
         return None
     biases = [bias] * len(weight.parts) if bias is None or len(weight.parts) == 1 else bias.split(weight.rows)
     a = weight.as_stored(a)
@@ -336,11 +348,11 @@ def _view(weight: Packed) -> Packed:
 def _converted(
     weight: Packed, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: object
 ) -> Tensor | None:
-    if weight.format and dtype is not None and not dtype.is_floating_point:
+    if weight.is_compact and dtype is not None and not dtype.is_floating_point:
         return None
-    parts = (part.to(device or weight.device, None if weight.format else dtype) for part in weight.parts)
+    parts = (part.to(device or weight.device, None if weight.is_compact else dtype) for part in weight.parts)
     converted = weight.with_parts(parts, dtype)
-    return converted.expanded() if converted.is_cpu and weight.format is None else converted
+    return converted.expanded() if converted.is_cpu and not weight.is_compact else converted
 
 
 def _storage_of(weight: Packed) -> object:

@@ -3,6 +3,7 @@
 Transformers may be half imported when this registers itself, so what needs all of it is imported late.
 """
 
+import enum
 from typing import Any, cast
 
 import torch
@@ -16,11 +17,17 @@ from ...errors import InvalidArgumentError
 from ...ops.gguf_blocks import FORMATS
 from .encoders import checked_format, pack
 from .holders import holder_at, holders_of, is_transposed, packing_of
-from .packed import Packed, upload_packed
+from .packed import Packed
 from .saving import give_weight
 
 METHOD = "webgpu_packed"
 _TRAINED_LENGTH = "original_max_position_embeddings"
+
+
+class _Method(enum.StrEnum):
+    """Diffusers asks a method's name for its `value`."""
+
+    PACKED = METHOD
 
 
 @register_quantization_config(METHOD)
@@ -35,7 +42,7 @@ class PackedConfig(QuantizationConfigMixin):
         self, format: str | None = "q8_0", weights: dict[str, Any] | None = None, quant_method: str = METHOD
     ) -> None:
         register_device()
-        self.quant_method: Any = quant_method
+        self.quant_method: Any = _Method(quant_method)
         self.format = format if weights is not None else checked_format("PackedConfig: format", format)
         self.weights = weights
 
@@ -107,12 +114,13 @@ class PackedQuantizer(HfQuantizer):
                 f"{path} is packed as {format!r}; expected one of {', '.join(FORMATS)}"
             )
         heads = tuple(packing.get("column_heads", ())) or None
-        options = format, blank.dtype, is_transposed(holder_at(model, path)[0]), heads
-        weight = Packed([blocks.detach()], *options)
+        weight = Packed(
+            [blocks.detach()], format, blank.dtype, is_transposed(holder_at(model, path)[0]), heads
+        )
         if weight.shape != blank.shape or blocks.shape[-1] % FORMATS[format].nbytes:
             found = f"{path} has blocks of {list(blocks.shape)}"
             raise InvalidArgumentError(f"{found}, which are not {list(blank.shape)} weights in {format}")
-        return weight if self._stays_on_host else upload_packed(blocks.detach(), *options)
+        return weight
 
     def get_state_dict_and_metadata(self, model: Any, *args: object, **kwargs: object) -> tuple[None, Any]:
         """Transformers calls this before it saves, so the config tells what the weights are by now."""

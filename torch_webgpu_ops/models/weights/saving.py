@@ -14,7 +14,7 @@ def _packed_in(module: torch.nn.Module) -> dict[str, Packed]:
 def _save(module: torch.nn.Module, state: dict[str, torch.Tensor], prefix: str, metadata: object) -> None:
     for name, weight in _packed_in(module).items():
         if prefix + name in state:
-            parts = weight.parts if weight.format else weight.unpacked().parts
+            parts = weight.parts if weight.is_compact else weight.unpacked().parts
             whole = parts[0] if len(parts) == 1 else torch.cat([part.cpu() for part in parts])
             state[prefix + name] = (
                 whole.mT.contiguous() if weight.is_transposed and not weight.format else whole
@@ -44,3 +44,17 @@ def give_weight(module: torch.nn.Module, name: str, weight: torch.nn.Parameter) 
         module.register_load_state_dict_pre_hook(_load)
     is_buffer = name in dict(module.named_buffers(recurse=False))
     setattr(module, name, weight.detach() if is_buffer else weight)
+
+
+def place_weight(
+    module: torch.nn.Module, name: str, device: torch.device, saved: torch.Tensor | None
+) -> None:
+    """Moves a packed weight to the device, or puts there what a `state_dict` holds of it."""
+    weight = getattr(module, name)
+    if saved is None:
+        moved = weight.to(device)
+    elif saved.dtype == weight.parts[0].dtype and weight.is_compact and not isinstance(saved, Packed):
+        moved = weight.with_parts(run.to(device) for run in saved.split(weight.rows))
+    else:
+        moved = weight.with_parts(torch.empty_like(part, device=device) for part in weight.parts).copy_(saved)
+    give_weight(module, name, torch.nn.Parameter(moved, requires_grad=False))

@@ -1,13 +1,14 @@
 """Ops that move or make elements and compute nothing: copy, cast, fill, concatenate."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ....errors import NoVariantError
-from ....ir.node import constant, coordinate, kind_of, load
-from ....planner.layout import DTYPES
+from ....ir.node import Node, constant, coordinate, kind_of, load
+from ....planner.layout import DTYPES, FLOAT8S
 from ....runtime.tensors import dtype_name
 from ....symbolic.numbers import as_number, traced
 from ....torch_private import OpOverload, OpOverloadPacket
@@ -17,6 +18,18 @@ from ...table import aten, lowers
 from ...tape import ACTIVE, view_of
 
 _BY_ITEMSIZE = {1: torch.uint8, 2: torch.int16, 8: torch.int64}
+
+
+def _computes_in(dtype: torch.dtype) -> bool:
+    return dtype_name(dtype) in DTYPES and dtype_name(dtype) not in FLOAT8S
+
+
+def _within_float8(value: Node) -> Node:
+    """Newer releases of torch give e4m3's largest value for what is past it, and older ones NaN."""
+    most = torch.finfo(torch.float8_e4m3fn).max
+    if torch.full((1,), math.inf, device="cpu").to(torch.float8_e4m3fn).item() != most:
+        return value
+    return (value > most).choose(most, (value < -most).choose(-most, value))
 
 
 @lowers(aten.copy_.default, aten.copy.default)
@@ -29,10 +42,12 @@ def _copy(out: Tensor, source: Tensor, **options: object) -> None:
     if source.is_meta and out.dtype == source.dtype:
         if out.is_complex():
             return _copy(torch.view_as_real(out), torch.view_as_real(source))
-        if dtype_name(out.dtype) not in DTYPES and out.itemsize in _BY_ITEMSIZE:  # Only bits move.
+        if not _computes_in(out.dtype) and out.itemsize in _BY_ITEMSIZE:  # Only bits move.
             out, source = (tensor.view(_BY_ITEMSIZE[out.itemsize]) for tensor in (out, source))
         if view_of(out).same_elements(view_of(source)):
             return
+    if out.dtype == torch.float8_e4m3fn and not source.is_complex():
+        return assign(out, _within_float8(operand(source, out.shape, torch.float32)))
     if not (out.is_complex() or source.is_complex()):
         return assign(out, operand(source, out.shape, out.dtype))
     pairs = Pairs(out)
@@ -119,7 +134,7 @@ def _logspace(out: Tensor, start: float, end: float, steps: int, base: float = 1
 @lowers(aten.cat.default)
 def _cat(out: Tensor, tensors: Sequence[Tensor], dim: int = 0) -> None:
     parts, dim = [tensor for tensor in tensors if tensor.numel()], dim % out.dim()
-    if len(parts) == 2 and parts[0].shape == parts[1].shape and dtype_name(out.dtype) in DTYPES:
+    if len(parts) == 2 and parts[0].shape == parts[1].shape and _computes_in(out.dtype):
         # As one expression it fuses with its neighbours, which a rotary embedding needs.
         halves = out.unflatten(dim, (2, -1))
         first, second = (operand(part.unsqueeze(dim), halves.shape, out.dtype) for part in parts)

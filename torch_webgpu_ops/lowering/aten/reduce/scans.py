@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ....errors import NoVariantError
 from ...emit import launch
 from ...table import SHAPE_RULES, Tensors, aten, lowers
 
@@ -45,6 +46,8 @@ def _cumprod(out: Tensor, x: Tensor, dim: int, **_: object) -> None:
 
 @lowers(aten.logcumsumexp, aten._logcumsumexp)
 def _logcumsumexp(out: Tensor, x: Tensor, dim: int) -> None:
+    if x.is_complex():
+        raise NoVariantError("no kernel computes in complex64 the branch of the logarithm that the CPU takes")
     scan([out], [_widened(x)], dim, lambda earlier, later: [earlier[0].logaddexp(later[0])])
 
 
