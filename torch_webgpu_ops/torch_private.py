@@ -18,6 +18,7 @@ from .errors import WebGPUError
 T = TypeVar("T")
 
 DEVICE, COMPILER, MODELS = 'the "webgpu" device', 'torch.compile(backend="webgpu")', "wg.optimize"
+RUN = "torch-webgpu run"
 _SUPPORTED = "2.11 to 2.16"
 _NAMES = {
     DEVICE: {
@@ -49,6 +50,11 @@ _NAMES = {
         "suggest_memory_format": "torch._prims_common:suggest_memory_format",
         "tree_leaves": "torch.utils._pytree:tree_leaves",
         "tree_map": "torch.utils._pytree:tree_map",
+    },
+    RUN: {
+        "device_constructors": "torch.utils._device:_device_constructors",
+        "find_builtin": "torch.jit._builtins:_find_builtin",
+        "register_builtin": "torch.jit._builtins:_register_builtin",
     },
     COMPILER: {"aot_autograd": "torch._dynamo.backends.common:aot_autograd"},
     MODELS: {

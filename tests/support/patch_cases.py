@@ -15,7 +15,6 @@ import signal
 import sys
 import tempfile
 import warnings
-from typing import NamedTuple
 from unittest import mock
 
 import accelerate
@@ -39,19 +38,10 @@ from torch_webgpu_ops.gpu.budget import UnknownMemoryError
 from torch_webgpu_ops.gpu.context import current_gpu
 from torch_webgpu_ops.lowering.aten.nn import attention
 
+from . import cuda_cases  # noqa: F401 (it adds its cases)
+from .cases import CASES, Case, fails
 
-class Case(NamedTuple):
-    run: object
-    failure: str  # A pattern for the exception, or for the signal that ends the process.
-    applies: bool  # Whether the installed releases have the fault at all.
-
-
-CASES = {}
 HAS_CUDA = torch.cuda.is_available()
-
-
-def fails(failure, applies=True):
-    return lambda run: CASES.setdefault(run.__name__, Case(run, failure, applies))
 
 
 def ones(*shape):
@@ -361,6 +351,35 @@ def accelerate_offload():
     accelerate.cpu_offload(layer, torch.device("webgpu"))(ones(1, 32))
 
 
+def assert_kernels_are_timed(**options):
+    x = ones(4096)
+    with torch.profiler.profile(**options) as profile:
+        x.softmax(0)
+    times = {event.key: event.device_time_total for event in profile.key_averages()}
+    assert times["aten::softmax"] == times.get("webgpu::reduce[teams]", 0) > 0, "no time"
+    assert "Self WEBGPU" in profile.key_averages().table(sort_by="device_time_total"), "no time"
+
+
+@fails("no time", applies=not HAS_CUDA)
+def profiler_default():
+    assert_kernels_are_timed()
+
+
+@fails("no time|No activities|PrivateUse1|rofiler")
+def profiler_device():
+    assert_kernels_are_timed(activities=[torch.profiler.ProfilerActivity.PrivateUse1])
+
+
+@fails("no time", applies=not HAS_CUDA)
+def profiler_start():
+    assert_kernels_are_timed()
+
+
+@fails("no time", applies=not HAS_CUDA)
+def profiler_results():
+    assert_kernels_are_timed()
+
+
 @fails("Unknown quantization type")
 def diffusers_quantizer():
     from diffusers.quantizers.auto import DiffusersAutoQuantizer
@@ -468,19 +487,20 @@ def transformers_attention():
 def _outcomes(names, left_out, pipe):
     os.environ.pop("XDG_RUNTIME_DIR", None)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    is_for_run = PATCHES[names[0]].is_for_run
     PATCHES.pop(left_out, None)
     # The GPU's start makes these two by itself.
     if left_out == "signal_handlers":
         signals.wrap_handlers = lambda: None
     if left_out == "runtime_folder":
         adapter.name_runtime_folder = lambda: None
-    wg.register_device()
+    compat.stand_in_for_cuda() if is_for_run else wg.register_device()
     os.environ["TORCH_WEBGPU_FALLBACK"] = "error"
     for name in names:
         try:
             CASES[name].run()
             pipe.send("passes")
-        except Exception as fault:
+        except BaseException as fault:
             pipe.send(f"{type(fault).__name__}: {' '.join(str(fault).split())[:400]}")
     os._exit(0)
 
@@ -499,4 +519,6 @@ if __name__ == "__main__":
     names = [patch.name for patch in compat.patches() if CASES[patch.name].applies]
     hf.Trainer, hf.FeatureExtractionPipeline, hf.LlamaForCausalLM, diffusers.UNet2DModel  # noqa: B018
     without = {name: outcomes([name], name)[name] for name in names}
-    print(json.dumps({"with": outcomes(names), "without": without}))
+    for_run = [name for name in names if PATCHES[name].is_for_run]
+    with_all = outcomes([name for name in names if name not in for_run]) | outcomes(for_run)
+    print(json.dumps({"with": with_all, "without": without}))

@@ -71,7 +71,9 @@ def run(args: argparse.Namespace) -> Report:
         "adapters": [adapter_as_data(adapter.info) for adapter in list_adapters()],
         "chosen": adapter_as_data(gpu.info),
         "variants": {op: _variant_states(op) for op in builtin_ops()},
-        "patches": [{"name": p.name, "targets": p.targets, "reason": p.reason} for p in patches()],
+        "patches": [
+            {"name": p.name, "targets": p.targets, "reason": p.reason} for p in patches() if not p.is_for_run
+        ],
         "self_test": outcomes,
     }
 

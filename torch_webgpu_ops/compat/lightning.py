@@ -10,10 +10,11 @@ from ..device.storage import NAME
 from ..errors import InvalidArgumentError
 from .table import Theirs, around, replaces
 
+_PACKAGES = "lightning.pytorch", "pytorch_lightning"
+
 
 def _in_connectors(path: str) -> list[str]:
-    packages = "lightning.pytorch", "pytorch_lightning"
-    return [f"{package}.trainer.connectors.accelerator_connector:{path}" for package in packages]
+    return [f"{package}.trainer.connectors.accelerator_connector:{path}" for package in _PACKAGES]
 
 
 def _is_ours(connector: Any) -> bool:
@@ -60,3 +61,14 @@ def lightning_precision(theirs: Theirs[object], connector: object) -> object:
         if plugin is None and precision.endswith("-mixed"):
             return importlib.import_module(type(connector).__module__).MixedPrecision(precision, NAME)
     return theirs(connector)
+
+
+@around(
+    *(
+        f"{package}.accelerators.cuda:CUDAAccelerator.setup_device"
+        for package in (*_PACKAGES, "lightning.fabric")
+    ),
+    reason="It insists that the device's type is CUDA's.",
+)
+def cuda_lightning(theirs: Theirs[None], accelerator: object, device: torch.device) -> None:
+    return webgpu.set_device(device) if device.type == NAME else theirs(accelerator, device)

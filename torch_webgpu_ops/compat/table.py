@@ -28,6 +28,11 @@ class Patch:
     is_optional: bool = False  # Whether a release of torch may lack the target, as any library may.
     is_imported_by_name: bool = False  # Whether other modules of the library hold the target too.
 
+    @property
+    def is_for_run(self) -> bool:
+        """Whether only `torch-webgpu run` applies it."""
+        return self.name.startswith("cuda_")
+
     def require(self) -> None:
         """Raises if torch lacks a target, so that nothing is changed halfway."""
         for target in self.targets:

@@ -34,7 +34,7 @@ from . import (
 from .displaced import DISPLACED
 from .eager import Kernel
 from .guard import Guard
-from .storage import NAME, as_bytes
+from .storage import NAME, as_bytes, is_ours
 from .transfer import upload
 
 _KEY, _AUTOGRAD_KEY = "PrivateUse1", "AutogradPrivateUse1"
@@ -50,7 +50,7 @@ def implement(op: torch_private.OpOverload, kernel: Kernel, key: str = _KEY, **o
 
 
 def _restore(storage: Any, location: str) -> torch.UntypedStorage | None:
-    return upload(as_bytes(storage)).untyped_storage() if location.startswith(NAME) else None
+    return upload(as_bytes(storage)).untyped_storage() if is_ours(location) else None
 
 
 def _start_engine() -> None:

@@ -12,6 +12,7 @@ from ..gpu.pool import Buffer
 from ..torch_private import cpu_kernel, new_storage, new_tensor, tree_leaves
 
 NAME = "webgpu"
+NAMES = {NAME}  # `torch-webgpu run` adds CUDA's.
 DEVICE = torch.device("privateuseone", 0)
 # It points a tensor at a storage, with an offset and a shape.
 point = cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
@@ -60,7 +61,7 @@ def require_ours(storage: UntypedStorage) -> Buffer:
 
 def is_ours(device: object) -> bool:
     """Whether a device, or whatever a library takes for one, is this one."""
-    return str(device).partition(":")[0] == NAME
+    return str(device).partition(":")[0] in NAMES
 
 
 def is_on_device(value: object) -> bool:

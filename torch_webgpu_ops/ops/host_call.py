@@ -17,7 +17,7 @@ from ..runtime.custom_ops import Op, Request, Results, as_returned
 from ..runtime.fallback import permit_fallback, refuse_if_forced, require_reference
 from ..runtime.program import Call
 from ..runtime.program_cache import find, make
-from ..runtime.settings import current_settings, named_in_profiler
+from ..runtime.settings import current_settings
 from ..runtime.signature import Signature, describe, describe_tensor
 from ..runtime.transfers import empty_result
 
@@ -40,8 +40,9 @@ def run(op: Op, /, *args: object, **kwargs: object) -> Results:
         require_reference(op, call)
         permit_fallback(op.name, call, settings)
         return op.in_torch(*args, **kwargs)
-    with named_in_profiler(*call.program.kernels), gpu.lock:
-        settings.record(executor.run(gpu, call, [None] * len(tensors), settings.is_timed, host=tensors))
+    with gpu.lock:
+        kernels = executor.run(gpu, call, [None] * len(tensors), settings.is_timed, host=tensors)
+    settings.announce(kernels)
     return as_returned(results)
 
 

@@ -1,11 +1,12 @@
 """`options` and `trace`: settings that hold for a block of code, on its thread."""
 
-import contextlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
@@ -16,7 +17,8 @@ from ..torch_private import is_profiling
 from .traces import TimedTrace, Trace, TracedCall
 
 _POLICIES = ("warn", "allow", "error")
-_UNNAMED = contextlib.nullcontext()
+PROFILER = SimpleNamespace(wants_gpu_time=False)  # It is about torch's profiler, the last that started.
+TIMED_MARK = re.compile(r"(?P<kernel>webgpu::.*\]) (?P<microseconds>[\d.]+) us on the GPU")
 
 
 @dataclass(frozen=True)
@@ -25,35 +27,31 @@ class Settings:
     variant: str | None = None
     catalog: Catalog = BUILTIN
     traces: tuple[list[TracedCall], ...] = ()
-    is_timed: bool = False
+    has_timed_trace: bool = False
+
+    @property
+    def is_timed(self) -> bool:
+        return self.has_timed_trace or (PROFILER.wants_gpu_time and bool(is_profiling()))
 
     @property
     def fallback_policy(self) -> str:
         name = "TORCH_WEBGPU_FALLBACK"
         return self.fallback or _policy(name, os.environ.get(name) or "warn")
 
-    def announce(self, calls: Iterable[TracedCall]) -> None:
+    def announce(self, calls: Sequence[TracedCall]) -> None:
         """Tells the traces and the profiler of calls whose work has only been queued."""
-        for call in calls if self.traces or is_profiling() else ():
-            with named_in_profiler(call):
-                self.record([call])
-
-    def record(self, calls: Sequence[TracedCall]) -> None:
         for collected in self.traces:
             collected += calls
+        if is_profiling():
+            _mark(calls)
 
 
-def named_in_profiler(*calls: TracedCall) -> contextlib.AbstractContextManager[object]:
-    return _named(calls) if is_profiling() else _UNNAMED
-
-
-@signals.contextmanager
-def _named(calls: Iterable[TracedCall]) -> Iterator[None]:
-    with contextlib.ExitStack() as named:
-        for call in calls:
-            name = f"webgpu::{call.op}[{call.variant or 'fallback'}]"
-            named.enter_context(torch.profiler.record_function(name))
-        yield
+@signals.uninterrupted
+def _mark(calls: Sequence[TracedCall]) -> None:
+    for call in calls:
+        spent = "" if call.gpu_seconds is None else f" {call.gpu_seconds * 1e6:.3f} us on the GPU"
+        with torch.profiler.record_function(f"webgpu::{call.op}[{call.variant or 'fallback'}]{spent}"):
+            pass
 
 
 _current = ContextVar("settings", default=Settings())  # noqa: B039 (it is frozen)
@@ -106,5 +104,5 @@ def trace(*, timed: bool = False) -> Iterator[Trace]:
     timed: each kernel is waited for, and its call has `.gpu_seconds`. Printing the list then gives a table.
     """
     calls, outer = TimedTrace() if timed else Trace(), current_settings()
-    with using(replace(outer, traces=(*outer.traces, calls), is_timed=timed or outer.is_timed)):
+    with using(replace(outer, traces=(*outer.traces, calls), has_timed_trace=timed or outer.has_timed_trace)):
         yield calls
