@@ -1,4 +1,4 @@
-"""Rewrites the table at the end of docs/device.md from the lowerings."""
+"""Rewrites the table at the end of docs/op-coverage.md from the lowerings."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -8,7 +8,7 @@ from torch_webgpu_ops.lowering.aten.pointwise.random import KEYED
 from torch_webgpu_ops.lowering.stand_ins import STAND_INS
 from torch_webgpu_ops.lowering.table import LOWERINGS
 
-PAGE = Path(__file__).parents[1] / "docs" / "device.md"
+PAGE = Path(__file__).parents[1] / "docs" / "op-coverage.md"
 MARKER = "<!-- The rest is written by scripts/op_coverage.py. -->\n"
 FAMILIES = {
     "copies": "Copy, cast and fill",

@@ -113,3 +113,29 @@ def test_a_tensor_records_a_stream():
 def test_what_the_device_lacks_is_refused_by_name(call, cause):
     with pytest.raises(wg.WebGPUError, match=cause):
         call(torch.ones(2, 2, device="webgpu"))
+
+
+def test_statistics_have_cudas_names():
+    held, statistics = torch.ones(2**20, device="webgpu"), torch.webgpu.memory_stats()
+    assert held.nbytes <= statistics["allocated_bytes.all.current"] <= statistics["reserved_bytes.all.peak"]
+    assert f"{torch.webgpu.memory_allocated() / 2**20:,.1f} MiB" in torch.webgpu.memory_summary()
+
+
+def test_a_fraction_of_the_budget_holds(budget):
+    total = budget(2**22)
+    torch.webgpu.set_per_process_memory_fraction((total - 2**21) / total)
+    with pytest.raises(torch.webgpu.OutOfMemoryError):
+        torch.ones(3 * 2**20, dtype=torch.uint8, device="webgpu")
+
+
+def test_mixed_precision_in_the_old_spelling():
+    class Product(torch.autograd.Function):
+        @staticmethod
+        @torch.webgpu.amp.custom_fwd(cast_inputs=torch.float32)
+        def forward(context, x):
+            return x @ x
+
+    x = torch.ones(2, 2, device="webgpu")
+    with torch.webgpu.amp.autocast():
+        assert (half := x @ x).dtype == torch.float16 and Product.apply(half).dtype == torch.float32
+    assert torch.webgpu.amp.GradScaler(init_scale=4).scale(x).sum().item() == 16

@@ -224,10 +224,19 @@ def test_a_prompt_may_be_embeddings_or_stay_on_the_cpu():
     assert ours.generate(**batch, **EXACTLY_12).equal(stock.generate(**batch, **EXACTLY_12))
 
 
-def test_a_pipeline_leaves_the_model_on_the_gpu():
+@pytest.fixture
+def tokenizer():
     words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(96)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0")
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_tokenizer_keeps_the_fast_path(beams, tokenizer):
+    check(*stock_and_optimized(), prompt(), tokenizer=tokenizer, num_beams=beams, **EXACTLY_12)
+
+
+def test_a_pipeline_leaves_the_model_on_the_gpu(tokenizer):
     stock, ours = stock_and_optimized()
     texts = [
         transformers.pipeline("text-generation", model, tokenizer=tokenizer, **where)(

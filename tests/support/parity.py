@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 import torch_webgpu_ops as wg
 
-# The calls of lowered ops that docs/device.md lists as having no kernel.
+# The calls of lowered ops that docs/op-coverage.md lists as having no kernel.
 _KNOWN_GAPS = re.compile(
     "in float64|float8|computes power in|kernels take f|has no channels|rows? (is|are) empty"
     "|computes in complex64|fractional bounds|linspace|does not fit the dtype"

@@ -58,6 +58,11 @@ def _why_stock(config: "GenerationConfig", synced_gpus: bool) -> str | None:
     return None
 
 
+def _for_the_model(options: dict[str, Any]) -> dict[str, Any]:
+    """Transformers hands the tokenizer to every loop, and a replay could not vouch for one."""
+    return tensors_to_device({name: options[name] for name in options if name not in private.FOR_DRAFTS})
+
+
 def sample(
     stock: Loop,
     model: "PreTrainedModel",
@@ -75,7 +80,7 @@ def sample(
         return stock(*arguments, **model_kwargs)
     if reason := _why_stock(config, synced_gpus):
         return slowly(reason, stock, *arguments, **model_kwargs)
-    stepper = Stepper(model, config, tensors_to_device(model_kwargs))
+    stepper = Stepper(model, config, _for_the_model(model_kwargs))
     return _generate(stepper, logits_processor, Stopper(stopping_criteria, config, input_ids), streamer)
 
 
@@ -94,7 +99,7 @@ def assist(
     arguments = model, input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer
     if model.device.type != NAME or len(input_ids) > 1 or not config.use_cache:  # The stock loop refuses two.
         return stock(*arguments, **options)
-    kwargs = tensors_to_device({name: options[name] for name in options if name not in private.FOR_DRAFTS})
+    kwargs = _for_the_model(options)
     drafter = _why_stock(config, synced_gpus) or drafter_for(model, config, options, kwargs.get(MASK))
     if isinstance(drafter, Drafter):
         stepper = SpeculativeStepper(model, config, kwargs, drafter)
@@ -121,7 +126,7 @@ def search_beams(
         return stock(model, *arguments, **model_kwargs)
     if reason := _why_stock(generation_config, synced_gpus) or private.why_stock_beams(model):
         return slowly(reason, stock, model, *arguments, **model_kwargs)
-    with Stepper(model, generation_config, tensors_to_device(model_kwargs)) as stepper:
+    with Stepper(model, generation_config, _for_the_model(model_kwargs)) as stepper:
         runs_users_code = not all(map(is_stock, (*logits_processor, *stopping_criteria)))
         return stock(BeamModel(stepper, runs_users_code), *arguments, **model_kwargs)
 
