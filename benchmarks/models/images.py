@@ -59,7 +59,7 @@ def flux_step(device: str, model: Any, weights: str, side: int, text: int) -> Wo
     """`weights` is "bfloat16", "float8" or a GGUF type. The image has `side` tokens each way."""
     dtype = model.dtype
     if weights == "float8":
-        model.enable_layerwise_casting(torch.float8_e4m3fn, dtype)
+        model.enable_layerwise_casting(torch.float8_e4m3fn, dtype, skip_modules_pattern=())
     elif weights != "bfloat16":
         _in_gguf_blocks(model, weights)
     places = torch.cartesian_prod(torch.zeros(1), *[torch.arange(side).float()] * 2)

@@ -35,6 +35,9 @@ def install_and_run(requirement, folder):
     )
     assert all(f"  {op}: " in output for op in OPS)
     assert output.endswith("webgpu:0\n")
+    program = "import torch; print(torch.ones(1).cuda().device)"
+    command = [sys.executable, "-m", "torch_webgpu_ops", "run", sys.executable, "-c", program]
+    assert subprocess.check_output(command, cwd=folder, env=env, text=True) == "webgpu:0\n"
 
 
 def test_a_wheel_built_from_the_sdist_runs_every_op(tmp_path):

@@ -50,8 +50,8 @@ class _Finder:
 
 def _run_the_hidden_one() -> None:
     """The user or the distribution may have a module of this name too."""
-    others = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
-    if (spec := importlib.machinery.PathFinder.find_spec("sitecustomize", others)) and spec.loader:
+    later = sys.path[sys.path.index(os.path.dirname(__file__)) + 1 :]
+    if (spec := importlib.machinery.PathFinder.find_spec("sitecustomize", later)) and spec.loader:
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[spec.name])
 
