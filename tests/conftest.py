@@ -62,18 +62,25 @@ def small_bindings(monkeypatch):
 
 @pytest.fixture
 def budget(monkeypatch):
-    """Leaves the GPU so many bytes more than are in use."""
+    """Leaves the GPU so many bytes. What other tests still hold is not counted meanwhile."""
+    gpu, hidden = current_gpu(), []
+
+    def hide(nbytes):
+        gpu.pool.lent_bytes -= nbytes
+        gpu.pool.reserved_bytes -= nbytes
 
     def leave(nbytes):
         gc.collect()
         torch.webgpu.empty_cache()
+        hidden.append(torch.webgpu.memory_allocated())
+        hide(hidden[-1])
         torch.webgpu.reset_peak_memory_stats()
-        gpu, total = current_gpu(), torch.webgpu.memory_reserved() + int(nbytes)
-        monkeypatch.setattr(gpu.pool, "budget", total)
-        monkeypatch.setattr(gpu, "info", dataclasses.replace(gpu.info, budget=total))
-        return total
+        monkeypatch.setattr(gpu.pool, "budget", int(nbytes))
+        monkeypatch.setattr(gpu, "info", dataclasses.replace(gpu.info, budget=int(nbytes)))
+        return int(nbytes)
 
-    return leave
+    yield leave
+    hide(-sum(hidden))
 
 
 @pytest.fixture

@@ -106,7 +106,6 @@ else:
 schema_of: Callable[[OpOverload], torch.FunctionSchema] = operator.attrgetter("_schema")
 python_kernels: Callable[[OpOverload], dict[object, Callable[..., Any]]] = operator.attrgetter("py_kernels")
 storage_address: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_cdata")
-scale_of: Callable[[torch.amp.GradScaler], torch.Tensor | None] = operator.attrgetter("_scale")
 gradients_into: Callable[[torch.autograd.graph.Node], list[Any]] = operator.attrgetter("_input_metadata")
 
 

@@ -122,8 +122,8 @@ def test_statistics_have_cudas_names():
 
 
 def test_a_fraction_of_the_budget_holds(budget):
-    total = budget(2**22)
-    torch.webgpu.set_per_process_memory_fraction((total - 2**21) / total)
+    budget(2**22)
+    torch.webgpu.set_per_process_memory_fraction(0.5)
     with pytest.raises(torch.webgpu.OutOfMemoryError):
         torch.ones(3 * 2**20, dtype=torch.uint8, device="webgpu")
 

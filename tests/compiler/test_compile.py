@@ -62,10 +62,10 @@ def test_a_replay_builds_nothing_and_reuses_its_temporaries(monkeypatch):
 
 def test_an_op_without_a_kernel_runs_between_two_replays():
     with wg.options(fallback="allow"):
-        ran = check_compiled(lambda x: ((x * 2).exp().mode(0).values + x).tanh(), torch.randn(9))
-    assert ran == ["elementwise", "aten.mode", "elementwise"]
-    with pytest.raises(wg.NoVariantError, match="mode"):
-        check_compiled(lambda x: x.mode(0).values + 1, torch.randn(9))
+        ran = check_compiled(lambda x: ((x * 2).exp().igamma(x) + x).tanh(), torch.rand(9))
+    assert ran == ["elementwise", "aten.igamma", "elementwise"]
+    with pytest.raises(wg.NoVariantError, match="igamma"):
+        check_compiled(lambda x: x.igamma(x) + 1, torch.rand(9))
 
 
 def test_graph_breaks_and_cpu_tensors_work():

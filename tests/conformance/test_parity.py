@@ -57,7 +57,7 @@ TESTED_AS_GRADIENTS = """
 """.split()
 # The CPU refuses or misreads other layouts, which its callers never give it.
 DENSE_ONLY = """
-    native_group_norm native_group_norm_backward grouped_mm pdist_forward weight_norm_interface
+    native_group_norm native_group_norm_backward grouped_mm pdist_forward pdist_backward weight_norm_interface
     weight_norm_interface_backward nll_loss2d_backward adaptive_max_pool3d_backward
     fractional_max_pool2d_backward fractional_max_pool3d_backward
 """
@@ -171,3 +171,17 @@ def test_the_comparison_notices(ours, difference):
     x = torch.tensor([[1.5, -0.0], [2.0, 3.0]])
     with pytest.raises(Mismatch, match=difference):
         compare_with_cpu(lambda x: x.clone() if x.is_cpu else ours(x), x, is_pointwise=True)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, at: torch.ops.aten.embedding_dense_backward(x, at[:, 0], 3, -1, False),
+        lambda x, at: x.scatter(0, at, x, reduce="multiply"),
+        lambda x, at: torch.nn.functional.mse_loss(x, x.conj()),
+    ],
+)
+def test_no_imaginary_part_is_lost_or_taken_for_real(function):
+    compare_with_cpu(
+        function, torch.randn(3, 2, dtype=torch.complex64), torch.tensor([[0, 1], [0, 2], [2, 2]])
+    )

@@ -27,7 +27,7 @@ def test_two_linear_layers_take_a_training_step(is_compiled):
 def test_an_op_without_a_kernel_falls_back():
     x = torch.rand(3, dtype=torch.float64)
     with wg.options(fallback="allow"), wg.trace() as calls:
-        assert x.to("webgpu").exp().cpu().equal(x.exp())
+        assert x.to("webgpu").erf().cpu().equal(x.erf())
     assert [call.variant for call in calls] == [None]
 
 

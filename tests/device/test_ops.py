@@ -115,7 +115,6 @@ def test_an_op_without_a_kernel_falls_back_openly(monkeypatch):
         lambda x: torch.fft.ifft(x.double()).conj().clone(),
         lambda x: torch.complex(x, -x).conj().imag.igamma(x),
         lambda x: torch.geqrf(x.double(), out=(x.double().new_empty(0), x.double().new_empty(0)))[:],
-        lambda x: (torch.manual_seed(1), x.double().exponential_())[1],
     ],
 )
 def test_the_fallback_gives_what_the_cpu_does(function):
@@ -189,3 +188,12 @@ def test_a_new_length_renders_no_template(monkeypatch):
 @pytest.mark.parametrize(("shape", "variant"), [((20_000,), "stretch_scan"), ((16_000,), "line_scan")])
 def test_a_long_line_is_scanned_in_stretches(shape, variant):
     check_on_device(lambda x: x.cumsum(-1), torch.randint(-(2**40), 2**40, shape), kernels=[variant])
+
+
+@wg.options(fallback="allow")
+def test_a_draw_that_falls_back_follows_the_devices_seed():
+    def drawn(seed):
+        torch.webgpu.manual_seed(seed)
+        return torch.empty(5, dtype=torch.float64, device="webgpu").exponential_().tolist()
+
+    assert drawn(1) == drawn(1) != drawn(2)

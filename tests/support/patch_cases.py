@@ -123,9 +123,12 @@ def storage_byteswap():
     assert x.item() == 1 << 24
 
 
-@fails("NoVariantError")
+@fails("AssertionError: it ran kernels")
 def tensor_printing():
-    assert "1.5000" in repr(ones(2) * 1.5)
+    x = ones(2) * 1.5
+    with wg.trace() as calls:
+        assert "1.5000" in repr(x)
+    assert not calls, "it ran kernels"
 
 
 @fails("AssertionError: traced as contiguous")
@@ -149,14 +152,6 @@ def fused_optimizers():
     with wg.trace() as calls:
         optimizer.step()
     assert len(calls) <= 2, f"{len(calls)} dispatches"
-
-
-@fails("NoVariantError.*float64")
-def gradient_scaler():
-    weight, scaler = ones(2).requires_grad_(), torch.amp.GradScaler("webgpu")
-    scaler.scale(weight.sum()).backward()
-    scaler.unscale_(torch.optim.SGD([weight]))
-    assert weight.grad.tolist() == [1, 1]
 
 
 @fails("NoVariantError.*_transformer_encoder_layer_fwd")
@@ -489,6 +484,8 @@ def _outcomes(names, left_out, pipe):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     is_for_run = PATCHES[names[0]].is_for_run
     PATCHES.pop(left_out, None)
+    if left_out == "transformers_quantizer":  # The other one imports the same module.
+        PATCHES.pop("diffusers_quantizer")
     # The GPU's start makes these two by itself.
     if left_out == "signal_handlers":
         signals.wrap_handlers = lambda: None

@@ -117,21 +117,6 @@ def fused_optimizers(by_lists: Theirs[None]) -> Theirs[None]:
     return wrapped(step, by_lists)
 
 
-@around(
-    "torch.amp:GradScaler.unscale_",
-    reason="It inverts its scale in float64, which falls back, and then rounds to what float32 gives.",
-)
-def gradient_scaler(theirs: Theirs[None], scaler: torch.amp.GradScaler, optimizer: object) -> None:
-    scale: Any = torch_private.scale_of(scaler) if scaler.is_enabled() else None
-    if scale is None or scale.device != DEVICE:
-        return theirs(scaler, optimizer)
-    scale.double = scale.float  # Only this scaler sees the tensor.
-    try:
-        return theirs(scaler, optimizer)
-    finally:
-        del scale.double
-
-
 @replaces(
     "torch.utils.backend_registration:_privateuse1_backend_name",
     reason="Attention layers would send this device to fused CPU kernels and to nested tensors.",

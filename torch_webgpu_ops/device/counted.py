@@ -91,7 +91,11 @@ def or_on_cpu(op: OpOverload, kernel: Kernel) -> Kernel:
 
     def either(x: Tensor, *args: object, **kwargs: object) -> object:
         results = kernel(x, *args, **kwargs)
-        reason = _UNUSUAL if x.numel() else "its rows are empty"
+        reason = (
+            _UNUSUAL
+            if all(it.numel() for it in (x, *args) if isinstance(it, Tensor))
+            else "its rows are empty"
+        )
         return run_on_cpu(op, (x, *args), kwargs, reason) if results is NotImplemented else results
 
     return either

@@ -1,6 +1,7 @@
 """Which function lowers which ATen op."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -40,6 +41,11 @@ _ON_FLOAT8 = """
     copy clone to_copy lift_fresh_copy cat stack repeat fill full full_like new_full zero zeros
     zeros_like new_zeros ones ones_like new_ones embedding index index_select gather float8_linear
 """.split()
+# Their lowerings would take complex numbers, which torch refuses.
+_ONLY_REAL = re.compile(
+    r"abs_$|glu|histc|max_unpool|nansum|_pdist|fractional_max_pool|_?upsample|_weight_norm|native_(group|layer)"
+    r"|(_log)?_softmax_backward|(hard|soft)shrink|(huber|mse|nll|smooth_l1)_loss|xlogy|special_xlog1py"
+)
 _OPTIONS = ("dtype", "layout", "device", "pin_memory")
 aten: Any = torch.ops.aten
 PRIVATE = torch.library.Library("webgpu_private", "DEF")  # Ops that stand in for ATen's.
@@ -99,7 +105,10 @@ def lowering_for(op: OpOverload, dtypes: set[torch.dtype]) -> Lowering:
     is_wide = not dtypes.isdisjoint((torch.float64, torch.complex128))
     if is_wide and op not in IN_FLOAT64:
         raise NoVariantError("no kernel computes it in float64")
-    if op in IN_COMPLEX and any(dtype.is_complex for dtype in dtypes):
+    is_complex = any(dtype.is_complex for dtype in dtypes)
+    if is_complex and _ONLY_REAL.match(op.overloadpacket.__name__):
+        raise NoVariantError("no kernel computes in complex64 what torch defines for real numbers")
+    if is_complex and op in IN_COMPLEX:
         return IN_COMPLEX[op]
     return IN_FLOAT64[op] if is_wide else LOWERINGS[op]
 

@@ -11,7 +11,6 @@ from .. import torch_private
 from ..compat import register_device
 from ..compat.table import Theirs, around, replaces
 from ..errors import WebGPUError
-from .weights.packed import Packed
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerFast
@@ -71,12 +70,13 @@ def accelerate_offload(
     *args: object,
     **kwargs: object,
 ) -> None:
+    from .weights.packed import Packed
+    from .weights.saving import place_weight
+
     owner, _, name = tensor_name.rpartition(".")
     holder = functools.reduce(getattr, owner.split(".") if owner else (), module)
     if not isinstance(getattr(holder, name, None), Packed):
         return theirs(module, tensor_name, device, value, *args, **kwargs)
-    from .weights.saving import place_weight
-
     return place_weight(holder, name, torch.device(device), value)
 
 

@@ -8,6 +8,8 @@ from ..errors import NoVariantError
 from ..ir.view import View
 from ..symbolic.numbers import as_number, as_numbers
 
+aten = torch.ops.aten
+
 
 @functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
@@ -26,7 +28,7 @@ def is_flagged(tensor: torch.Tensor) -> bool:
 def as_stored(tensor: torch.Tensor) -> torch.Tensor:
     """Returns a view of the same bytes without those marks."""
     tensor = tensor.conj() if tensor.is_conj() else tensor
-    return torch.ops.aten._neg_view(tensor) if tensor.is_neg() else tensor
+    return aten._neg_view(tensor) if tensor.is_neg() else tensor
 
 
 def resolved(tensor: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-import sys
+import traceback
 import uuid
 from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
@@ -89,8 +89,8 @@ def cuda_refusals(theirs: Any) -> object:
 
 @around("torch.cuda:_lazy_init", reason="Any other way to CUDA would start a real one, or blame the build.")
 def cuda_start(_: object) -> NoReturn:
-    caller = sys._getframe(2)
-    _refuse(f"the call in {caller.f_code.co_name}, at {caller.f_code.co_filename}:{caller.f_lineno},")
+    caller = traceback.extract_stack(limit=3)[0]
+    _refuse(f"the call in {caller.name}, at {caller.filename}:{caller.lineno},")
 
 
 @replaces("torch.version:cuda", reason="Programs take a version for a sign of NVIDIA's libraries.")

@@ -181,14 +181,14 @@ class _Slice(Tensor):
 
     base: "Packed | _Slice"
     cut: Callable[[Tensor], Tensor]  # It takes this view of the base's floats.
-    _floats: Tensor
-    _cut_from: list[Tensor]
+    floats: Tensor
+    cut_from: list[Tensor]
 
     def __new__(cls, base: "Packed | _Slice", cut: Callable[[Tensor], Tensor], floats: Tensor) -> "_Slice":
         view: _Slice = make_wrapper(
             cls, floats.shape, floats.stride(), dtype=floats.dtype, device=floats.device
         )
-        view.base, view.cut, view._floats, view._cut_from = base, cut, floats, base.parts
+        view.base, view.cut, view.floats, view.cut_from = base, cut, floats, base.parts
         return view
 
     @property
@@ -196,7 +196,7 @@ class _Slice(Tensor):
         return self.base.parts
 
     def expanded(self) -> Tensor:
-        return self._floats if self._cut_from is self.parts else self.cut(self.base.expanded())
+        return self.floats if self.cut_from is self.parts else self.cut(self.base.expanded())
 
     def for_writing(self) -> Tensor:
         return self.cut(self.base.for_writing())

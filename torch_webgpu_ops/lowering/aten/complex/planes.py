@@ -42,6 +42,8 @@ def _plane(value: Any, part: int, is_value: bool) -> object:
 def _on_each_plane(op: OpOverload, out: Tensor, *args: object, **kwargs: object) -> None:
     if not out.is_complex():
         raise NoVariantError("complex and real tensors are mixed")
+    if kwargs.get("reduce") == "multiply":
+        raise NoVariantError("no kernel computes in complex64 a scattered product")
     are_values = [str(argument.type) == "number" for argument in schema_of(op).arguments]
     planes = [op(*map(_plane, args, [part] * len(args), are_values), **kwargs) for part in range(2)]
     if not is_in_place(op):

@@ -92,8 +92,9 @@ def _embedding(out: Tensor, weight: Tensor, index: Tensor, *_: object) -> None:
 def _embedding_gradient(
     out: Tensor, grad: Tensor, index: Tensor, rows: int, padding: int, by_frequency: bool
 ) -> None:
-    sums = torch.zeros_like(out, dtype=torch.float32)
-    sums.index_put_((index,), grad.float().masked_fill((index == padding).unsqueeze(-1), 0), accumulate=True)
+    sums = torch.zeros_like(out, dtype=torch.promote_types(out.dtype, torch.float32))
+    terms = grad.to(sums.dtype).masked_fill((index == padding).unsqueeze(-1), 0)
+    sums.index_put_((index,), terms, accumulate=True)
     if by_frequency:
         counts = index.new_zeros(rows, dtype=torch.int32)
         counts.index_put_((index,), torch.ones_like(index, dtype=torch.int32), accumulate=True)
