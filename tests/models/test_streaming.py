@@ -144,7 +144,7 @@ def test_the_cache_of_continuous_batching_fits_the_budget(budget):
     expected = [
         stock.generate(torch.tensor([each]), max_new_tokens=3)[0, len(each) :].tolist() for each in ids
     ]
-    model, total = stock.to("webgpu"), budget(64 * MIB)
+    total, model = budget(64 * MIB), stock.to("webgpu")
     model.generation_config.max_new_tokens = 3
     small = transformers.ContinuousBatchingConfig(max_batch_tokens=32, max_requests_per_batch=2)
     results = model.generate_batch(ids, continuous_batching_config=small, progress_bar=False)

@@ -355,12 +355,7 @@ def assert_kernels_are_timed(**options):
     assert "Self WEBGPU" in profile.key_averages().table(sort_by="device_time_total"), "no time"
 
 
-@fails("no time", applies=not HAS_CUDA)
-def profiler_default():
-    assert_kernels_are_timed()
-
-
-@fails("no time|No activities|PrivateUse1|rofiler")
+@fails("no time|No activities|KeyError|Device-only")
 def profiler_device():
     assert_kernels_are_timed(activities=[torch.profiler.ProfilerActivity.PrivateUse1])
 

@@ -5,17 +5,9 @@ So it records the host alone. Each kernel leaves a mark whose name holds its tim
 
 from typing import Any
 
-from ..device.displaced import has_cuda
 from ..device.storage import NAME, is_ours
 from ..runtime.settings import PROFILER, TIMED_MARK
 from .table import Theirs, around
-
-
-@around("torch.profiler:profile.__init__", reason="By default it would not ask for this device's time.")
-def profiler_default(theirs: Theirs[None], profile: Any, **options: object) -> None:
-    theirs(profile, **options)
-    if options.get("activities") is None and not has_cuda():
-        profile.use_device = NAME
 
 
 @around("torch.autograd.profiler:profile.__init__", reason="It would look for this device's tracer in C++.")
