@@ -66,7 +66,7 @@ def statistics(compile) -> dict[str, int]:
 if __name__ == "__main__":
     timing.Timer.measure_budget = lambda _: 1.6e12  # A large GPU's plans have the most kinds of tile.
     staging.Staging.upload = lambda *_: None
-    staging.Staging.start_download = lambda *_: lambda: None
+    staging.Staging.start_download = lambda _, reads: lambda: [tensor.zero_() for _, _, tensor in reads]
     statistics(context.current_gpu)
     gpu, faults = context.current_gpu(), 0
     least_waves = 2 if gpu.adapter.handle.info["adapter_type"] == "IntegratedGPU" else 1
