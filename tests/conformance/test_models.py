@@ -26,7 +26,7 @@ def _inference():
         yield
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, thorough(torch.float16), torch.bfloat16], ids=str)
 @pytest.mark.parametrize("kind", [thorough("bert"), thorough("gpt2"), "llama"])
 def test_a_forward_pass_matches_the_cpu_eager_and_compiled(kind, dtype):
     (model, moved), batch = make(kind, dtype), padded_batch()

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import re
 
 import pytest
 import torch
@@ -45,6 +46,18 @@ def has_kernel(info):
     return info.name.startswith("fft.") or (is_named and not info.name.startswith("sparse"))
 
 
+def halved(cases):
+    """Leaves a seeded half to --thorough, and complex factorizations too, which take long to compile."""
+
+    def is_quick(case):
+        return random.Random(case.id).random() < 0.5 and not re.search("linalg.*complex", case.id)
+
+    return [
+        case if is_quick(case) else pytest.param(*case.values, id=case.id, marks=pytest.mark.thorough)
+        for case in cases
+    ]
+
+
 def pytest_generate_tests(metafunc):
     everything, cases = metafunc.config.getoption("--all-opinfo"), []
     if metafunc.function is test_wrong_calls_are_refused:
@@ -59,9 +72,8 @@ def pytest_generate_tests(metafunc):
             if has_kernel(info) and dtype in info.supported_backward_dtypes("cpu")
             if not any(word in info.name for word in RANDOM)
         ]
-        metafunc.parametrize(
-            ("info", "dtype"), cases if everything else random.Random(0).sample(cases, len(cases) // 10)
-        )
+        share = halved(random.Random(0).sample(cases, len(cases) // 10))
+        metafunc.parametrize(("info", "dtype"), cases if everything else share)
         return
     for info in filter(has_kernel, op_db):
         if metafunc.function is test_reference_inputs_match_the_cpu and not info.reference_inputs_func:
@@ -73,7 +85,7 @@ def pytest_generate_tests(metafunc):
             dtypes if everything else random.Random(info.full_name).sample(dtypes, min(len(dtypes), 1))
         ):
             cases.append(pytest.param(info, dtype, None if everything else 2, id=f"{info.full_name}-{dtype}"))
-    metafunc.parametrize(("info", "dtype", "count"), cases)
+    metafunc.parametrize(("info", "dtype", "count"), cases if everything else halved(cases))
 
 
 def comparable(info, op):

@@ -143,7 +143,8 @@ def test_an_op_does_as_on_the_cpu(op, request):
     rounds, rng = request.config.getoption("--twists"), random.Random(str(op))
     every = list(cases(op, rounds or 1))
     assert every, "there is no call of it"
-    for twist, named in every if rounds else rng.sample(every, min(len(every), 3))[:2]:
+    count = 2 if request.config.getoption("--thorough") else 1
+    for twist, named in every if rounds else rng.sample(every, min(len(every), 3))[:count]:
         try:
             is_refused = check(op, named) is None
             # Torch rewrites an in-place op for every compiler, and some refusals go with that.

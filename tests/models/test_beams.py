@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import to_device
+from support import thorough, to_device
 from support.language import (
     FAST_PATH_ONLY,
     WINDOW,
@@ -23,7 +23,7 @@ BEAMS = {"num_beams": 3, "num_return_sequences": 2, "max_new_tokens": 8, "output
         pytest.param("llama", {}, marks=pytest.mark.each_torch),
         ("mistral", WINDOW),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}),
-        ("t5", {"d_kv": 8, "d_ff": 32, "num_decoder_layers": 2, "decoder_start_token_id": 0}),
+        thorough("t5", {"d_kv": 8, "d_ff": 32, "num_decoder_layers": 2, "decoder_start_token_id": 0}),
     ],
 )
 def test_beams_and_their_scores_equal_the_cpus(kind, sizes):

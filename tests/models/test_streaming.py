@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from gguf import GGMLQuantizationType as Kind
-from support import to_device
+from support import thorough, to_device
 from support.language import EXACTLY_12, check, miniature, prompt
 
 import torch_webgpu_ops as wg
@@ -63,14 +63,16 @@ def test_only_what_does_not_fit_is_streamed_and_one_message_says_so(is_compiled,
     assert MIB <= sum(uploaded) <= 2 * MIB and torch.webgpu.max_memory_reserved() <= total
 
 
-@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 3}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, thorough({"num_beams": 2}), thorough({"prompt_lookup_num_tokens": 3})], ids=str
+)
 def test_a_streamed_language_model_stays_on_the_fast_path(options, budget):
     stock, total = miniature("llama", tie_word_embeddings=True, **WIDE), budget(5 * MIB)
     check(stock, wg.optimize(copy.deepcopy(stock)), prompt(), **EXACTLY_12, **options)
     assert torch.webgpu.max_memory_reserved() <= total and stock.get_memory_footprint() > 9 * MIB
 
 
-@pytest.mark.parametrize("kind", [Kind.Q8_0, Kind.F16], ids=str)
+@pytest.mark.parametrize("kind", [Kind.Q8_0, thorough(Kind.F16)], ids=str)
 def test_a_gguf_file_is_streamed_from_its_mapping(kind, budget, tmp_path):
     path, batch = write_gguf(miniature("llama", **WIDE), tmp_path / "model.gguf", kind), to_device(prompt())
     expected, total = wg.load_gguf(path).generate(**batch, **EXACTLY_12).tolist(), budget(2 * MIB)
