@@ -22,6 +22,9 @@ wg.register_device()
 from torch_webgpu_ops.cli.probes import HALF, PROBES, Probe, floats, with_gradients  # noqa: E402
 from torch_webgpu_ops.cli.workloads import workloads  # noqa: E402
 
+# These chips have no dot product of four bytes. Its emulation spills, and `tune` leaves the variant off.
+_NOT_FOR = {"tiled_integer": ("renoir", "polaris10")}
+
 
 def collect_shaders() -> dict:
     shaders = {}
@@ -38,7 +41,10 @@ def collect_shaders() -> dict:
         calls += [(None, Probe(attend, (tensors[0][:, :, :rows], *tensors[1:3]))) for rows in (1, 8, 100)]
     for op, make in PROBES.items():
         calls += [
-            (variant.id, probe) for variant in builtin_manifest(op).variants for probe in list(make())[:3]
+            (variant.id, probe)
+            for variant in builtin_manifest(op).variants
+            if os.environ["AMDGPU_GPU_ID"] not in _NOT_FOR.get(variant.id, ())
+            for probe in list(make())[:3]
         ]
     with mock.patch.object(executor, "run", note):
         for variant, probe in calls:

@@ -1,5 +1,7 @@
 """Products with packed weights, against the `gguf` package's decoding."""
 
+import json
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -28,25 +30,54 @@ def test_one_row(format):
     oracles.check_quantized_matmul(on_gpu(ops.quantized_matmul, *args, variant="gemv"), *args)
 
 
+def check_integers_beside_outliers(variant, format, rows, columns, width, group):
+    weight, a = packed_weight(format, columns, width), torch.randn(rows, width).bfloat16()
+    a[0, 5], a[0, 32:64], a[-1, 128:160] = 3e4, 0, a[-1, 128:160] * 1e-30
+    floats = oracles.expanded(weight, format).double()
+    largest = a.double().abs().view(rows, -1, group).amax(-1).repeat_interleave(group, 1)
+    with wg.options(variant=variant):
+        result = on_gpu(ops.quantized_matmul, a, weight, format, variant=variant)
+        oracles.assert_rounded(result, a.double() @ floats.T, a.dtype, largest @ floats.abs().T * 2**-14)
+        a[0, 7] = torch.inf
+        spoiled = ops.quantized_matmul(a, weight, format)
+    assert spoiled[0].isnan().all() and spoiled[1:].equal(result[1:])
+
+
 @each_format
 def test_one_row_as_integers_keeps_its_bound_beside_outliers(format):
-    weight, a = packed_weight(format, 11, 2304), torch.randn(1, 2304).bfloat16()
-    a[0, 5], a[0, 8:16], a[0, 2000:2008] = 3e4, 0, a[0, 2000:2008] * 1e-30
-    floats = oracles.expanded(weight, format).double()
-    largest = a.double().abs().view(-1, 8).amax(1).repeat_interleave(8)
-    with wg.options(variant="gemv_integer"):
-        result = on_gpu(ops.quantized_matmul, a, weight, format, variant="gemv_integer")
-        oracles.assert_rounded(result, a.double() @ floats.T, a.dtype, floats.abs() @ largest * 2**-14)
-        a[0, 7] = torch.inf
-        assert ops.quantized_matmul(a, weight, format).isnan().all()
+    check_integers_beside_outliers("gemv_integer", format, 1, 11, 2304, group=8)
 
 
+@pytest.mark.parametrize(
+    "format",
+    [
+        pytest.param(format, marks=[pytest.mark.thorough] * (format not in ("q4_k", "q6_k", "iq2_s")))
+        for format in BLOCK_FACTORS
+    ],
+)
+def test_many_rows_as_integers_keep_their_bound_beside_outliers(format):
+    check_integers_beside_outliers("tiled_integer", format, 67, 70, 512, group=32)
+
+
+@pytest.mark.parametrize(("variant", "rows"), [("gemv_integer", 1), ("tiled_integer", 3)])
 @pytest.mark.parametrize("scale", [2.0**-100, 1, 2.0**100])
-def test_integers_hold_values_of_one_size_exactly(scale):
-    weight, a = packed_weight("q8_0", 4, 32), torch.randint(-127, 128, (1, 32)).bfloat16() * scale
-    with wg.options(variant="gemv_integer"):
-        result = on_gpu(ops.quantized_matmul, a, weight, "q8_0", variant="gemv_integer")
+def test_integers_hold_values_of_one_size_exactly(variant, rows, scale):
+    weight, a = packed_weight("q8_0", 4, 32), torch.randint(-127, 128, (rows, 32)).bfloat16() * scale
+    with wg.options(variant=variant):
+        result = on_gpu(ops.quantized_matmul, a, weight, "q8_0", variant=variant)
     assert result.equal((a.double() @ oracles.expanded(weight, "q8_0").double().T).bfloat16())
+
+
+def test_many_rows_go_as_integers_only_once_that_is_tuned(tmp_path):
+    retuned = {"name": "QuantizedMatMul", "domain": "torch_webgpu_ops", "tunables": {"INTEGER_TILES": True}}
+    (tmp_path / "retuned.json").write_text(
+        json.dumps(retuned | {"extends": {"manifest": "quantized_matmul"}})
+    )
+    args = torch.empty(4096, 256).half(), packed_weight("q4_k", 4096, 256), "q4_k"
+    usual = wg.explain(ops.quantized_matmul, *args).variant
+    with wg.options(specs=tmp_path):
+        tuned = wg.explain(ops.quantized_matmul, *args).variant
+    assert (usual, tuned) in [("tiled", "tiled_integer"), ("subgroup_matrix", "subgroup_matrix")]
 
 
 def test_the_tests_know_every_format():
