@@ -10,6 +10,7 @@ LABELS = {
     "ort-webgpu": "ORT WebGPU",
     "ort-cpu": "ORT CPU",
     "llama.cpp": "llama.cpp",
+    "llama.cpp-no-units": "llama.cpp, no matrix units",
 }
 LABELS |= {"dawn": "Dawn", "wgpu": "wgpu", "dawn-before": "Dawn before", "wgpu-before": "wgpu before"}
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import statistics
 import subprocess
 from pathlib import Path
@@ -9,7 +10,8 @@ from pathlib import Path
 from ..results import Figures
 from .rows import TABLE, Task
 
-NAME = "llama.cpp"
+NAME, WITHOUT_UNITS = "llama.cpp", "llama.cpp-no-units"
+_VARIABLES = {NAME: {}, WITHOUT_UNITS: {"GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}}
 _RUNS, _RUNS_OF_A_BATCH = 9, 3
 
 
@@ -17,14 +19,15 @@ def quantize(tools: Path, source: Path, target: Path, kind: str) -> None:
     subprocess.run([tools / "llama-quantize", source, target, kind], check=True, capture_output=True)
 
 
-def _run(program: Path, options: dict[str, object]) -> str:
+def _run(program: Path, options: dict[str, object], peer: str) -> str:
     """Returns what its second process prints.
 
     A process that has shaders to compile stays slow for most of its runs, on a prompt by three or four times.
     """
     command = [program, *(str(word) for pair in options.items() for word in pair)]
-    subprocess.run(command, capture_output=True)
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    variables = os.environ | _VARIABLES[peer]
+    subprocess.run(command, capture_output=True, env=variables)
+    return subprocess.run(command, check=True, capture_output=True, text=True, env=variables).stdout
 
 
 def _has_gpu(tools: Path) -> bool:
@@ -32,28 +35,28 @@ def _has_gpu(tools: Path) -> bool:
     return "Vulkan0" in devices.stdout
 
 
-def _rates(tools: Path, path: Path, task: Task) -> list[float]:
+def _rates(tools: Path, path: Path, task: Task, peer: str) -> list[float]:
     prompt, tokens = (task.prompt, 0) if task.tokens == 1 else (0, task.tokens)
     options = {"-m": path, "-p": prompt, "-n": tokens, "-d": task.depth, "-fa": 1, "-r": _RUNS, "-o": "json"}
-    return json.loads(_run(tools / "llama-bench", options))[0]["samples_ts"]
+    return json.loads(_run(tools / "llama-bench", options, peer))[0]["samples_ts"]
 
 
-def _batch_rates(tools: Path, path: Path, task: Task) -> list[float]:
+def _batch_rates(tools: Path, path: Path, task: Task, peer: str) -> list[float]:
     """Returns the tokens a second of all rows together, without the prompt's time."""
     options = {"-m": path, "-npp": task.prompt, "-ntg": task.tokens, "-fa": "on", "-ngl": "all"}
     options["-npl"] = ",".join([str(task.batch)] * _RUNS_OF_A_BATCH)
     options["-c"] = task.batch * (task.prompt + task.tokens)
-    lines = _run(tools / "llama-batched-bench", options | {"--output-format": "jsonl"}).splitlines()
+    lines = _run(tools / "llama-batched-bench", options | {"--output-format": "jsonl"}, peer).splitlines()
     return [json.loads(line)["speed_tg"] for line in lines if line.startswith("{")]
 
 
-def measure(tools: Path, folder: Path, task: Task) -> Figures:
+def measure(tools: Path, folder: Path, task: Task, peer: str = NAME) -> Figures:
     """Returns the median of its runs. It samples nothing."""
-    figures = functools.partial(Figures, TABLE, task.name, NAME, "eager")
+    figures = functools.partial(Figures, TABLE, task.name, peer, "eager")
     if not _has_gpu(tools):
         return figures(fault="it found no Vulkan GPU")
     try:
-        rates = (_batch_rates if task.batch > 1 else _rates)(tools, task.path(folder), task)
+        rates = (_batch_rates if task.batch > 1 else _rates)(tools, task.path(folder), task, peer)
     except subprocess.CalledProcessError as failure:
         return figures(fault=" ".join(failure.stderr.split())[-200:] or "it failed")
     return figures(1 / statistics.median(rates)) if rates else figures(fault="it printed no rate")

@@ -81,6 +81,11 @@ class Task:
         """Whether llama.cpp's programs can time the same work."""
         return self.table == TABLE and not self.way
 
+    @property
+    def has_many_rows(self) -> bool:
+        """Whether its products are of the kind that matrix units speed up."""
+        return self.tokens == 1 or self.batch > 1
+
     def path(self, folder: Path) -> Path:
         return folder / f"{self.model}-{self.kind}{'-vocabulary' * self.has_vocabulary}.gguf"
 

@@ -67,4 +67,6 @@ def run(
     for task in chosen:
         if task.has_peer:
             results.add([llama_cpp.measure(tools, folder, task)], settings.json)
+        if task.has_peer and task.has_many_rows:
+            results.add([llama_cpp.measure(tools, folder, task, llama_cpp.WITHOUT_UNITS)], settings.json)
     return results

@@ -2,7 +2,7 @@
 
 from ..cells import LABELS, faults, heading, number, ratio_cell, table, time_cell
 from ..results import Figures, Results, Row
-from .llama_cpp import NAME
+from .llama_cpp import NAME, WITHOUT_UNITS
 from .rows import COSTS, TABLE, yardstick_of
 
 _OURS = ("dawn", "wgpu", "dawn-before", "wgpu-before")
@@ -20,9 +20,10 @@ def _yardstick(name: str, rows: dict[str, Row]) -> Row:
 
 def _rate_cells(name: str, rows: dict[str, Row], file_bytes: float | None) -> dict[str, str]:
     row, greedy = rows[name], _yardstick(name, rows)
-    sides = {side: row.get((side, "eager")) for side in (NAME, *_OURS, "cuda")}
+    sides = {side: row.get((side, "eager")) for side in (NAME, WITHOUT_UNITS, *_OURS, "cuda")}
     cells = {"Work": name} | {LABELS[side]: _rate(figures) for side, figures in sides.items()}
     cells |= {f"{LABELS[side]} vs {NAME}": ratio_cell(sides[NAME], sides[side]) for side in _OURS}
+    cells[f"No matrix units: wgpu vs {NAME}"] = ratio_cell(sides[WITHOUT_UNITS], sides["wgpu"])
     for side in _OURS:
         cells[f"{LABELS[side]} vs its greedy rate"] = ratio_cell(greedy.get((side, "eager")), sides[side])
     ours = sides["dawn"] or sides["wgpu"]

@@ -40,6 +40,8 @@ def _model_cells(name: str, row: Row) -> dict[str, str]:
     for peer in ("cuda", "cpu"):
         ratios = (ratio_cell(row.get((peer, "eager")), row.get(("dawn", mode))) for mode in _MODES)
         cells[f"vs {LABELS[peer]}"] = _pair(ratios)
+    ratios = (ratio_cell(row.get(("cuda", "eager")), row.get(("wgpu", mode))) for mode in _MODES)
+    cells["No matrix units: wgpu vs CUDA"] = _pair(ratios)
     for backend in ("dawn", "wgpu"):
         before = f"{backend}-before"
         cells[LABELS[before]] = _pair(time_cell(row.get((before, mode))) for mode in _MODES)

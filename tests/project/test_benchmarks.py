@@ -142,6 +142,7 @@ def test_ratios_take_dawn_even_where_wgpu_is_faster_and_later_files_win(tmp_path
         "Dawn compiled": "1",
         "wgpu eager": "1",
         "vs CUDA": "0.50 / 2.00",
+        "No matrix units: wgpu vs CUDA": "2.00 / -",
         "Dawn before": "12 / -",
         "vs Dawn before": "3.00 / -",
     }
@@ -189,7 +190,8 @@ def tools(tmp_path):
     for name, answer in answers.items():
         (tmp_path / name).write_text(
             f'#!/bin/sh\ncd {tmp_path}\n[ "$1" = --list-devices ] && exec cat devices\n'
-            f'[ -e arguments ] && rate=500 || rate=100\necho "$@" > arguments\ncat <<END\n{answer}\nEND\n'
+            f'[ -e arguments ] && rate=500 || rate=100\necho "$@" > arguments\n'
+            f'[ -z "$GGML_VK_DISABLE_COOPMAT" ] || rate=50\ncat <<END\n{answer}\nEND\n'
         )
         (tmp_path / name).chmod(0o755)
     return tmp_path
@@ -206,6 +208,14 @@ def tools(tmp_path):
 def test_llama_cpp_gives_the_median_of_its_second_process(tools, sizes, arguments):
     assert llama_cpp.measure(tools, tools, language_rows.Task("tiny", "F16", **sizes)).seconds == 1 / 500
     assert f"tiny-F16.gguf {arguments}" in (tools / "arguments").read_text()
+
+
+def test_wgpu_is_set_against_llama_cpp_without_its_matrix_units(tools):
+    task = language_rows.Task("tiny", "F16", prompt=20, tokens=1)
+    peer = llama_cpp.measure(tools, tools, task, llama_cpp.WITHOUT_UNITS)
+    ours = Figures(task.table, task.name, "wgpu", "eager", 1 / 40)
+    (row,) = parse(language_tables.markdown(Results(MACHINE, {}, [peer, ours]))).values()
+    assert (row["llama.cpp, no matrix units"], row["No matrix units: wgpu vs llama.cpp"]) == ("50", "0.80")
 
 
 def test_llama_cpp_is_not_timed_on_the_cpu(tools):
