@@ -39,6 +39,28 @@ def test_a_program_and_its_children_get_the_device(tmp_path):
     assert output.splitlines() == ["True ['--help', '--', 'a b']", "webgpu:0", "webgpu:0", "False 0"]
 
 
+def test_a_program_can_offload_by_its_own_reckoning():
+    """As ComfyUI does, it names the GPU by its index, and unloads a model when memory runs out."""
+    code = """
+import torch
+device = torch.device(torch.cuda.current_device())
+def free():
+    statistics = torch.cuda.memory_stats(device)
+    idle = statistics["reserved_bytes.all.current"] - statistics["active_bytes.all.current"]
+    return round((torch.cuda.mem_get_info(device)[0] + idle) / 2**20)
+layer = torch.nn.Linear(1024, 1024, bias=False).to(device)
+print(device, free())
+try:
+    torch.ones(13 * 2**18, device=device)
+except torch.cuda.OutOfMemoryError:
+    layer.cpu()
+    torch.cuda.empty_cache()
+    print(free(), torch.ones(13 * 2**18, device=device)[-1].item())
+"""
+    output = run_command(*RUN, sys.executable, "-c", code, env=STRICT | {"TORCH_WEBGPU_MEMORY": "16MiB"})
+    assert output.splitlines() == ["webgpu:0 12", "16 1.0"]
+
+
 @posix_only
 def test_streams_signals_and_the_status_are_the_commands_own(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('the user has one too', flush=True)")
