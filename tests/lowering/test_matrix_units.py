@@ -82,6 +82,18 @@ def test_attention_with_a_mask_that_hides_whole_tiles(kind, variant):
             assert F.scaled_dot_product_attention(*to_device((query, key, value, mask))).isfinite().all()
 
 
+@pytest.mark.parametrize("variant", [pytest.param("subgroup_matrix", marks=pytest.mark.dawn), "tiled"])
+def test_attention_skips_hidden_tiles_between_seen_ones(variant):
+    query, key, value = halves((2, 1, 150, 16), (2, 1, 1288, 16), (2, 1, 1288, 16))
+    mask = torch.ones(2, 1, 150, 1288, dtype=torch.bool)
+    mask[..., 4:256] = mask[..., 320:1280] = False
+    mask[1, :, 5, 140] = True  # No corner of its tile tells of it.
+    check_attention(query, key * 4, value, mask, variant=variant)
+    value[0, :, 64:256] = value[1, :, 64:128] = value[1, :, 192:256] = value[:, :, 320:1280] = math.nan
+    with wg.options(variant=variant):
+        assert F.scaled_dot_product_attention(*to_device((query, key, value, mask))).isfinite().all()
+
+
 def of_wide_range(kind, shape):
     values = torch.randn(shape)
     if kind == "by_row":

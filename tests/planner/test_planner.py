@@ -174,6 +174,17 @@ def test_attention_gets_the_matrix_units_that_there_are(
     assert decide(manifest, profile, "gradientRunsAsProducts", facts) == uses_products_for_the_gradient
 
 
+@pytest.mark.parametrize(
+    ("profile", "vendor", "variant"),
+    [(AMD, "amd", "tiled"), (NVIDIA, "nvidia", "subgroup_matrix_scaled"), (AMD, "", "split_keys")],
+)
+def test_only_a_software_drivers_loops_keep_a_long_context_from_tiles(profile, vendor, variant):
+    shapes = (1, 8, 256, 128), *[(1, 8, 131072, 128)] * 2
+    limits = {**profile.limits, "maxStorageBufferBindingSize": 2**31, "maxBufferSize": 2**31}
+    profile = dataclasses.replace(profile, vendor=vendor, limits=limits)
+    assert plan(builtin_manifest("attention"), profile, "bfloat16", *shapes).variant == variant
+
+
 @pytest.mark.parametrize(("cores", "variant"), [(128, "tiled_splitk"), (4, "plain_rank2_tiled_reg")])
 def test_k_is_split_only_where_cores_would_idle(cores, variant):
     profile = dataclasses.replace(AMD, cores=cores)
