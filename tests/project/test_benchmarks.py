@@ -12,7 +12,6 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Kind
 
-import torch_webgpu_ops as wg
 from benchmarks import results
 from benchmarks.command_line import Settings
 from benchmarks.contenders import CPU, Machine
@@ -237,6 +236,8 @@ def test_a_way_is_set_against_our_greedy_rate_and_a_step_against_one_of_one_toke
 @pytest.mark.parametrize("name", language_rows.QWENS)
 @torch.no_grad()
 def test_a_file_of_random_blocks_is_the_same_model_to_us_and_to_the_peer(name, tmp_path):
+    import torch_webgpu_ops as wg
+
     path = write_random_blocks(language_rows.QWENS[name].shrunk(), tmp_path / "a.gguf", Kind.Q4_0, 64)
     ours, ids = wg.load_gguf(path, torch.float32).cpu().dequantize(), torch.randint(1000, (1, 9))
     expected = read_back(path, torch.float32)(ids).logits
