@@ -111,8 +111,9 @@ QWEN3_EXPERTS = Architecture(
 SMOLLM2 = Architecture(
     "LlamaForCausalLM", _llama(49152, 3, _layers(576, 1536, 30, 9)), _llama(1000, 2, _TINY)
 )
+_NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}  # It would drown a tiny step.
 GPT2 = Architecture(
-    "GPT2LMHeadModel", {}, {"vocab_size": 1000, "n_embd": 32, "n_layer": 1, "n_head": 4, "eos_token_id": 2}
+    "GPT2LMHeadModel", {}, dict(_NO_DROPOUT, vocab_size=1000, n_embd=32, n_layer=1, n_head=4, eos_token_id=2)
 )
 MINILM = Architecture("BertModel", _layers(384, 1536, 6, 12), dict(_TINY, vocab_size=1000))
 VIT = Architecture("ViTForImageClassification", {"num_labels": 1000}, dict(_TINY, image_size=32))

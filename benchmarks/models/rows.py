@@ -249,9 +249,9 @@ class _Maker:
                 autocast=autocast,
             )
 
-        # Its dropout makes two runs differ, and a miniature's small batch much more.
+        # Its dropout makes two runs differ. A miniature has none.
         precision = f"under {dtype_name(autocast)} autocast" if autocast else "float32"
-        return ModelRow(f"GPT-2 {precision}, an AdamW step, 8x256", load, self.size(0.25, 1))
+        return ModelRow(f"GPT-2 {precision}, an AdamW step, 8x256", load, self.size(0.25, 0.02))
 
     def train_resnet(self) -> ModelRow:
         def load(device: str) -> Work:
