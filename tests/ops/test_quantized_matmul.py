@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check_compiled, check_on_device, on_gpu, ops, oracles, to_device
+from support import check_compiled, check_on_device, on_gpu, ops, oracles, thorough, to_device
 from support.samples import BLOCK_FACTORS, packed_weight
 
 import torch_webgpu_ops as wg
@@ -30,9 +30,10 @@ def test_one_row(format):
     oracles.check_quantized_matmul(on_gpu(ops.quantized_matmul, *args, variant="gemv"), *args)
 
 
-def check_integers_beside_outliers(variant, format, rows, columns, width, group):
+def check_integers_beside_outliers(variant, format, rows, columns, width, group, tiny_at):
     weight, a = packed_weight(format, columns, width), torch.randn(rows, width).bfloat16()
-    a[0, 5], a[0, 32:64], a[-1, 128:160] = 3e4, 0, a[-1, 128:160] * 1e-30
+    a[0, 5], a[0, group : 2 * group] = 3e4, 0
+    a[-1, tiny_at : tiny_at + group] *= 1e-30
     floats = oracles.expanded(weight, format).double()
     largest = a.double().abs().view(rows, -1, group).amax(-1).repeat_interleave(group, 1)
     with wg.options(variant=variant):
@@ -45,18 +46,14 @@ def check_integers_beside_outliers(variant, format, rows, columns, width, group)
 
 @each_format
 def test_one_row_as_integers_keeps_its_bound_beside_outliers(format):
-    check_integers_beside_outliers("gemv_integer", format, 1, 11, 2304, group=8)
+    check_integers_beside_outliers("gemv_integer", format, 1, 11, 2304, group=8, tiny_at=2000)
 
 
 @pytest.mark.parametrize(
-    "format",
-    [
-        pytest.param(format, marks=[pytest.mark.thorough] * (format not in ("q4_k", "q6_k", "iq2_s")))
-        for format in BLOCK_FACTORS
-    ],
+    "format", [name if name in ("q4_k", "q6_k", "iq2_s") else thorough(name) for name in BLOCK_FACTORS]
 )
 def test_many_rows_as_integers_keep_their_bound_beside_outliers(format):
-    check_integers_beside_outliers("tiled_integer", format, 67, 70, 512, group=32)
+    check_integers_beside_outliers("tiled_integer", format, 67, 70, 512, group=32, tiny_at=128)
 
 
 @pytest.mark.parametrize(("variant", "rows"), [("gemv_integer", 1), ("tiled_integer", 3)])
