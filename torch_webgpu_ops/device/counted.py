@@ -90,13 +90,10 @@ def or_on_cpu(op: OpOverload, kernel: Kernel) -> Kernel:
     """The CPU takes what `kernel` does not, and words the errors."""
 
     def either(x: Tensor, *args: object, **kwargs: object) -> object:
-        results = kernel(x, *args, **kwargs)
-        reason = (
-            _UNUSUAL
-            if all(it.numel() for it in (x, *args) if isinstance(it, Tensor))
-            else "its rows are empty"
-        )
-        return run_on_cpu(op, (x, *args), kwargs, reason) if results is NotImplemented else results
+        if (results := kernel(x, *args, **kwargs)) is not NotImplemented:
+            return results
+        is_filled = all(it.numel() for it in (x, *args) if isinstance(it, Tensor))
+        return run_on_cpu(op, (x, *args), kwargs, _UNUSUAL if is_filled else "its rows are empty")
 
     return either
 

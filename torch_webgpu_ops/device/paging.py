@@ -59,17 +59,15 @@ def _uses(tensor: Tensor) -> int:
     return storage_use_count(storage_address(tensor.untyped_storage()))
 
 
+def _can_be_paged(weight: Tensor) -> bool:
+    is_plain = weight.is_cpu and not hasattr(weight, "__tensor_flatten__") and weight.grad is None
+    return is_plain and weight.nbytes >= _LEAST_PAGE and is_block(weight)
+
+
 def move(module: torch.nn.Module, owner: WorkingSet | None, kept: Collection[int] = ()) -> None:
     """Does as `module.to` does. Weights whose ids are `kept` are not paged."""
-    for weight in module.parameters() if owner else ():
-        is_plain = weight.is_cpu and not hasattr(weight, "__tensor_flatten__") and weight.grad is None
-        if (
-            owner
-            and is_plain
-            and weight.nbytes >= _LEAST_PAGE
-            and is_block(weight)
-            and id(weight) not in kept
-        ):
+    for weight in module.parameters():
+        if owner and id(weight) not in kept and _can_be_paged(weight):
             # Whoever else has its memory, as a state dict does, must not reach the weight through that.
             is_shared = _uses(weight) > _uses(torch.empty(1, device="cpu"))
             values = weight.detach().as_subclass(Tensor)

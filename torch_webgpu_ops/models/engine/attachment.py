@@ -15,7 +15,7 @@ from ... import transformers_private as private
 from ...compat.table import wrapped
 from ...compiler.replay.runner import lock_of
 from ...device.storage import NAME
-from ..weights.packed import Packed
+from ..weights.packed import stored_parts
 from .generation import Loop, assist, make_cache, sample, search_beams, slowly
 from .notices import NOTICES, warn_once
 
@@ -45,7 +45,7 @@ class _Optimized:
 
     def get_memory_footprint(self: Any, return_buffers: bool = True) -> int:
         tensors = [*self.parameters(), *(self.buffers() if return_buffers else ())]
-        return sum(part.nbytes for it in tensors for part in (it.parts if isinstance(it, Packed) else [it]))
+        return sum(part.nbytes for part in stored_parts(tensors))
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         """Pickles by way of `blank_model`, since the subclass's name would lead to the stock class."""

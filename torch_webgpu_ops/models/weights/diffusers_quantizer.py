@@ -5,12 +5,10 @@ from typing import Any
 import torch
 from diffusers.quantizers.base import DiffusersQuantizer
 
-from ...errors import InvalidArgumentError
-from ...ops.gguf_blocks import FORMATS
 from .encoders import checked_format, pack
 from .holders import holder_at, packing_of
 from .packed import Packed
-from .saving import give_weight
+from .saving import give_weight, require_shape
 
 
 class PackedQuantizer(DiffusersQuantizer):
@@ -39,9 +37,7 @@ class PackedQuantizer(DiffusersQuantizer):
         assert format
         blocks = value if self.pre_quantized else pack(value, format)
         weight = Packed([blocks.to(device)], format, dtype or blank.dtype)
-        if weight.shape != blank.shape or blocks.shape[-1] % FORMATS[format].nbytes:
-            found = f"{path} has blocks of {list(blocks.shape)}"
-            raise InvalidArgumentError(f"{found}, which are not {list(blank.shape)} weights in {format}")
+        require_shape(weight, blank.shape, path)
         give_weight(*holder_at(model, path), torch.nn.Parameter(weight, requires_grad=False))
 
     def _process_model_before_weight_loading(self, model: Any, **options: object) -> None:

@@ -242,6 +242,11 @@ def _on_floats(op: OpOverload, args: Sequence[Any], kwargs: dict[str, object]) -
     return views if isinstance(result, list) else views[0]
 
 
+def stored_parts(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Returns the plain tensors that hold these ones' bytes."""
+    return [part for it in tensors for part in (it.parts if isinstance(it, Packed) else [it])]
+
+
 def upload_packed(
     rows: torch.Tensor,
     format: str | None,

@@ -13,7 +13,7 @@ from ...lowering.table import FLOAT8_DTYPES
 from ..engine.attachment import speed_up
 from .encoders import checked_format, formats_for, pack
 from .holders import LAYERS, holders_of, is_transposed, packing_of
-from .packed import Packed, rows_that_fit, upload_packed
+from .packed import Packed, rows_that_fit, stored_parts, upload_packed
 from .quantizer import PackedConfig, attach_quantizer
 from .saving import give_weight
 
@@ -56,8 +56,7 @@ def _attach(model: torch.nn.Module, format: str | None) -> None:
 
 
 def _bytes_on_host(model: torch.nn.Module) -> int:
-    parts = (part for it in tensors_of(model) for part in (it.parts if isinstance(it, Packed) else [it]))
-    return sum(part.nbytes for part in parts if part.is_cpu)
+    return sum(part.nbytes for part in stored_parts(tensors_of(model)) if part.is_cpu)
 
 
 def _formats_in(model: torch.nn.Module) -> set[str]:

@@ -18,7 +18,7 @@ from ...ops.gguf_blocks import FORMATS
 from .encoders import checked_format, pack
 from .holders import holder_at, holders_of, is_transposed, packing_of
 from .packed import Packed
-from .saving import give_weight
+from .saving import give_weight, require_shape
 
 METHOD = "webgpu_packed"
 _TRAINED_LENGTH = "original_max_position_embeddings"
@@ -117,9 +117,7 @@ class PackedQuantizer(HfQuantizer):
         weight = Packed(
             [blocks.detach()], format, blank.dtype, is_transposed(holder_at(model, path)[0]), heads
         )
-        if weight.shape != blank.shape or blocks.shape[-1] % FORMATS[format].nbytes:
-            found = f"{path} has blocks of {list(blocks.shape)}"
-            raise InvalidArgumentError(f"{found}, which are not {list(blank.shape)} weights in {format}")
+        require_shape(weight, blank.shape, path)
         return weight
 
     def get_state_dict_and_metadata(self, model: Any, *args: object, **kwargs: object) -> tuple[None, Any]:

@@ -3,6 +3,7 @@
 import torch
 
 from ...errors import InvalidArgumentError
+from ...ops.gguf_blocks import FORMATS
 from .encoders import PACKABLE, pack
 from .packed import Packed
 
@@ -36,6 +37,15 @@ def _load(module: torch.nn.Module, state: dict[str, torch.Tensor], prefix: str, 
                 f"{prefix}{name} has blocks of {list(blocks.shape)}; expected {shape}, in {weight.format}"
             )
         state[prefix + name] = weight.with_parts(blocks.split(weight.rows))
+
+
+def require_shape(weight: Packed, shape: torch.Size, path: str) -> None:
+    """Raises unless the saved blocks are whole, and make a weight of this shape."""
+    (blocks,), format = weight.parts, weight.format
+    assert format
+    if weight.shape != shape or blocks.shape[-1] % FORMATS[format].nbytes:
+        found = f"{path} has blocks of {list(blocks.shape)}"
+        raise InvalidArgumentError(f"{found}, which are not {list(shape)} weights in {format}")
 
 
 def give_weight(module: torch.nn.Module, name: str, weight: torch.nn.Parameter) -> None:
