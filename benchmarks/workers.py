@@ -17,6 +17,9 @@ from .contenders import Contender, Machine
 
 T = TypeVar("T")
 _FEW_THREADS = 2
+# Importing these takes longer than most rows do, so workers are forks of a process that has them.
+_PROCESSES: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+_PROCESSES.set_forkserver_preload(["torch._dynamo", "transformers.models.llama.modeling_llama"])
 
 
 class Failure(Exception):
@@ -58,9 +61,8 @@ class Worker:
     def start(self) -> None:
         if self._process:
             return
-        context = multiprocessing.get_context("spawn")
-        self._connection, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(theirs,), daemon=True)
+        self._connection, theirs = _PROCESSES.Pipe()
+        process = _PROCESSES.Process(target=_serve, args=(theirs,), daemon=True)
         process.start()
         self._process = process
         theirs.close()

@@ -109,13 +109,16 @@ def describe(writer: gguf.GGUFWriter, config: Any, depth: int, rope: dict[str, A
         writer.add_sliding_window(config.sliding_window)
 
 
-def tensors_of(model: Any, architecture: str, depth: int) -> dict[str, torch.Tensor]:
+def tensors_of(
+    model: Any, architecture: str, depth: int, interleaves: bool = True
+) -> dict[str, torch.Tensor]:
+    """Without `interleaves`, all are views of the model's weights."""
     family = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names, tensors = gguf.get_tensor_name_map(family, model.config.num_hidden_layers), {}
     interleaved = torch.stack([torch.arange(depth // 2), torch.arange(depth // 2, depth)], 1).flatten()
     for key, weight in model.named_parameters():
         weight = weight.detach()
-        if architecture == "llama" and key.split(".")[-2] in ("q_proj", "k_proj"):
+        if interleaves and architecture == "llama" and key.split(".")[-2] in ("q_proj", "k_proj"):
             weight = torch.cat([head[interleaved] for head in weight.split(depth)])
         if architecture == "gemma3" and key.endswith("norm.weight"):
             weight = weight + 1

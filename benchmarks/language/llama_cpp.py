@@ -1,5 +1,6 @@
 """Drives llama.cpp's programs: one makes the quantized files, and two are the peer."""
 
+import contextlib
 import functools
 import json
 import os
@@ -12,7 +13,7 @@ from .rows import TABLE, Task
 
 NAME, WITHOUT_UNITS = "llama.cpp", "llama.cpp-no-units"
 _VARIABLES = {NAME: {}, WITHOUT_UNITS: {"GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}}
-_RUNS, _RUNS_OF_A_BATCH = 9, 3
+_RUNS, _RUNS_OF_A_BATCH = 5, 3
 
 
 def quantize(tools: Path, source: Path, target: Path, kind: str) -> None:
@@ -20,34 +21,37 @@ def quantize(tools: Path, source: Path, target: Path, kind: str) -> None:
 
 
 def _run(program: Path, options: dict[str, object], peer: str) -> str:
-    """Returns what its second process prints.
-
-    A process that has shaders to compile stays slow for most of its runs, on a prompt by three or four times.
-    """
     command = [program, *(str(word) for pair in options.items() for word in pair)]
     variables = os.environ | _VARIABLES[peer]
-    subprocess.run(command, capture_output=True, env=variables)
     return subprocess.run(command, check=True, capture_output=True, text=True, env=variables).stdout
 
 
+@functools.cache
 def _has_gpu(tools: Path) -> bool:
     devices = subprocess.run([tools / "llama-bench", "--list-devices"], capture_output=True, text=True)
     return "Vulkan0" in devices.stdout
 
 
-def _rates(tools: Path, path: Path, task: Task, peer: str) -> list[float]:
+def _rates(tools: Path, path: Path, task: Task, peer: str, runs: int = _RUNS) -> list[float]:
     prompt, tokens = (task.prompt, 0) if task.tokens == 1 else (0, task.tokens)
-    options = {"-m": path, "-p": prompt, "-n": tokens, "-d": task.depth, "-fa": 1, "-r": _RUNS, "-o": "json"}
+    options = {"-m": path, "-p": prompt, "-n": tokens, "-d": task.depth, "-fa": 1, "-r": runs, "-o": "json"}
     return json.loads(_run(tools / "llama-bench", options, peer))[0]["samples_ts"]
 
 
-def _batch_rates(tools: Path, path: Path, task: Task, peer: str) -> list[float]:
+def _batch_rates(tools: Path, path: Path, task: Task, peer: str, runs: int = _RUNS_OF_A_BATCH) -> list[float]:
     """Returns the tokens a second of all rows together, without the prompt's time."""
     options = {"-m": path, "-npp": task.prompt, "-ntg": task.tokens, "-fa": "on", "-ngl": "all"}
-    options["-npl"] = ",".join([str(task.batch)] * _RUNS_OF_A_BATCH)
+    options["-npl"] = ",".join([str(task.batch)] * runs)
     options["-c"] = task.batch * (task.prompt + task.tokens)
     lines = _run(tools / "llama-batched-bench", options | {"--output-format": "jsonl"}, peer).splitlines()
     return [json.loads(line)["speed_tg"] for line in lines if line.startswith("{")]
+
+
+def warm_up(tools: Path, folder: Path, task: Task, peer: str = NAME) -> None:
+    """Leaves its shaders on disk. A process that has some to compile stays slow for most of its runs."""
+    if _has_gpu(tools):
+        with contextlib.suppress(subprocess.CalledProcessError):  # Measuring will report it.
+            (_batch_rates if task.batch > 1 else _rates)(tools, task.path(folder), task, peer, 1)
 
 
 def measure(tools: Path, folder: Path, task: Task, peer: str = NAME) -> Figures:

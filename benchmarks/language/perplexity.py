@@ -4,10 +4,9 @@ import argparse
 from pathlib import Path
 
 import torch
+from transformers import AutoModelForCausalLM
 
 import torch_webgpu_ops as wg
-
-from .work import load_expanded
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.language.perplexity", description=__doc__)
@@ -18,9 +17,10 @@ if __name__ == "__main__":
     for path in args.files:
         tokenizer = wg.load_gguf_tokenizer(path)
         ids = tokenizer(args.text.read_text("utf-8"), return_tensors="pt").input_ids[:, : args.tokens]
+        expanded = AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=torch.float32)
         with torch.no_grad(), wg.options(fallback="error"):
             ours, theirs = (
                 float(model(ids.to(model.device), labels=ids.to(model.device)).loss.exp())
-                for model in (wg.load_gguf(path), load_expanded(path, torch.float32))
+                for model in (wg.load_gguf(path), expanded)
             )
         print(f"{path.name}: {ours:.4f} packed, {theirs:.4f} expanded ({ours / theirs - 1:+.2%})")

@@ -1,7 +1,8 @@
-"""Writes GGUF files of random blocks, and reads them back for the peer."""
+"""Writes GGUF files of random blocks, and reads the benchmark's files back for the peer."""
 
 import math
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from .gguf_writer import describe, finish, tensors_of
 
 _ARCHITECTURES = {"llama": "llama", "qwen3_moe": "qwen3moe", "qwen3_5_text": "qwen35"}
 _IN_FLOATS = re.compile(r"ffn_gate_inp|ssm_conv1d")
+_PIECE, _THREADS = 1 << 20, 4  # NumPy is quickest on so many bytes as stay in the cache.
 
 
 def _describe_layers(writer: gguf.GGUFWriter, config: Any) -> None:
@@ -34,15 +36,17 @@ def _describe_layers(writer: gguf.GGUFWriter, config: Any) -> None:
         writer.add_full_attention_interval(config.layer_types.index("full_attention") + 1)
 
 
-def write_random_blocks(architecture: Any, path: Path, kind: Kind, context: int) -> Path:
+def blank_model(architecture: Any, context: int) -> Any:
     import transformers
 
     model_class = getattr(transformers, architecture.class_name)
     config = model_class.config_class(**architecture.config, max_position_embeddings=context, eos_token_id=2)
     with torch.device("meta"):
-        model = model_class(config)
-    if config.model_type != "llama":
-        config.to_json_file(path.with_suffix(".json"))
+        return model_class(config)
+
+
+def write_random_blocks(model: Any, path: Path, kind: Kind) -> Path:
+    config = model.config
     writer = gguf.GGUFWriter(path, _ARCHITECTURES[config.model_type])
     describe(writer, config, config.head_dim, config.rope_parameters)
     _describe_layers(writer, config)
@@ -58,21 +62,34 @@ def write_random_blocks(architecture: Any, path: Path, kind: Kind, context: int)
     return finish(writer, path)
 
 
-@torch.no_grad()
-def read_back(path: Path, dtype: torch.dtype) -> Any:
-    """Returns the model of such a file, by the config beside it. Not every transformers reads a Qwen's."""
+def read_back(path: Path, dtype: torch.dtype, device: str = "cpu") -> Any:
+    """Returns the file's model in floats, by the config beside it, and without our package.
+
+    Transformers would hold it all in float32 on the host, and not every version reads a Qwen's file.
+    """
     import transformers
     from transformers.initialization import no_init_weights
 
     config = transformers.AutoConfig.from_pretrained(path.with_suffix(".json"))
-    with no_init_weights():
+    with no_init_weights(), torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     model.tie_weights()
-    weights = tensors_of(model, architecture := _ARCHITECTURES[config.model_type], config.head_dim)
-    for stored in gguf.GGUFReader(path).tensors:
-        values = torch.tensor(gguf.dequantize(stored.data, stored.tensor_type))
+    architecture = _ARCHITECTURES[config.model_type]
+    weights = tensors_of(model, architecture, config.head_dim, interleaves=False)
+
+    def fill(stored: gguf.ReaderTensor) -> None:
+        weight = weights[stored.name]
+        pieces = np.array_split(stored.data, -(-stored.data.nbytes // _PIECE))
+        values = torch.cat(
+            [torch.tensor(gguf.dequantize(it, stored.tensor_type)).to(device) for it in pieces]
+        )
         if architecture == "qwen35" and re.search(r"(?<!ssm)_norm", stored.name):
             values -= 1
+        if architecture == "llama" and re.search(r"attn_[qk]\.", stored.name):
+            values = values.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2)
         values = (-values).log() if stored.name.endswith("ssm_a") else values
-        weights[stored.name].copy_(values.view(weights[stored.name].shape))
+        weight.copy_(values.reshape(weight.shape))
+
+    with ThreadPoolExecutor(_THREADS) as threads:
+        list(threads.map(fill, gguf.GGUFReader(path).tensors))
     return model

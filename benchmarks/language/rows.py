@@ -24,15 +24,17 @@ _NEAR_TIE = 5e-2
 _SHORT_PROMPT = 16
 
 
-def _read_last_token(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+class _ReadsLastToken:
     """It waits for the token as a grammar does, and bars nothing."""
-    input_ids[0, -1].item()
-    return scores
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        input_ids[0, -1].item()
+        return scores
 
 
 # A guess repeats a pair of tokens, so barring that makes every guess wrong. The bar has a cost of its own.
 WAYS: dict[str, dict[str, Any]] = {
-    "a processor that reads the last token": {"logits_processor": [_read_last_token]},
+    "a processor that reads the last token": {"logits_processor": [_ReadsLastToken()]},
     "no pair repeated": {"no_repeat_ngram_size": 2},
     "no pair repeated, and lookup that never hits": {
         "no_repeat_ngram_size": 2,
@@ -163,8 +165,7 @@ def catalog(
     """A row shares a worker only with its yardstick, since the host's speed varies between processes."""
     groups: dict[str, list[ModelRow]] = {}
     for task in tasks:
-        row = ModelRow(
-            task.name, functools.partial(task.load, folder), _NEAR_TIE, ("eager",), table=task.table
-        )
+        load = functools.partial(task.load, folder)
+        row = ModelRow(task.name, load, _NEAR_TIE, ("eager",), table=task.table, times_peer=False)
         groups.setdefault(yardstick_of(task.name), []).append(row)
     return [*groups.values(), *others()]

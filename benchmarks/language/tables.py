@@ -20,7 +20,7 @@ def _yardstick(name: str, rows: dict[str, Row]) -> Row:
 
 def _rate_cells(name: str, rows: dict[str, Row], file_bytes: float | None) -> dict[str, str]:
     row, greedy = rows[name], _yardstick(name, rows)
-    sides = {side: row.get((side, "eager")) for side in (NAME, WITHOUT_UNITS, *_OURS, "cuda")}
+    sides = {side: row.get((side, "eager")) for side in (NAME, WITHOUT_UNITS, *_OURS)}
     cells = {"Work": name} | {LABELS[side]: _rate(figures) for side, figures in sides.items()}
     cells |= {f"{LABELS[side]} vs {NAME}": ratio_cell(sides[NAME], sides[side]) for side in _OURS}
     cells[f"No matrix units: wgpu vs {NAME}"] = ratio_cell(sides[WITHOUT_UNITS], sides["wgpu"])

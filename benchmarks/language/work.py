@@ -1,4 +1,4 @@
-"""What is timed of a model from a GGUF file. The peer that checks it loads the file with transformers."""
+"""What is timed of a model from a GGUF file. The peer that checks it has the weights in floats."""
 
 import functools
 import json
@@ -17,24 +17,19 @@ from . import start_up
 from .random_blocks import read_back
 from .steps import StepLog
 
-_BUDGET = 2.0  # Seconds for a row. The host sets the pace, and varies from call to call.
+_BUDGET = 1.0  # Seconds for a row. The host sets the pace, and varies from call to call.
 _STEPS, _CALLS, _PROCESSES = 8, 25, 3  # How many of each a median is taken over.
 _REPEATED = 3  # The token that a text is made of when every guess is to be right.
 
 
 @functools.lru_cache(1)
-def load_expanded(path: Path, dtype: torch.dtype) -> Any:
-    """Returns the file's model in floats on the CPU, without our package."""
-    from transformers import AutoModelForCausalLM
-
-    if path.with_suffix(".json").exists():
-        return read_back(path, dtype)
-    return AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=dtype)
+def _expanded(path: Path, device: str) -> Any:
+    return read_back(path, torch.float16, device)
 
 
 def _load(device: str, path: Path) -> Any:
     if device != "webgpu":
-        return load_expanded(path, torch.float16).to(device)
+        return _expanded(path, device)
     import torch_webgpu_ops as wg
 
     return wg.load_gguf(path)
@@ -74,8 +69,6 @@ class HostShare(Prefill):
     """It takes off the waits for the GPU, and what transformers does before it calls a decoding loop."""
 
     def time(self, call: Call) -> float:
-        if not self._is_ours:
-            return clock(call)
         from torch_webgpu_ops.gpu.context import current_gpu
 
         def without_waits(**options: Any) -> float:
@@ -112,8 +105,6 @@ class NewProcess(Decode):
         return torch.tensor(report["tokens"])
 
     def time(self, call: Call) -> float:
-        if not self._is_ours:
-            return clock(call)
         times = []
         for _ in range(_PROCESSES):
             call()
@@ -152,8 +143,6 @@ class Steps(Work):
         return torch.cat(outputs.logits)
 
     def time(self, call: Call) -> float:
-        if not self._is_ours:
-            return clock(call)
         import torch_webgpu_ops as wg
 
         with wg.trace(timed=True) as calls:

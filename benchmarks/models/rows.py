@@ -29,6 +29,7 @@ class ModelRow:
     on_cpu: bool = False
     table: str = "models"
     libraries: tuple[str, ...] = ("transformers",)
+    times_peer: bool = True  # If not, the peer only checks results.
 
 
 class _Maker:

@@ -63,6 +63,9 @@ class _Team:
                 try:
                     if figures.fault:
                         raise Failure(figures.fault)
+                    if worker is peer and not row.times_peer:
+                        expected[mode] = peer.call("read", row.name, mode)
+                        continue
                     seconds, result = worker.call("time", row.name, mode, every_core=True)
                     if worker is peer:
                         expected[mode] = result

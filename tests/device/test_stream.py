@@ -2,6 +2,7 @@
 
 import gc
 import types
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import torch_webgpu_ops as wg
 from torch_webgpu_ops.gpu.context import current_gpu
 from torch_webgpu_ops.gpu.native import OutOfMemoryError
 from torch_webgpu_ops.gpu.pool import Pool
+from torch_webgpu_ops.gpu.stream import CommandStream
 
 
 def test_work_goes_out_in_batches():
@@ -22,6 +24,17 @@ def test_work_goes_out_in_batches():
         x = x + 1
     assert x.tolist() == [500] * 8
     assert current_gpu().stream.submits - before < 10
+
+
+def test_the_start_of_a_long_program_goes_out_before_the_rest_is_encoded():
+    sent = []
+    native = SimpleNamespace(submit=lambda commands: (sent.append(commands.copy()), commands.clear()))
+    stream = CommandStream(native, SimpleNamespace(flush=lambda: None))
+    stream.enqueue(range(300), nbytes=1 << 31)
+    stream.flush()
+    assert [len(part) for part in sent] == [16, 64, 220] and [*sent[0], *sent[1], *sent[2]] == list(
+        range(300)
+    )
 
 
 def test_a_reused_buffer_does_not_disturb_queued_work():

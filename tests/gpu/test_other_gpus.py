@@ -1,6 +1,7 @@
 """What differs on GPUs that are not here, with this one made to pass for them."""
 
 import dataclasses
+import itertools
 import re
 import time
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ from support import ROOT, check_on_device, ops, run_python, to_device
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.cli import main
 from torch_webgpu_ops.cli.probes import with_gradients
-from torch_webgpu_ops.gpu import adapter, backends, context, timing
+from torch_webgpu_ops.gpu import adapter, backends, context, timing, tuning
 from torch_webgpu_ops.gpu.context import current_gpu
 from torch_webgpu_ops.gpu.native import Dispatch
 
@@ -238,3 +239,16 @@ def test_no_template_has_a_construct_that_breaks_hlsl_or_msl():
 def test_other_kernels_are_right_in_pieces(op, monkeypatch):
     monkeypatch.setattr(current_gpu().stream, "budget", 1)
     assert main(["selftest", "--quick", "--only", f"{op}."]) == 0
+
+
+def test_the_first_process_waits_for_an_idle_gpu_to_wake_and_later_ones_keep_its_cores(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "tuning_path", lambda adapter: tmp_path / "gpu.json")
+    waking = itertools.chain([20], itertools.repeat(128))
+    assert tuning.steady_cores(None, 20, waking.__next__) == 128
+    assert [tuning.steady_cores(None, measured, None) for measured in (20, 160, 20)] == [128, 160, 160]
+
+
+@pytest.mark.parametrize("teraflops", [43, 47])
+def test_a_gpu_of_132_cores_is_not_taken_for_a_larger_one(teraflops):
+    """These are the least and the most that an H200 has shown at its full clock."""
+    assert timing.cores_for(teraflops * 1e12 * timing._SECONDS_AT_PEAK) == 128

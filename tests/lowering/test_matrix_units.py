@@ -115,6 +115,7 @@ def of_wide_range(kind, shape):
     ("variant", "is_transposed"),
     [
         pytest.param("subgroup_matrix_scaled", False, marks=pytest.mark.dawn),
+        pytest.param("subgroup_matrix_narrowed", False, marks=pytest.mark.dawn),
         ("subgroup_matrix_scaled_splitk", True),
     ],
 )

@@ -1,4 +1,4 @@
-"""Dawn runs without bounds checks, so every kernel must keep to its tensors by itself."""
+"""Our kernels run without bounds checks, so each must keep to its tensors by itself."""
 
 import functools
 

@@ -19,7 +19,7 @@ from benchmarks.language import llama_cpp
 from benchmarks.language import rows as language_rows
 from benchmarks.language import run as language_run
 from benchmarks.language import tables as language_tables
-from benchmarks.language.random_blocks import read_back, write_random_blocks
+from benchmarks.language.random_blocks import blank_model, read_back, write_random_blocks
 from benchmarks.language.steps import StepLog
 from benchmarks.models import architectures, host
 from benchmarks.models import run as model_run
@@ -205,7 +205,8 @@ def tools(tmp_path):
     ],
 )
 def test_llama_cpp_gives_the_median_of_its_second_process(tools, sizes, arguments):
-    assert llama_cpp.measure(tools, tools, language_rows.Task("tiny", "F16", **sizes)).seconds == 1 / 500
+    llama_cpp.warm_up(tools, tools, task := language_rows.Task("tiny", "F16", **sizes))
+    assert llama_cpp.measure(tools, tools, task).seconds == 1 / 500
     assert f"tiny-F16.gguf {arguments}" in (tools / "arguments").read_text()
 
 
@@ -233,12 +234,14 @@ def test_a_way_is_set_against_our_greedy_rate_and_a_step_against_one_of_one_toke
     assert [row["Dawn, in steps of 1"] for row in parse(costs).values()] == ["", "1.25"]
 
 
-@pytest.mark.parametrize("name", language_rows.QWENS)
+@pytest.mark.parametrize("name", ["Llama-3.2-1B", *language_rows.QWENS])
 @torch.no_grad()
 def test_a_file_of_random_blocks_is_the_same_model_to_us_and_to_the_peer(name, tmp_path):
     import torch_webgpu_ops as wg
 
-    path = write_random_blocks(language_rows.QWENS[name].shrunk(), tmp_path / "a.gguf", Kind.Q4_0, 64)
+    blank = blank_model(language_rows.MODELS[name].shrunk(), 64)
+    blank.config.to_json_file(tmp_path / "a.json")
+    path = write_random_blocks(blank, tmp_path / "a.gguf", Kind.Q4_0)
     ours, ids = wg.load_gguf(path, torch.float32).cpu().dequantize(), torch.randint(1000, (1, 9))
     expected = read_back(path, torch.float32)(ids).logits
     assert 0.1 < expected.std() < 10

@@ -10,6 +10,8 @@ from support.samples import packed_weight
 
 import torch_webgpu_ops as wg
 from torch_webgpu_ops.gpu.context import current_gpu
+from torch_webgpu_ops.planner.templates.syntax import parse, workgroup_variables
+from torch_webgpu_ops.runtime import linking
 
 pytestmark = pytest.mark.kernels
 CLOSE = {"rtol": 1e-4, "atol": 1e-3}
@@ -75,3 +77,18 @@ def test_one_past_the_budget_is_cut(monkeypatch):
     monkeypatch.setattr(current_gpu().stream, "budget", 20_000)
     weights = [torch.randn(rows, 16) for rows in (40, 28)]
     assert check_compiled(projections, torch.randn(2, 16), *weights, **CLOSE) == ["fused_matmul"]
+
+
+def test_members_use_the_same_workgroup_memory_only_if_its_type_is_the_same():
+    def form(size, gap=" "):
+        text = f"const N ={gap}{size}u; alias Row = array<f32, N>; var<workgroup> sums: Row; fn main() {{}}"
+        return workgroup_variables(parse(text, ()))["sums"]
+
+    assert form(4) == form(4, "  /* reformatted */ ") != form(8)
+
+
+def test_alike_members_declare_their_workgroup_memory_once(monkeypatch):
+    shaders, link = [], linking._linked
+    monkeypatch.setattr(linking, "_linked", lambda *args: shaders.append(link(*args)) or shaders[-1])
+    check_compiled(projections, torch.randn(2, 24), *torch.randn(3, 12, 24), **CLOSE)
+    assert [len(workgroup_variables(shader.module)) for shader in shaders] == [1]

@@ -68,4 +68,4 @@ def pretend_float32_fragments(monkeypatch):
         "matrix_configs": (MatrixConfig("f16", "f16", 8, 8, 8), MatrixConfig("f32", "f32", 8, 8, 8)),
     }
     monkeypatch.setattr(gpu, "profile", dataclasses.replace(gpu.profile, **changes))
-    monkeypatch.setattr(gpu.native, "create_pipeline", lambda module: create(_emulated(module)))
+    monkeypatch.setattr(gpu.native, "create_pipeline", lambda module, *rest: create(_emulated(module), *rest))

@@ -70,6 +70,7 @@ def fused_matmul():
         (half, (64, 40), (128, 64), {"trans_a": True, "trans_b": True}),
         (half, (18, 1024), (1024, 64), {"alpha": 0.25}),
         (torch.bfloat16, (33, 70), (70, 35), {"alpha": 0.5}),
+        (torch.bfloat16, (37, 72), (21, 72), {"trans_b": True, "bias": random_tensor((21,), torch.bfloat16)}),
         (torch.bfloat16, (7, 5, 3), (7, 3, 6), {"bias": random_tensor((6,), torch.bfloat16)}),
     ]
     for dtype, a, b, kwargs in products:
@@ -102,6 +103,7 @@ def quantized_matmul():
         (torch.bfloat16, (3, 512), "q6_k", 9, 512, True),
         (torch.float16, (1, 1056), "q4_0", 19, 1056, True),
         (torch.float16, (2, 35, 256), "q4_k", 68, 256, True),
+        (torch.float16, (20, 352), "q4_1", 35, 352, True),
         (torch.bfloat16, (5, 37), "q8_0", 37, 96, False),
         (torch.float16, (9, 40), "q5_0", 40, 32, False),
         (torch.float32, (6, 256), "q5_k", 5, 256, True),

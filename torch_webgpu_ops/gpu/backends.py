@@ -17,6 +17,7 @@ from .aborts import AbortTrap
 from .disk import cache_folder
 
 _LOCKING = "implicit-device-synchronization"  # Dawn's feature that lets threads share a device.
+_NO_CHECKS = 0  # The flags of those that wgpu adds to a shader.
 
 
 class GPUDevice(Protocol):
@@ -73,6 +74,10 @@ class Backend(ABC):
         """The C struct to chain to the source of each shader."""
         return self.api.ffi.NULL
 
+    def create_module(self, device: object, descriptor: object, is_trusted: bool) -> object:
+        """A trusted shader keeps to its buffers by itself."""
+        return self.api.libf.wgpuDeviceCreateShaderModule(device, descriptor)
+
     def nanoseconds_a_tick(self, queue: object) -> float:
         return 1.0
 
@@ -92,12 +97,17 @@ class Wgpu(Backend):
     implied_extensions = ("subgroups",)
 
     def __init__(self, checked: bool) -> None:
-        super().__init__(checked=True)
+        super().__init__(checked)
         self.features = {"shader-f16": "shader-f16", "shader-int64": "shader-int64", "subgroup": "subgroups"}
         self.features["timestamp-query"] = "timestamp-query"
         # Looking for OpenGL loads Mesa's LLVM globally, and torch's import of Triton then crashes.
         if self._helpers._the_instance is None:
             self._extras.set_instance_extras(backends=["Primary"])
+
+    def create_module(self, device: object, descriptor: object, is_trusted: bool) -> object:
+        if self.checked or not is_trusted:
+            return super().create_module(device, descriptor, is_trusted)
+        return self.api.libf.wgpuDeviceCreateShaderModuleTrusted(device, descriptor, _NO_CHECKS)
 
     def nanoseconds_a_tick(self, queue: object) -> float:
         return self.api.lib.wgpuQueueGetTimestampPeriod(queue)

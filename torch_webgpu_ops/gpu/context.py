@@ -54,7 +54,9 @@ class Gpu:
         self.timer = Timer(self.native, self.stream, self.staging, "timestamp-query" in self.info.features)
         self.stream.budget = max(self.timer.measure_budget(), 0 if self.info.is_software else _LEAST_BUDGET)
         if not self.info.is_software:
-            self.profile = replace(self.profile, cores=steady_cores(adapter, cores_for(self.stream.budget)))
+            measured = cores_for(self.stream.budget)
+            cores = steady_cores(adapter, measured, lambda: cores_for(self.timer.measure_budget()))
+            self.profile = replace(self.profile, cores=cores)
 
     def synchronize(self) -> None:
         with self.lock:

@@ -124,6 +124,6 @@ class Kernels:
 
     def _compile(self, shader: Shader) -> Pipeline:
         try:
-            return self._native.create_pipeline(shader.module)
+            return self._native.create_pipeline(shader.module, shader.is_builtin)
         except ShaderError as fault:
             raise ShaderError(f"the shader of {shader.name} does not compile:\n{fault}") from None

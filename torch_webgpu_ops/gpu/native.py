@@ -165,7 +165,7 @@ class Native:
         return self._backend.nanoseconds_a_tick(self._queue) * 1e-9
 
     @uninterrupted
-    def create_pipeline(self, shader: Module) -> Pipeline:
+    def create_pipeline(self, shader: Module, is_trusted: bool = False) -> Pipeline:
         ffi, lib, checked, device = self._ffi, self._lib, self._checked, self._device
         bindings = list(shader.bindings)
         uniforms = [index for index, binding in enumerate(bindings) if binding.access == "Uniform"]
@@ -182,7 +182,7 @@ class Native:
             entry.buffer.hasDynamicOffset = index in uniforms[:DYNAMIC_UNIFORMS]
         try:
             descriptor = ffi.new("WGPUShaderModuleDescriptor *", [ffi.addressof(wgsl.chain)])
-            module = checked.wgpuDeviceCreateShaderModule(device, descriptor)
+            module = self._backend.create_module(device, descriptor, is_trusted)
             fields = {"entryCount": len(bindings), "entries": entries}
             descriptor = ffi.new("WGPUBindGroupLayoutDescriptor *", fields)
             group = checked.wgpuDeviceCreateBindGroupLayout(device, descriptor)

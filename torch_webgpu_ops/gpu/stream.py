@@ -1,7 +1,7 @@
 """Work waits here, in order, and goes to the GPU in batches."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from .native import Command, Native
 from .uniforms import Uniforms
@@ -19,7 +19,7 @@ class CommandStream:
         self.submits = 0
         self.budget, self._cost = math.inf, 0.0  # The operations that a submit may hold, and those queued.
 
-    def enqueue(self, commands: Iterable[Command], nbytes: int = 0, cost: float = 0) -> None:
+    def enqueue(self, commands: Sequence[Command], nbytes: int = 0, cost: float = 0) -> None:
         """`nbytes` is how much memory they bind, and `cost` how many operations they take."""
         count = len(self._commands)
         if count >= self._batch and (self._bytes >= _WORTH_A_SUBMIT or count >= _LONGEST_BATCH):
@@ -27,6 +27,10 @@ class CommandStream:
             self._batch = min(2 * self._batch, _LONGEST_BATCH)
         elif count and self._cost + cost > self.budget:
             self.submit()
+        if len(commands) > 3 * self._batch and nbytes * self._batch >= _WORTH_A_SUBMIT * len(commands):
+            head, self._batch = self._batch, min(4 * self._batch, _LONGEST_BATCH)
+            self.submit(*commands[:head])  # The GPU gets going while the rest of a long program is encoded.
+            return self.enqueue(commands[head:], nbytes - nbytes * head // len(commands), cost)
         self._commands += commands
         self._bytes += nbytes
         self._cost += cost

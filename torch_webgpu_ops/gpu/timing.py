@@ -24,7 +24,7 @@ _OPERATIONS = 64 * 64 * 32  # The operations of one workgroup.
 _LONG_ENOUGH = 0.004  # The seconds beside which a round trip hardly counts.
 # A submit may hold what takes this long at the peak rate. At a quarter of that rate it takes 200 ms.
 _SECONDS_AT_PEAK = 0.05
-_CORE_RATE = 0.23e12  # A little under what 128 lanes at 2 GHz reach in this shader.
+_CORE_RATE = 0.32e12  # A tenth under what 128 lanes at 2 GHz reach in this shader.
 
 
 def cores_for(budget: float) -> int:

@@ -4,7 +4,9 @@ import contextlib
 import hashlib
 import json
 import re
+import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 from ..planner.profile import Tuning
@@ -12,6 +14,7 @@ from .adapter import Adapter
 from .disk import cache_folder, write_whole
 
 _VERSION = 1
+_SECONDS_TO_WAKE = 0.4
 
 
 def tuning_path(adapter: Adapter) -> Path:
@@ -42,15 +45,22 @@ def save_tunings(adapter: Adapter, tunings: dict[str, Tuning]) -> None:
     write_whole(tuning_path(adapter), json.dumps(content, indent=2).encode())
 
 
-def steady_cores(adapter: Adapter, measured: int) -> int:
+def steady_cores(adapter: Adapter, measured: int, measure_again: Callable[[], int]) -> int:
     """Returns the most that any process has measured.
 
     Plans depend on it, and the last bits of results on plans, so a GPU that is busy must not change it.
+    The first process keeps measuring for a while, since an idle GPU may run at a sixth of its speed.
     """
     path = tuning_path(adapter).with_suffix(".cores")
-    with contextlib.suppress(OSError, ValueError):
+    try:
         if (kept := int(path.read_bytes())) >= measured:
             return kept
+    except FileNotFoundError:
+        end = time.perf_counter() + _SECONDS_TO_WAKE
+        while time.perf_counter() < end:
+            measured = max(measured, measure_again())
+    except (OSError, ValueError):
+        pass
     with contextlib.suppress(OSError):
         write_whole(path, str(measured).encode())
     return measured

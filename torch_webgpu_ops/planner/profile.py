@@ -43,8 +43,7 @@ class DeviceProfile:
     subgroup_sizes: tuple[int, int] | None = None  # The least and the most, where the adapter tells.
     matrix_configs: tuple[MatrixConfig, ...] = ()
     vendor: str = ""  # "amd", "apple", "intel" or "nvidia", if it is one of them.
-    cores: int = (
-        128  # Of 128 lanes each. A GPU's are estimated from its speed; a software adapter plans for these.
-    )
+    # A core has 128 lanes. A GPU's are estimated from its speed, and a software adapter plans for these.
+    cores: int = 128
     tunings: Mapping[str, Tuning] = field(default_factory=dict)  # The keys are manifests' full names.
     disabled: frozenset[str] = frozenset()  # Variants, as "op.variant".

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..planner.plan import Launch, Window
 from ..planner.templates.shader import FIRST_OF_RUN, Binding, Declaration, Module, Shader
-from ..planner.templates.syntax import renamed, without_attributes
+from ..planner.templates.syntax import renamed, without_attributes, workgroup_variables
 from ..symbolic.numbers import fingerprint, traced
 
 MOST_MEMBERS = 4
@@ -66,7 +66,7 @@ def _linked(shaders: tuple[Shader, ...], firsts: tuple[int, ...], follows: tuple
     assert shaders[0].sharing
     modules, stretches = [shader.module for shader in shaders], list[list[str]]()
     bindings, declarations = list[Binding](), list[Declaration]()
-    bound_names = list[str]()
+    bound_names, shared_names = list[str](), dict[object, str]()
     for number, module in enumerate(modules):
         # WGSL has no namespaces, so all that a member declares gets a name of its own.
         declared = {"main", *module.names, *(binding.name for binding in module.bindings)}
@@ -78,9 +78,18 @@ def _linked(shaders: tuple[Shader, ...], firsts: tuple[int, ...], follows: tuple
             else:
                 bindings.append(binding._replace(name=names[binding.name], type=renamed(binding.type, names)))
             bound_names.append(names[binding.name])
+        # A core runs as many workgroups as fit its memory, so members that declare the same use the same.
+        variables = workgroup_variables(module)
+        reused = {name: shared_names[form] for name, form in variables.items() if form in shared_names}
+        names |= reused
+        shared_names |= {form: names[name] for name, form in variables.items()}
         for name, text in (*module.declarations, ("main", without_attributes(module.body))):
-            declarations.append(Declaration(names[name], renamed(text, names)))
-        stretches += [] if follows[number] else [[]]
+            if name not in reused:
+                declarations.append(Declaration(names[name], renamed(text, names)))
+        if follows[number]:
+            stretches[-1].append("    workgroupBarrier();\n")
+        else:
+            stretches.append([])
         first = f"stretch_ends[{len(stretches) - 2}]" if len(stretches) > 1 else "0u"
         stretches[-1].append(f"    {names['main']}(vec3u(index - {first}, 0u, 0u), thread);\n")
     branches = (

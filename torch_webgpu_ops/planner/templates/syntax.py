@@ -111,6 +111,22 @@ def renamed(text: str, names: Mapping[str, str]) -> str:
     )
 
 
+def workgroup_variables(module: Module) -> dict[str, object]:
+    """Returns a key for each, which is equal only for those of one name and one type in any module."""
+    texts = dict(module.declarations)
+
+    def spelled_out(name: str, outer: frozenset[str]) -> tuple[object, ...]:
+        inner = outer | {name}
+        words = (word for _, word in _tokens(texts[name]))
+        return tuple(spelled_out(w, inner) if w in texts and w not in inner else w for w in words)
+
+    return {
+        name: spelled_out(name, frozenset())
+        for name, text in texts.items()
+        if [word for _, word in _tokens(text)[:3]] == ["var", "<", "workgroup"]
+    }
+
+
 def without_attributes(function: str) -> str:
     """Turns an entry point into a plain function."""
     kept, depth, previous = list[Token](), 0, ["", ""]
