@@ -52,7 +52,7 @@ class _Maker:
     ) -> ModelRow:
         def load(device: str) -> Work:
             prompt = torch.randint(3, 1000, (1, 16))
-            return Generate(device, self._build(model, dtype), prompt, self.size(256, 6), **sampling)
+            return Generate(device, self._build(model, dtype), prompt, self.size(128, 6), **sampling)
 
         how = "top-k {top_k}, top-p {top_p}".format(**sampling) if sampling else "greedy"
         name = f"{name} {dtype_name(dtype)}, a token of generate(), {how}"

@@ -68,7 +68,7 @@ def test_streams_signals_and_the_status_are_the_commands_own(tmp_path):
     script = 'trap "exit 7" TERM; "$0" -c "$1"; echo waits; while :; do sleep 0.1; done'
     command = [sys.executable, *RUN, "sh", "-c", script, sys.executable, code]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     with subprocess.Popen(command, cwd=ROOT, env=environment, text=True, **pipes) as process:
         print("typed", file=process.stdin, flush=True)
         lines = list(iter(lambda: process.stdout.readline() or "waits\n", "waits\n"))

@@ -47,3 +47,10 @@ def test_a_bad_index_in_a_users_gradient_stops_the_step_too():
     with pytest.raises(IndexError):
         torch.optim.SGD([weight], 1).step()
     assert weight.tolist() == [1, 1]
+
+
+def test_indices_are_checked_under_torch_func():
+    gradient, x = torch.func.grad(lambda x, ids: x[ids].sum()), torch.ones(3, device="webgpu")
+    assert gradient(x, torch.tensor([2, 2], device="webgpu")).tolist() == [0, 0, 2]
+    with pytest.raises(IndexError):
+        gradient(x, torch.tensor([3], device="webgpu"))

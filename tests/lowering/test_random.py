@@ -26,6 +26,7 @@ DRAWS = {
 def test_draws_follow_the_cpus_distribution_and_the_seed(name, is_compiled):
     x, draws = torch.zeros(50_000), []
     draw = torch.compile(DRAWS[name], backend="webgpu") if is_compiled else DRAWS[name]
+    draw(x.to("webgpu"))  # Torch 2.11 traces a gamma draw by making one.
     for seed in (1, 1, 2):
         torch.manual_seed(seed)
         draws.append(draw(x.to("webgpu")).cpu())

@@ -16,6 +16,7 @@ from support.samples import packed_weight
 import torch_webgpu_ops as wg
 
 pytestmark = pytest.mark.filterwarnings("error:::torch_webgpu_ops", "ignore:.*software adapter")
+NAMED = "webgpu" if torch.cuda.is_available() else None  # Diffusers would take CUDA.
 CLOSE = {"atol": 2e-4, "rtol": 0}
 SCHEDULERS = {
     "DDIM": {},
@@ -109,8 +110,8 @@ def by_groups(pipeline, **options):
 @pytest.mark.parametrize(
     "offload",
     [
-        lambda pipeline: pipeline.enable_model_cpu_offload(),
-        lambda pipeline: pipeline.enable_sequential_cpu_offload(),
+        lambda pipeline: pipeline.enable_model_cpu_offload(device=NAMED),
+        lambda pipeline: pipeline.enable_sequential_cpu_offload(device=NAMED),
         functools.partial(by_groups, offload_type="leaf_level"),
         functools.partial(by_groups, num_blocks_per_group=1),
     ],

@@ -98,6 +98,7 @@ def _add_by_hand(calls):
             apart = aten._cdist_forward(volume, others := volume[:, :, 1:] + 1, 1.5, None)
             aten._cdist_backward(apart.cos(), volume, others, 1.5, apart)
             aten._linalg_slogdet(square := mask.float() + 9 * torch.eye(5))
+            aten._linalg_eigh(square)
             aten._cholesky_solve_helper(square.cos(), square, is_causal)
             aten._embedding_bag_forward_only(
                 mask, torch.tensor([3, 0, 3, 1]), torch.tensor([0, 0, 3]), False, 2 * is_causal

@@ -61,8 +61,8 @@ class Faults:
 
     def start_download(self, reads: Reads) -> Callable[[], None]:
         """Starts a download as `Staging` does, but its finish raises what earlier kernels reported."""
-        asked = [
-            (word, word.queued, torch.empty((), dtype=torch.int32, device="cpu"))
+        asked = [  # Under torch.func, `torch.empty` would give a wrapper with no memory.
+            (word, word.queued, torch.frombuffer(bytearray(4), dtype=torch.int32))
             for word in self._words
             if word.queued != word.checked
         ]
