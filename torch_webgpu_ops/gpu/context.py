@@ -19,7 +19,7 @@ from .pool import Pool
 from .spares import Spares
 from .staging import Staging
 from .stream import CommandStream
-from .timing import Timer, cores_for
+from .timing import Timer, budget_for, cores_for
 from .tuning import load_tunings, steady_cores
 from .uniforms import Uniforms
 
@@ -57,6 +57,8 @@ class Gpu:
             measured = cores_for(self.stream.budget)
             cores = steady_cores(adapter, measured, lambda: cores_for(self.timer.measure_budget()))
             self.profile = replace(self.profile, cores=cores)
+            if cores > measured:  # The GPU was busy or asleep just now.
+                self.stream.budget = budget_for(cores)
 
     def synchronize(self) -> None:
         with self.lock:

@@ -27,9 +27,13 @@ _SECONDS_AT_PEAK = 0.05
 _CORE_RATE = 0.32e12  # A tenth under what 128 lanes at 2 GHz reach in this shader.
 
 
+def budget_for(cores: int) -> float:
+    return cores * _CORE_RATE * _SECONDS_AT_PEAK
+
+
 def cores_for(budget: float) -> int:
     """Estimates the cores, rounded down to three binary digits so that noise seldom changes a plan."""
-    cores = max(int(budget / _SECONDS_AT_PEAK / _CORE_RATE), 1)
+    cores = max(int(budget / budget_for(1)), 1)
     return cores >> (spare := max(cores.bit_length() - 3, 0)) << spare
 
 
