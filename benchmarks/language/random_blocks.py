@@ -62,6 +62,21 @@ def write_random_blocks(model: Any, path: Path, kind: Kind) -> Path:
     return finish(writer, path)
 
 
+def _in_floats(stored: gguf.ReaderTensor, device: str) -> torch.Tensor:
+    """NumPy is slow to decode, so a block that repeats is decoded once."""
+    data, kind = torch.tensor(stored.data, device=device), stored.tensor_type
+    if data.is_floating_point():
+        return data.float()
+    blocks = data.view(-1, gguf.GGML_QUANT_SIZES[kind][1])
+    factors = torch.randint(2**62, blocks.shape[1:], generator=torch.Generator()).to(device)
+    digests, picks = torch.cat([(part * factors).sum(1) for part in blocks.split(_PIECE)]).unique(
+        return_inverse=True
+    )
+    places = torch.empty_like(digests).scatter_(0, picks, torch.arange(len(picks), device=device))
+    pieces = blocks[places].cpu().split(_PIECE // blocks.shape[1])
+    return torch.cat([torch.tensor(gguf.dequantize(it.numpy(), kind)).to(device) for it in pieces])[picks]
+
+
 def read_back(path: Path, dtype: torch.dtype, device: str = "cpu") -> Any:
     """Returns the file's model in floats, by the config beside it, and without our package.
 
@@ -79,10 +94,7 @@ def read_back(path: Path, dtype: torch.dtype, device: str = "cpu") -> Any:
 
     def fill(stored: gguf.ReaderTensor) -> None:
         weight = weights[stored.name]
-        pieces = np.array_split(stored.data, -(-stored.data.nbytes // _PIECE))
-        values = torch.cat(
-            [torch.tensor(gguf.dequantize(it, stored.tensor_type)).to(device) for it in pieces]
-        )
+        values = _in_floats(stored, device).view(weight.shape)
         if architecture == "qwen35" and re.search(r"(?<!ssm)_norm", stored.name):
             values -= 1
         if architecture == "llama" and re.search(r"attn_[qk]\.", stored.name):

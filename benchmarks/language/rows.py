@@ -162,10 +162,10 @@ def compiled_rows() -> list[list[ModelRow]]:
 def catalog(
     tasks: tuple[Task, ...], folder: Path, others: Callable[[], list[list[ModelRow]]]
 ) -> list[list[ModelRow]]:
-    """A row shares a worker only with its yardstick, since the host's speed varies between processes."""
-    groups: dict[str, list[ModelRow]] = {}
+    """A row shares a worker with its yardstick, since the host's speed varies between processes."""
+    groups: dict[object, list[ModelRow]] = {}
     for task in tasks:
         load = functools.partial(task.load, folder)
         row = ModelRow(task.name, load, _NEAR_TIE, ("eager",), table=task.table, times_peer=False)
-        groups.setdefault(yardstick_of(task.name), []).append(row)
+        groups.setdefault((task.path(folder), type(task), task.batch > 1), []).append(row)
     return [*groups.values(), *others()]

@@ -18,13 +18,15 @@ from .random_blocks import read_back
 from .steps import StepLog
 
 _BUDGET = 1.0  # Seconds for a row. The host sets the pace, and varies from call to call.
-_STEPS, _CALLS, _PROCESSES = 8, 25, 3  # How many of each a median is taken over.
+_STEPS, _CALLS = 8, 25  # How many of each a median is taken over.
 _REPEATED = 3  # The token that a text is made of when every guess is to be right.
 
 
 @functools.lru_cache(1)
 def _expanded(path: Path, device: str) -> Any:
-    return read_back(path, torch.float16, device)
+    model = read_back(path, torch.float16, device)
+    torch.cuda.empty_cache()  # Many workers share the GPU.
+    return model
 
 
 def _load(device: str, path: Path) -> Any:
@@ -41,6 +43,12 @@ class Decode(Generate):
     def __init__(self, device: str, path: Path, prompt: torch.Tensor, tokens: int, **options: Any) -> None:
         super().__init__(device, _load(device, path), prompt, tokens, **options)
         self._path, self._is_ours = path, device == "webgpu"
+
+    def start(self, mode: str) -> Call:
+        """The peer only scores our tokens, so its own result need only have the prompt and the length."""
+        if self._is_ours:
+            return super().start(mode)
+        return lambda: torch.nn.functional.pad(self._prompt, (0, self._options["max_new_tokens"]))
 
     def time(self, call: Call) -> float:
         return median_seconds(call, _BUDGET)
@@ -105,11 +113,8 @@ class NewProcess(Decode):
         return torch.tensor(report["tokens"])
 
     def time(self, call: Call) -> float:
-        times = []
-        for _ in range(_PROCESSES):
-            call()
-            times.append(self._seconds)
-        return statistics.median(times)
+        call()
+        return self._seconds
 
 
 class Steps(Work):

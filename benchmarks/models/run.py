@@ -6,8 +6,6 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-import torch
-
 from ..command_line import Settings
 from ..contenders import CPU, Contender, are_installed, checking_peer, our_contenders
 from ..results import Figures, Results
@@ -56,7 +54,6 @@ class _Team:
 
     def measure(self, row: ModelRow) -> list[Figures]:
         peer, measured = self.workers[0], []
-        expected: dict[str, torch.Tensor] = {}
         for worker in self.workers:
             for mode in _modes(worker.contender, row, self._runners):
                 figures = self._prepared[worker, row.name, mode]
@@ -64,14 +61,9 @@ class _Team:
                     if figures.fault:
                         raise Failure(figures.fault)
                     if worker is peer and not row.times_peer:
-                        expected[mode] = peer.call("read", row.name, mode)
                         continue
                     seconds, result = worker.call("time", row.name, mode, every_core=True)
-                    if worker is peer:
-                        expected[mode] = result
-                    if (own := expected.get("eager" if mode == "compiled" else mode)) is None:
-                        raise Failure("the peer has no result to check it against")
-                    error = peer.call("error", row.name, result, own, every_core=True)
+                    error = peer.call("error", row.name, mode, result, every_core=True)
                     wrong = None if error < row.tolerance else f"error {error:.2g}, over {row.tolerance:g}"
                     measured.append(replace(figures, seconds=seconds, error=error, fault=wrong))
                 except Failure as fault:

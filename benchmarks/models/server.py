@@ -82,10 +82,10 @@ class ModelServer:
         work = self._work(name)
         with torch.compiler.set_stance("fail_on_recompile") if mode == "compiled" else nullcontext():
             seconds = work.time(self._calls[name, mode]) / work.count
-        return seconds, self.read(name, mode)
+        return seconds, work.read(self._outputs[name, mode])
 
-    def read(self, name: str, mode: str) -> torch.Tensor:
-        return self._work(name).read(self._outputs[name, mode])
-
-    def error(self, name: str, result: torch.Tensor, own: torch.Tensor) -> float:
+    def error(self, name: str, mode: str, result: torch.Tensor) -> float:
+        if (key := (name, "eager" if mode == "compiled" else mode)) not in self._calls:
+            raise RuntimeError("the peer has no result to check it against")
+        own = self._work(name).read(self._outputs[key])
         return self._work(name).error(result, own)

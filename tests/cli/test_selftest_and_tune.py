@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -95,6 +96,17 @@ def test_a_winner_is_saved_used_and_explained_and_a_wrong_one_dropped(tuning, ca
         explanation = wg.explain(ops.add, x, x)
     assert "tuned for this adapter: WORKGROUP_SIZE = 128" in str(explanation)
     assert "WORKGROUP_SIZE = 128u" in explanation.shaders[0]
+
+
+@pytest.mark.parametrize(
+    ("after", "is_kept"), [((1.1, 5), True), ((1.1, 9.5), False), ((0.5, 10.5), False), ((1.6, 2), False)]
+)
+def test_a_choice_may_slow_one_call_only_by_less_than_all_gain(after, is_kept):
+    def trial(*seconds):
+        return SimpleNamespace(work=len, is_right=bool, seconds=lambda tunables: seconds[len(tunables)])
+
+    trials = [trial(*times) for times in zip((1, 10), after, strict=True)]
+    assert bool(search.compare(trials, {}, {"A": 1}, lambda: None).calls) == is_kept
 
 
 def test_ctrl_c_keeps_what_was_found(tuning, capsys, monkeypatch):

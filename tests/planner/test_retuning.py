@@ -40,6 +40,12 @@ def test_the_manuals_lines_change_the_shader_and_keep_long_work_cut(tmp_path, mo
         assert submits_of(lambda x: ops.add(x, x), monkeypatch) > 10
 
 
+def test_a_tile_is_retuned_by_its_value_alone(tmp_path):
+    tile = {"M": 24, "N": 32, "K": 16, "threadM": 4, "threadN": 4}
+    with wg.options(specs=retune(tmp_path, "fused_matmul", tunables={"MEDIUM_TILE": tile})):
+        assert "TILE_M = 24u" in wg.explain(ops.fused_matmul, *torch.ones(2, 40, 40)).shaders[0]
+
+
 def test_each_of_ours_can_be_extended_whole(tmp_path):
     for op in builtin_ops():
         retune(tmp_path, op, tunables={})

@@ -1,6 +1,7 @@
-"""Changes one tunable at a time, and keeps a change that is right, gains, and slows nothing."""
+"""Changes one tunable at a time, and keeps a change that is right, and gains more than it loses."""
 
 import contextlib
+import operator
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from ..runtime.settings import trace
 from .probes import Probe
 
 _LEAST_GAIN, _MOST_LOSS = 1.03, 1.02  # Smaller differences may be noise.
+_HOPELESS_LOSS = 1.5
 _RUNS = 5
 Tunables = Mapping[str, object]
 
@@ -69,7 +71,7 @@ class Outcome:
 
 def compare(trials: Sequence[Trial], old: Tunables, new: Tunables, pulse: Callable[[], None]) -> Outcome:
     """`pulse` is called between workloads, and may raise to end the search."""
-    gains = []
+    times = []
     for trial in trials:
         pulse()
         try:
@@ -82,8 +84,14 @@ def compare(trials: Sequence[Trial], old: Tunables, new: Tunables, pulse: Callab
                 raise
             is_refused = isinstance(fault, NoVariantError | ShaderError)
             return Outcome(fault="it does not fit this device" if is_refused else str(fault))
-        gains.append(trial.seconds(old) / trial.seconds(new))
-        if gains[-1] * _MOST_LOSS < 1:  # A small loss here can be a large one on a call that is not timed.
+        times.append((trial.seconds(old), trial.seconds(new)))
+        if times[-1][1] > _HOPELESS_LOSS * times[-1][0]:
             return Outcome()
-    gain = statistics.geometric_mean(gains or [1])
+    if not times:
+        return Outcome()
+    gains = [before / after for before, after in times]
+    gain, in_all = statistics.geometric_mean(gains), operator.truediv(*map(sum, zip(*times, strict=True)))
+    # A loss here can be larger on a call that is not timed, so all calls together must gain more than that.
+    if min(gains) * max(_MOST_LOSS, in_all) < 1:
+        return Outcome()
     return Outcome(gain, len(gains)) if gain >= _LEAST_GAIN else Outcome()

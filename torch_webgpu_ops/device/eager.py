@@ -51,6 +51,7 @@ def eager_kernel(op: OpOverload, fall_back: Kernel = run_on_cpu) -> Kernel:
         call = program_cache.CACHE[signature] or find(signature) or make(signature, lower, list(kwargs))
         if isinstance(call, str):
             return fall_back(op, args, kwargs, call)
+        is_watched = settings.traces or is_profiling()
         with gpu.lock:
             if writes_first:
                 result = args[0]
@@ -58,8 +59,8 @@ def eager_kernel(op: OpOverload, fall_back: Kernel = run_on_cpu) -> Kernel:
                 result = single_result(gpu, call, handles)
             else:
                 result = tuple(new_results(gpu, call, handles))
-            kernels = executor.run(gpu, call, handles, settings.is_timed)
-        if settings.traces or is_profiling():
+            kernels = executor.run(gpu, call, handles, settings.is_timed if is_watched else False)
+        if is_watched:
             settings.announce(kernels)
         return result
 

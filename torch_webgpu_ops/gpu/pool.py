@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
@@ -121,12 +122,13 @@ class Pool:
         """Frees the idle buffers if there are too many. The peak is kept, since it will soon be wanted again.
 
         A training step's phases need other sizes, and making them at each step is slow. So once a loop has
-        missed what was freed, the pool keeps up to half more than the peak.
+        missed what was freed, the pool keeps up to half more than the peak, or up to half of a known budget.
         """
         if self._trimmed[wanted]:
             self._trimmed[wanted] -= 1
             self._missed_bytes += wanted
-        missed = min(self._missed_bytes, self.peak_bytes // 2)
+        spare = int(self.budget) // 2 - self.peak_bytes if self.budget < math.inf else 0
+        missed = min(self._missed_bytes, max(self.peak_bytes // 2, spare))
         if self.reserved_bytes > max(self.lent_bytes + self._idle_limit, self.peak_bytes + missed):
             trimmed = Counter({size: len(blocks) for size, blocks in self._idle.items()})
             self.empty()

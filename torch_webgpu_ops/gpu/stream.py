@@ -27,7 +27,10 @@ class CommandStream:
             self._batch = min(2 * self._batch, _LONGEST_BATCH)
         elif count and self._cost + cost > self.budget:
             self.submit()
-        if len(commands) > 3 * self._batch and nbytes * self._batch >= _WORTH_A_SUBMIT * len(commands):
+        if (
+            nbytes > _WORTH_A_SUBMIT
+            and 3 * self._batch < len(commands) <= nbytes * self._batch / _WORTH_A_SUBMIT
+        ):
             head, self._batch = self._batch, min(4 * self._batch, _LONGEST_BATCH)
             self.submit(*commands[:head])  # The GPU gets going while the rest of a long program is encoded.
             return self.enqueue(commands[head:], nbytes - nbytes * head // len(commands), cost)

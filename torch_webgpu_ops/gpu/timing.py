@@ -80,7 +80,8 @@ class Timer:
         the rate comes from the clock.
         """
         native = self._native
-        pipeline = native.create_pipeline(parse(_ARITHMETIC, (Binding("sink", "Storage", "vec4f"),)))
+        shader = parse(_ARITHMETIC, (Binding("sink", "Storage", "vec4f"),))
+        pipeline = native.create_pipeline(shader, is_trusted=True)  # Wgpu's checks would halve its rate.
         group = native.create_bind_group(pipeline, [(native.create_buffer(16, STORAGE), 0, 16)])
         side, rate, was_long = 4, 0.0, False
         for _ in range(24):

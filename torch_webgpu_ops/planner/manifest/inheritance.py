@@ -50,12 +50,14 @@ def extended(root: JsonNode, ancestors: int = 0) -> tuple[JsonNode, Path]:
 def _retuned(root: JsonNode, base: JsonNode) -> JsonNode:
     """An heir with no variants is its base, with other values for some tunables."""
     root.only("$schema domain name extends tunables")["extends"].only("manifest")
-    tunables = base.get("tunables", {}).expect(dict)
+    tunables = dict(base.get("tunables", {}).expect(dict))
     for name, node in root.get("tunables", {}).items():
         if name not in tunables:
             node.fail(unknown("tunable", name, tunables))
+        is_entry = isinstance(node.value, dict) and "default" in node.value  # A tile is an object too.
+        tunables[name] = node.value if is_entry else {"default": node.value}
     changes = {key: value for key, value in root.value.items() if key != "extends"}
-    return replace(root, value=base.value | changes | {"tunables": tunables | changes.get("tunables", {})})
+    return replace(root, value=base.value | changes | {"tunables": tunables})
 
 
 def _meaningless(derive: dict[str, object], known: dict[str, set[str]]) -> set[str]:
