@@ -1,6 +1,5 @@
 """Writes a transformers model as a GGUF file with no tokenizer, in llama.cpp's conventions."""
 
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from gguf import GGMLQuantizationType as Kind
 
 _ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
 _MERGES_A_TOKEN = 2.2  # As in Llama 3.
+_STOCK = 4093  # The blocks that a tensor repeats. It is a prime, so that neighbouring rows differ.
 Edit = Callable[[gguf.GGUFWriter, dict[str, Any]], object]
 
 
@@ -50,17 +50,17 @@ def write_enlarged(source: Path, model: Any, path: Path) -> Path:
         for name in ("attn_v", "ffn_down")
     }
     stock = {
-        kind: np.concatenate([own.data.ravel() for own in given if own.tensor_type == kind])
-        for kind in (Kind.Q4_K, Kind.Q6_K)
+        kind: next(own.data for own in given if own.tensor_type == kind).reshape(-1, size)[:_STOCK]
+        for kind, (_, size) in gguf.GGML_QUANT_SIZES.items()
+        if kind in (Kind.Q4_K, Kind.Q6_K)
     }
     for number, (key, tensor) in enumerate(tensors_of(model, "llama", depth).items()):
         if tensor.dim() == 1:
             writer.add_tensor(key, np.ones(tensor.shape, np.float32))
             continue
         kind = Kind.Q6_K if key in finer else Kind.Q4_K
-        first = 1000 * number * gguf.GGML_QUANT_SIZES[kind][1] % len(stock[kind])
         shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
-        writer.add_tensor(key, np.resize(stock[kind][first:][: math.prod(shape)], shape), raw_dtype=kind)
+        writer.add_tensor(key, np.resize(np.roll(stock[kind], number, 0), shape), raw_dtype=kind)
     return finish(writer, path)
 
 

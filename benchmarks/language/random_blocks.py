@@ -73,8 +73,10 @@ def _in_floats(stored: gguf.ReaderTensor, device: str) -> torch.Tensor:
         return_inverse=True
     )
     places = torch.empty_like(digests).scatter_(0, picks, torch.arange(len(picks), device=device))
-    pieces = blocks[places].cpu().split(_PIECE // blocks.shape[1])
-    return torch.cat([torch.tensor(gguf.dequantize(it.numpy(), kind)).to(device) for it in pieces])[picks]
+    # The package decodes a few rows at a time, so each piece goes as one row.
+    pieces = (it.flatten().numpy() for it in blocks[places].cpu().split(_PIECE // blocks.shape[1]))
+    values = torch.cat([torch.from_numpy(gguf.dequantize(piece, kind)) for piece in pieces])
+    return values.to(device).view(len(places), -1)[picks]
 
 
 def read_back(path: Path, dtype: torch.dtype, device: str = "cpu") -> Any:

@@ -103,9 +103,8 @@ class NewProcess(Decode):
         checkout = Path(sys.modules["torch_webgpu_ops"].__file__).parents[1]
         ids = map(str, self._prompt[0].tolist())
         command = [sys.executable, "-P", start_up.__file__, self._path, "--prompt", *ids]
-        process = subprocess.run(
-            command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(checkout)}
-        )
+        variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(checkout), *sys.path])}
+        process = subprocess.run(command, capture_output=True, text=True, env=variables)
         if process.returncode:
             raise RuntimeError(f"the new process failed: {process.stderr.strip().splitlines()[-1:]}")
         report = json.loads(process.stdout)

@@ -1,6 +1,8 @@
 """Changes one tunable at a time, and keeps a change that is right, and gains more than it loses."""
 
 import contextlib
+import functools
+import json
 import operator
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,7 +12,7 @@ from ..errors import NoVariantError, ShaderError, WebGPUError
 from ..gpu.context import current_gpu
 from ..gpu.native import Handle
 from ..planner.manifest.model import Manifest
-from ..planner.profile import Tuning
+from ..planner.profile import DeviceProfile, Tuning
 from ..runtime.settings import trace
 from .probes import Probe
 
@@ -20,11 +22,17 @@ _RUNS = 5
 Tunables = Mapping[str, object]
 
 
+@functools.lru_cache(maxsize=8)
+def _profile_with(usual: DeviceProfile, name: str, digest: str, tunables: str) -> DeviceProfile:
+    """Returns the same object each time, so that the programs made for it are found again."""
+    return replace(usual, tunings={name: Tuning(digest, json.loads(tunables))})
+
+
 @contextlib.contextmanager
 def _with_tunables(manifest: Manifest, tunables: Tunables) -> Iterator[None]:
     gpu = current_gpu()
     usual = gpu.profile
-    gpu.profile = replace(usual, tunings={manifest.full_name: Tuning(manifest.digest, tunables)})
+    gpu.profile = _profile_with(usual, manifest.full_name, manifest.digest, json.dumps(tunables))
     try:
         yield
     finally:
