@@ -4,8 +4,11 @@ import random
 
 import pytest
 import torch
-from support import check_compiled, check_on_device
+from support import check_compiled, check_on_device, to_device
 from support.exact_ops import BINARY, UNARY
+
+import torch_webgpu_ops as wg
+from torch_webgpu_ops.compiler.replay.runner import Conventions, Replay
 
 
 def broadcasts_to(a, b):
@@ -38,7 +41,7 @@ def random_step(rng, values):
         if x.numel() < 200:
             steps += [
                 lambda v: torch.cat([v[i], unary(v[i])], a),
-                lambda v: v[i].unsqueeze(a).expand(*x.shape[:a], 2, *x.shape[a:]) * 1,
+                lambda v: v[i].unsqueeze(a).expand(*v[i].shape[:a], 2, *v[i].shape[a:]) * 1,
             ]
         if x.dim() > 1:
             steps += [lambda v: v[i].clamp(-3, 3) @ v[i].sign().mT]
@@ -69,3 +72,29 @@ def test_compiled_and_eager_equal_the_cpu(seed):
     program, inputs = random_program(seed)
     check_compiled(program, *(tensor.clone() for tensor in inputs), rtol=0, atol=0)
     check_on_device(program, *inputs, rtol=0, atol=0)
+
+
+def replayed(function, *args):
+    """Returns the kernels of a replay, whose graph has the in-place ops that torch.compile would rewrite."""
+    replay = Replay(lambda _, state: function(*(x + 0 for x in state)), torch.nn.Identity(), Conventions({}))
+    moved = list(to_device(args))
+    with wg.trace() as calls, torch.no_grad():
+        actual = replay.run(moved)
+    expected = function(*(x + 0 for x in args))
+    torch.testing.assert_close(actual, expected, check_device=False, rtol=0, atol=0)
+    return [call.op for call in calls]
+
+
+@pytest.mark.parametrize("seed", range(40, 70))
+def test_a_replay_equals_the_cpu(seed):
+    program, inputs = random_program(seed)
+    assert replayed(program, *inputs)
+
+
+def test_a_temporary_that_is_changed_in_place_fuses_as_a_new_one_would():
+    def shares(x):
+        top = x.topk(2).values
+        top /= top.sum(-1, keepdim=True)
+        return [top * 2]
+
+    assert replayed(shares, torch.tensor([[1.0, 3, 0, 1]])) == ["sort", "reduce"]

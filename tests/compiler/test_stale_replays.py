@@ -337,9 +337,9 @@ def test_watching_a_model_keeps_neither_it_nor_its_weights_alive():
 
 def test_copying_or_pickling_part_of_a_model_costs_no_new_trace(programs_made):
     _, ours = stock_and_optimized()
-    ours.model.norm.__class__ = type("NeverCopied", (type(ours.model.norm),), {})
+    ours.model.norm.settings = settings = type("NeverCopied", (), {})()
     ours.generate(**to_device(prompt()), **OPTIONS)
-    copy.copy(ours.model.norm)
+    copy.copy(settings)
     made = len(programs_made)
     ours.generate(**to_device(prompt()), **OPTIONS)
-    assert "__slotnames__" in vars(type(ours.model.norm)) and len(programs_made) == made
+    assert "__slotnames__" in vars(type(settings)) and len(programs_made) == made

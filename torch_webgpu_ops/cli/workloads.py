@@ -20,6 +20,7 @@ _LINEARS = [  # Rows, width, outputs.
     (1, 576, 1536), (1, 4096, 4096), (16, 2048, 2048), (30, 1001, 1003), (128, 384, 384), (257, 255, 259),
     (512, 768, 768), (1024, 1536, 576), (1500, 1001, 1503), (512, 4096, 4096), (4096, 2048, 4096),
 ]  # fmt: skip
+_PACKED_LINEARS = [(1, 2048, 2048), (1, 8192, 2048), (1, 2048, 8191), (512, 2048, 2048)]
 
 
 def _product(dtype: torch.dtype, rows: int, width: int, outputs: int, is_linear: bool) -> Probe:
@@ -59,8 +60,11 @@ def workloads() -> Iterator[Workload]:
         for channels, side in ((64, 56), (256, 14), (512, 7)):
             make = partial(_convolution, dtype, channels, side)
             yield Workload("convolution", 144 * (channels * side) ** 2, make)
+    for side in (512, 2048):
+        yield Workload("fused_matmul", 2 * side**3, partial(_product, torch.bfloat16, side, side, side, True))
     for format in ("q4_0", "q4_k", "q8_0"):
-        for rows, width, outputs in ((1, 2048, 2048), (1, 8192, 2048), (1, 2048, 8191), (512, 2048, 2048)):
+        batches = [(rows, 2048, 4096) for rows in (8, 16, 32) if format == "q4_k"]
+        for rows, width, outputs in (*_PACKED_LINEARS, *batches):
             make = partial(_packed_product, format, rows, width, outputs)
             yield Workload("quantized_matmul", 2 * max(rows, 32) * width * outputs, make)
     for rows, length in ((1, 128256), (197, 197), (8192, 384), (512, 4096)):

@@ -10,8 +10,10 @@ from .inline import inline_into_elementwise, inline_producers
 from .input_ports import fill_input_ports, fill_ports_with_norms
 from .merge import merge_small_steps
 from .output_ports import fill_output_ports
+from .overwrites import rename_overwritten
 
 _PASSES = (
+    rename_overwritten,
     drop_dead_work,
     inline_into_elementwise,
     inline_into_elementwise,  # A shared producer may have become cheap by taking in its own.

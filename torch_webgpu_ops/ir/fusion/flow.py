@@ -3,14 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from ...planner.layout import DTYPES
 from ...planner.ports import PortOffer
 from ..graph import Graph
 from ..step import Step
+from ..view import View
 
 
 class Flow:
     def __init__(self, graph: Graph, kept: set[int], doubted: frozenset[str]) -> None:
         self.target, self.sizes, self.kept, self._doubted = graph.target, graph.sizes, kept, doubted
+        self.add_storage = graph.add_storage
         self.steps: dict[int, Step] = {}  # The keys are places in the order, which steps keep.
         self.readers: defaultdict[int, set[int]] = defaultdict(set)
         self.writers: defaultdict[int, set[int]] = defaultdict(set)
@@ -42,6 +45,11 @@ class Flow:
             for slot in step.reads | step.writes:
                 self.readers[slot].discard(place)
                 self.writers[slot].discard(place)
+
+    def is_whole_temporary(self, view: View) -> bool:
+        """Whether it has each byte, once, of a storage that nobody sees afterwards."""
+        nbytes = view.numel * DTYPES[view.dtype].itemsize
+        return view.slot not in self.kept and view.is_block and nbytes == self.sizes.get(view.slot)
 
     def users(self, slot: int) -> set[int]:
         return self.readers[slot] | self.writers[slot]

@@ -3,7 +3,6 @@
 A traced graph changes an input by copying it, changing the copy, and copying that back.
 """
 
-from ...planner.layout import DTYPES
 from ..step import Step
 from .flow import Flow
 
@@ -19,8 +18,7 @@ def _copied_slots(step: Step, flow: Flow) -> tuple[int, int] | None:
     if not step.job or not step.job.is_copy:
         return None
     source, target = step.job.loads[0].detail, step.job.stores[0].view
-    is_whole = source.is_block and source.numel * DTYPES[source.dtype].itemsize == flow.sizes.get(source.slot)
-    if is_whole and source.slot not in flow.kept and source._replace(slot=target.slot).same_elements(target):
+    if flow.is_whole_temporary(source) and source._replace(slot=target.slot).same_elements(target):
         return source.slot, target.slot
     return None
 
