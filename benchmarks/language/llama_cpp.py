@@ -32,7 +32,7 @@ def _has_gpu(tools: Path) -> bool:
     return "Vulkan0" in devices.stdout
 
 
-def _rates(tools: Path, path: Path, task: Task, peer: str, runs: int = _RUNS) -> list[float]:
+def _single_rates(tools: Path, path: Path, task: Task, peer: str, runs: int = _RUNS) -> list[float]:
     prompt, tokens = (task.prompt, 0) if task.tokens == 1 else (0, task.tokens)
     options = {"-m": path, "-p": prompt, "-n": tokens, "-d": task.depth, "-fa": 1, "-r": runs, "-o": "json"}
     return json.loads(_run(tools / "llama-bench", options, peer))[0]["samples_ts"]
@@ -47,11 +47,17 @@ def _batch_rates(tools: Path, path: Path, task: Task, peer: str, runs: int = _RU
     return [json.loads(line)["speed_tg"] for line in lines if line.startswith("{")]
 
 
+def _rates(tools: Path, folder: Path, task: Task, peer: str, **options: int) -> list[float]:
+    return (_batch_rates if task.batch > 1 else _single_rates)(
+        tools, task.path(folder), task, peer, **options
+    )
+
+
 def warm_up(tools: Path, folder: Path, task: Task, peer: str = NAME) -> None:
     """Leaves its shaders on disk. A process that has some to compile stays slow for most of its runs."""
     if _has_gpu(tools):
         with contextlib.suppress(subprocess.CalledProcessError):  # Measuring will report it.
-            (_batch_rates if task.batch > 1 else _rates)(tools, task.path(folder), task, peer, 1)
+            _rates(tools, folder, task, peer, runs=1)
 
 
 def measure(tools: Path, folder: Path, task: Task, peer: str = NAME) -> Figures:
@@ -60,7 +66,7 @@ def measure(tools: Path, folder: Path, task: Task, peer: str = NAME) -> Figures:
     if not _has_gpu(tools):
         return figures(fault="it found no Vulkan GPU")
     try:
-        rates = (_batch_rates if task.batch > 1 else _rates)(tools, task.path(folder), task, peer)
+        rates = _rates(tools, folder, task, peer)
     except subprocess.CalledProcessError as failure:
         return figures(fault=" ".join(failure.stderr.split())[-200:] or "it failed")
     return figures(1 / statistics.median(rates)) if rates else figures(fault="it printed no rate")

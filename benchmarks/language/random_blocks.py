@@ -2,7 +2,6 @@
 
 import math
 import re
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from gguf import GGMLQuantizationType as Kind
 
 from ..blocks import random_blocks, stock_of_blocks
+from ..workers import side_by_side
 from .gguf_writer import describe, finish, tensors_of
 
 _ARCHITECTURES = {"llama": "llama", "qwen3_moe": "qwen3moe", "qwen3_5_text": "qwen35"}
@@ -104,6 +104,5 @@ def read_back(path: Path, dtype: torch.dtype, device: str = "cpu") -> Any:
         values = (-values).log() if stored.name.endswith("ssm_a") else values
         weight.copy_(values.reshape(weight.shape))
 
-    with ThreadPoolExecutor(_THREADS) as threads:
-        list(threads.map(fill, gguf.GGUFReader(path).tensors))
+    side_by_side(fill, gguf.GGUFReader(path).tensors, _THREADS)
     return model

@@ -45,11 +45,11 @@ def _source_of(task: Task) -> Task | None:
 
 def _make_file(task: Task, folder: Path, tools: Path) -> Path:
     path, blank = task.path(folder), _blank(task.model)
-    source = _make_file(earlier, folder, tools) if (earlier := _source_of(task)) else None
     with _LOCKS[path]:
         blank.config.to_json_file(path.with_suffix(".json"))
         if path.exists():
             return path
+        source = _make_file(earlier, folder, tools) if (earlier := _source_of(task)) else None
         draft = path.with_suffix(".part")  # A run may be killed while it writes.
         if source is None and task.kind == "F16":
             torch.manual_seed(0)

@@ -2,7 +2,6 @@
 
 import gc
 import types
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -28,8 +27,8 @@ def test_work_goes_out_in_batches():
 
 def test_the_start_of_a_long_program_goes_out_before_the_rest_is_encoded():
     sent = []
-    native = SimpleNamespace(submit=lambda commands: (sent.append(commands.copy()), commands.clear()))
-    stream = CommandStream(native, SimpleNamespace(flush=lambda: None))
+    native = types.SimpleNamespace(submit=lambda commands: (sent.append(commands.copy()), commands.clear()))
+    stream = CommandStream(native, types.SimpleNamespace(flush=lambda: None))
     stream.enqueue(range(300), nbytes=1 << 31)
     stream.flush()
     assert [len(part) for part in sent] == [16, 64, 220] and [*sent[0], *sent[1], *sent[2]] == list(

@@ -79,7 +79,7 @@ class Outcome:
 
 def compare(trials: Sequence[Trial], old: Tunables, new: Tunables, pulse: Callable[[], None]) -> Outcome:
     """`pulse` is called between workloads, and may raise to end the search."""
-    times = []
+    before, after = list[float](), list[float]()
     for trial in trials:
         pulse()
         try:
@@ -92,13 +92,14 @@ def compare(trials: Sequence[Trial], old: Tunables, new: Tunables, pulse: Callab
                 raise
             is_refused = isinstance(fault, NoVariantError | ShaderError)
             return Outcome(fault="it does not fit this device" if is_refused else str(fault))
-        times.append((trial.seconds(old), trial.seconds(new)))
-        if times[-1][1] > _HOPELESS_LOSS * times[-1][0]:
+        before.append(trial.seconds(old))
+        after.append(trial.seconds(new))
+        if after[-1] > _HOPELESS_LOSS * before[-1]:
             return Outcome()
-    if not times:
+    if not before:
         return Outcome()
-    gains = [before / after for before, after in times]
-    gain, in_all = statistics.geometric_mean(gains), operator.truediv(*map(sum, zip(*times, strict=True)))
+    gains = list(map(operator.truediv, before, after))
+    gain, in_all = statistics.geometric_mean(gains), sum(before) / sum(after)
     # A loss here can be larger on a call that is not timed, so all calls together must gain more than that.
     if min(gains) * max(_MOST_LOSS, in_all) < 1:
         return Outcome()

@@ -49,7 +49,7 @@ class BoundProgram:
             kernels.holders.add(self)
         if last is None or last.call.program is not call.program:
             kernels.compile_together(call.program.shaders)
-        elif last.page is page and len(last.dispatches) > 1:  # One is as quickly bound anew.
+        elif last.page is page:
             dispatches = _rebound(kernels, last, call, table)
         if dispatches is None or page is not kernels.uniforms.page:
             dispatches = [kernels.bind(launch, table) for launch in call.launches]

@@ -10,7 +10,7 @@ from .kinds import ABSENT
 from .structure import Structure
 
 
-def own_members(namespace: Mapping[str, object]) -> list[object]:
+def _without_memo(namespace: Mapping[str, object]) -> list[object]:
     """Leaves out what pickle and copy note in a class when they first meet one of its instances."""
     return [member for name, member in namespace.items() if name != "__slotnames__"]
 
@@ -47,7 +47,7 @@ class Reads:
             if self._is_new(kind, *map(id, vars(kind).values())):
                 self._classes.append(vars(kind))
                 self._members += vars(kind).values()
-                self._own_members += own_members(vars(kind))
+                self._own_members += _without_memo(vars(kind))
 
     def add_structure(self, root: object, structure: Structure) -> None:
         with self._lock:
@@ -57,7 +57,7 @@ class Reads:
     def _are_classes_unchanged(self) -> bool:
         members = list(chain.from_iterable(map(types.MappingProxyType.values, self._classes)))
         if not _are_same(members, self._members):
-            if not _are_same(list(chain.from_iterable(map(own_members, self._classes))), self._own_members):
+            if not _are_same(list(chain.from_iterable(map(_without_memo, self._classes))), self._own_members):
                 return False
             self._members = members
         return True
