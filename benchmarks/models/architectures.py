@@ -21,6 +21,10 @@ class Architecture:
 
     def build(self, dtype: torch.dtype) -> Any:
         """On the CPU. The stock initialisation would take longer than the benchmark."""
+        return with_random_weights(self.unfilled(dtype))
+
+    def unfilled(self, dtype: torch.dtype) -> Any:
+        """Returns the model with weights that nothing has written, and that take no memory yet."""
         import transformers
         from transformers.initialization import no_init_weights
 
@@ -37,17 +41,19 @@ class Architecture:
             torch.set_default_dtype(torch.float32)
         if self.library == "transformers":
             model.tie_weights()
-        for name, parameter in model.named_parameters():
-            _fill(name, parameter.detach())
-        return model.eval()
+        return model
 
 
-def _fill(name: str, parameter: torch.Tensor) -> None:
+def with_random_weights(model: Any) -> Any:
     """Every layer keeps the size of its input, so that each one shows in the result."""
-    if parameter.ndim > 1:
-        fill_random(parameter, scale=parameter[0].numel() ** -0.5)
-    else:
-        fill_random(parameter, mean=0 if name.endswith("bias") else 1, scale=0.02)
+    for name, parameter in model.named_parameters():
+        if not parameter.is_floating_point():
+            continue
+        if parameter.ndim > 1:
+            fill_random(parameter.detach(), scale=parameter[0].numel() ** -0.5)
+        else:
+            fill_random(parameter.detach(), mean=0 if name.endswith("bias") else 1, scale=0.02)
+    return model.eval()
 
 
 def mask_r_cnn(side: int, is_miniature: bool) -> Any:
@@ -62,9 +68,7 @@ def mask_r_cnn(side: int, is_miniature: bool) -> Any:
         model = detection.MaskRCNN(backbone, 3, box_detections_per_img=1, **options)
     else:
         model = detection.maskrcnn_resnet50_fpn(weights=None, weights_backbone=None, **options)
-    for name, parameter in model.named_parameters():
-        _fill(name, parameter.detach())
-    return model.eval()
+    return with_random_weights(model)
 
 
 def _layers(width: int, inner: int, layers: int, heads: int) -> dict[str, Any]:

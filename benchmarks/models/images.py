@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from ..tensors import random_tensor
+from .architectures import with_random_weights
 from .work import Call, Forward, Work
 
 
@@ -56,12 +57,18 @@ def _in_gguf_blocks(model: Any, name: str) -> None:
 
 
 def flux_step(device: str, model: Any, weights: str, side: int, text: int) -> Work:
-    """`weights` is "bfloat16", "float8" or a GGUF type. The image has `side` tokens each way."""
+    """Fills the model with `weights`: "bfloat16", "float8" or a GGUF type. An image's `side` is in tokens."""
+    from diffusers.hooks import apply_layerwise_casting
+
     dtype = model.dtype
     if weights == "float8":
-        model.enable_layerwise_casting(torch.float8_e4m3fn, dtype, skip_modules_pattern=())
+        for parameter in model.parameters():
+            if parameter.ndim > 1:  # Casting it would fill the host's memory with twice as many bytes.
+                parameter.data = torch.empty_like(parameter, dtype=torch.float8_e4m3fn)
+        apply_layerwise_casting(model, torch.float8_e4m3fn, dtype, skip_modules_pattern=())
     elif weights != "bfloat16":
         _in_gguf_blocks(model, weights)
+    with_random_weights(model)
     places = torch.cartesian_prod(torch.zeros(1), *[torch.arange(side).float()] * 2)
     shapes = (1, side**2, 64), (1, text, 4096), (1, 768)
     inputs = [

@@ -140,7 +140,8 @@ class _Maker:
 
     def flux(self, name: str, model: Architecture, weights: str, *modes: str) -> ModelRow:
         def load(device: str) -> Work:
-            return flux_step(device, self._build(model, BFLOAT), weights, *self.size((64, 512), (2, 3)))
+            unfilled = self.size(model, model.shrunk()).unfilled(BFLOAT)
+            return flux_step(device, unfilled, weights, *self.size((64, 512), (2, 3)))
 
         name = f"{name} {weights}, 4,608 tokens"
         return ModelRow(

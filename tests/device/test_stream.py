@@ -161,7 +161,8 @@ def test_a_loop_whose_phases_need_other_sizes_keeps_its_buffers():
     native = types.SimpleNamespace(
         create_buffer=lambda size, usage: created.append(size), release_dropped=lambda: None
     )
-    pool = Pool(native, 1 << 30, budget=1 << 40, idle_limit=0, let_go=lambda: None)
+    staging = types.SimpleNamespace(wait_idle=lambda: None)
+    pool = Pool(native, staging, 1 << 30, budget=1 << 40, idle_limit=0, let_go=lambda: None)
 
     def phase(count, size):
         return [pool.acquire(size) for _ in range(count)]

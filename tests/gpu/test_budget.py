@@ -71,3 +71,15 @@ def test_idle_buffers_count_and_a_refusal_loses_nothing(budget):
     with pytest.raises(torch.OutOfMemoryError, match="budget"):
         kept.repeat(4)
     assert torch.webgpu.max_memory_reserved() <= total and kept.sum().item() == MIB
+
+
+@pytest.mark.dawn
+def test_the_driver_has_the_memory_back_when_the_cache_is_emptied():
+    if not wg.adapter_info().is_software:
+        pytest.skip("only a software adapter's memory shows in the process's")
+    tensors = [torch.ones(10 * MIB, device="webgpu") for _ in range(8)]
+    torch.webgpu.synchronize()
+    before = psutil.Process().memory_info().rss
+    del tensors
+    torch.webgpu.empty_cache()
+    assert before - psutil.Process().memory_info().rss > 250 * MIB

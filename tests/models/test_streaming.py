@@ -114,6 +114,21 @@ def test_weights_make_way_for_other_tensors_and_come_back(budget, uploaded):
     assert model(x).equal(expected) and not any(uploaded)
 
 
+def test_a_streamed_model_does_not_make_its_activations_anew_at_every_pass(budget, monkeypatch):
+    """Its activations have many sizes, so the idle buffers take far more than those in use at any time."""
+    model, x, native, created = network(32), torch.randn(3, 256), current_gpu().native, []
+    expected, total, create = model(x), budget(8 * MIB), native.create_buffer
+    wg.optimize(model)
+    monkeypatch.setattr(native, "create_buffer", lambda *args: created.append(args) or create(*args))
+    for _ in range(16):
+        created.clear()
+        actual = model(to_device(x)).cpu()
+        for rows in (40, 90, 190, 390, 800):
+            torch.empty(2, rows, 256, device="webgpu")
+    assert not created and torch.webgpu.max_memory_reserved() <= total
+    torch.testing.assert_close(actual, expected)
+
+
 def test_a_streamed_weight_is_a_tensor_like_any_other(budget):
     stock, x = network(), torch.randn(3, 256)
     model = copy.deepcopy(stock)

@@ -49,7 +49,7 @@ class Gpu:
         self.spares = Spares()
         idle_limit = _SOFTWARE_IDLE_LIMIT if self.info.is_software else _IDLE_LIMIT
         largest, budget = self.info.limits["maxBufferSize"], self.info.budget or math.inf
-        self.pool = Pool(self.native, largest, budget, idle_limit, self._free_dropped)
+        self.pool = Pool(self.native, self.staging, largest, budget, idle_limit, self._let_go_of_buffers)
         self.pager = Pager(self.pool, self.staging)
         self.timer = Timer(self.native, self.stream, self.staging, "timestamp-query" in self.info.features)
         self.stream.budget = max(self.timer.measure_budget(), 0 if self.info.is_software else _LEAST_BUDGET)
@@ -64,11 +64,9 @@ class Gpu:
         with self.lock:
             self.faults.download([])
 
-    def _free_dropped(self) -> None:
-        """Memory comes free only once the work that uses it is done."""
+    def _let_go_of_buffers(self) -> None:
         self.spares.clear()
         self.kernels.forget_buffers()
-        self.staging.wait_idle()
 
 
 _gpu: Gpu | None = None

@@ -19,6 +19,7 @@ from .pool import Buffer, Pool, size_class
 from .staging import Staging
 
 _SLACK = 16  # One part in so many of the budget may be left to idle buffers, or be freed before it is needed.
+_CHURN = 4  # Once one part in so many of the budget was freed and made again, idle buffers get more slack.
 _PATIENCE = 200  # Once it has streamed so many times the headroom, it tries whether less will do.
 
 
@@ -69,6 +70,7 @@ class Pager:
         self._pinned: Collection[Page] = ()
         self._headroom = 0.0  # What other tensors have needed, while the same working sets were active.
         self._streamed = 0  # The bytes since memory was last short.
+        self._missed = 0  # The bytes that were freed and made again since the headroom last grew for that.
         self._is_loading = False
 
     def add(self, host: torch.Tensor, owner: WorkingSet) -> Buffer:
@@ -90,7 +92,7 @@ class Pager:
         """Moves in those that fit. The written ones must, and they stay until the next call."""
         active, now, self._pinned = {page.owner for page in pages}, next(self._clock), written
         if active != self._active or self._streamed > _PATIENCE * self._headroom:
-            self._headroom, self._streamed = 0, 0
+            self._headroom = self._streamed = self._missed = 0
         self._active = active
         for owner in active:
             owner.last_used = now
@@ -126,11 +128,14 @@ class Pager:
         for owner in {page.owner for page in pages if not page.owner.is_announced}:
             owner.announce(min(owner.nbytes - _size(pages), self._pool.budget - self._headroom))
 
-    def _make_room(self, wanted: int) -> None:
+    def _make_room(self, wanted: int, missed: int) -> None:
         resident, budget = self._resident(), self._pool.budget
         held = _size(resident)
         others = self._pool.lent_bytes - held + wanted * (not self._is_loading)
         self._headroom, self._streamed = max(self._headroom, others + min(others / 2, budget / _SLACK)), 0
+        self._missed += missed
+        if self._missed > budget / _CHURN and self._headroom < budget / 2:
+            self._headroom, self._missed = self._headroom + budget / _SLACK, 0
         room = budget - (others + wanted if self._is_loading else self._headroom)
         for page in sorted(resident, key=lambda page: (page.owner.last_used, -page.arrival)):
             if held <= room - (0 if page.owner in self._active else budget / _SLACK):

@@ -10,6 +10,7 @@ from heapq import heappop, heappush
 
 from .budget import VARIABLE
 from .native import COPY_DST, COPY_SRC, STORAGE, Handle, Native, OutOfMemoryError
+from .staging import Staging
 
 _SMALLEST = 512
 _Block = tuple[int, Handle, int]  # Its place in the order of creation, its handle and its size.
@@ -44,12 +45,20 @@ class Pool:
     """It lends its oldest idle buffer, so a loop gets the same ones, and their bind groups, each time."""
 
     def __init__(
-        self, native: Native, largest: int, budget: float, idle_limit: int, let_go: Callable[[], None]
+        self,
+        native: Native,
+        staging: Staging,
+        largest: int,
+        budget: float,
+        idle_limit: int,
+        let_go: Callable[[], None],
     ) -> None:
         """`let_go` must drop whatever else holds on to idle buffers. They count towards the budget too."""
         self.budget = budget
-        self.make_room: Callable[[int], None] = lambda nbytes: None  # It gives back buffers that are on loan.
+        # It gives back buffers that are on loan. It is told the bytes wanted, and those freed in vain.
+        self.make_room: Callable[[int, int], None] = lambda wanted, missed: None
         self._native, self._largest, self._idle_limit, self._let_go = native, largest, idle_limit, let_go
+        self._staging = staging
         self._idle: defaultdict[int, list[_Block]] = defaultdict(list)
         self._loans: dict[int, _Loan] = {}
         self._returns: deque[_Loan] = deque()
@@ -108,10 +117,12 @@ class Pool:
         return next(self._serials), handle, size
 
     def _keep_to_budget(self, wanted: int) -> None:
+        freed, missed = self._idle_counts(), self._missed_bytes
         self.empty()
-        self.make_room(wanted)
+        self.make_room(wanted, missed)
         if self._returns:
             self.empty()
+        self._trimmed = freed
         if self.reserved_bytes + wanted > self.budget:
             raise OutOfMemoryError(
                 f"the GPU has no room for {wanted:,} bytes: {self.reserved_bytes:,} of its budget of "
@@ -130,9 +141,12 @@ class Pool:
         spare = int(self.budget) // 2 - self.peak_bytes if self.budget < math.inf else 0
         missed = min(self._missed_bytes, max(self.peak_bytes // 2, spare))
         if self.reserved_bytes > max(self.lent_bytes + self._idle_limit, self.peak_bytes + missed):
-            trimmed = Counter({size: len(blocks) for size, blocks in self._idle.items()})
+            trimmed = self._idle_counts()
             self.empty()
             self._trimmed, self._missed_bytes = trimmed, missed
+
+    def _idle_counts(self) -> Counter[int]:
+        return Counter({size: len(blocks) for size, blocks in self._idle.items()})
 
     def collect(self) -> None:
         """Take back the buffers whose borrowers have died."""
@@ -144,9 +158,14 @@ class Pool:
             self.lent_bytes -= block[2]
 
     def empty(self) -> None:
+        """Frees the idle buffers, and returns once the driver has their memory back."""
         self._let_go()
+        self._staging.wait_idle()  # Queued work may still use them.
         self.collect()
         self._idle.clear()
         self._trimmed, self._missed_bytes = Counter(), 0
         self.reserved_bytes = self.lent_bytes
         self._native.release_dropped()
+        # Dawn frees them in the first submit that finds the next one done.
+        self._staging.wait_idle()
+        self._staging.wait_idle()
