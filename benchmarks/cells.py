@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from .contenders import UNDER_BUDGET
 from .results import Figures, Results, Row
 
 LABELS = {
@@ -13,6 +14,7 @@ LABELS = {
     "llama.cpp-no-units": "llama.cpp, no matrix units",
 }
 LABELS |= {"dawn": "Dawn", "wgpu": "wgpu", "dawn-before": "Dawn before", "wgpu-before": "wgpu before"}
+LABELS |= {name + UNDER_BUDGET: f"{LABELS[name]} under the budget" for name in ("dawn", "wgpu")}
 
 
 def heading(results: Results) -> str:

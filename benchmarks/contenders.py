@@ -11,13 +11,15 @@ import sys
 import tomllib
 import warnings
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from .command_line import Settings
+
+UNDER_BUDGET = "-budget"
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Contender:
     device: str
     backend: str | None = None  # Only ours have one.
     checkout: Path | None = None
+    budget: str | None = None  # A value for TORCH_WEBGPU_MEMORY.
 
     def open(self, fallback: str) -> Machine:
         """Makes this process the contender's."""
@@ -42,7 +45,8 @@ class Contender:
         if not self.backend:
             return Machine(*host)  # Registering our device would slow CUDA's backward passes.
         os.environ.update(TORCH_WEBGPU_BACKEND=self.backend, TORCH_WEBGPU_FALLBACK=fallback)
-        warnings.filterwarnings("ignore", ".*software adapter")
+        os.environ.update({"TORCH_WEBGPU_MEMORY": self.budget} if self.budget else {})
+        warnings.filterwarnings("ignore", ".*(software adapter|streamed from the host)")
         if self.checkout:
             sys.path.insert(0, str(self.checkout))
         import torch_webgpu_ops as wg
@@ -60,12 +64,20 @@ class Contender:
     def trace(self) -> AbstractContextManager[list[Any]]:
         return sys.modules["torch_webgpu_ops"].trace() if self.backend else nullcontext([])
 
-    def submits(self) -> int:
-        if not self.backend:
-            return 0
-        from torch_webgpu_ops.gpu.context import current_gpu
+    def under(self, budget: str) -> "Contender":
+        return replace(self, name=f"{self.name}{UNDER_BUDGET}", budget=budget)
 
-        return current_gpu().stream.submits
+    def submits(self) -> int:
+        return _gpu().stream.submits if self.backend else 0
+
+    def uploaded_bytes(self) -> int:
+        return _gpu().staging.uploaded_bytes if self.budget else 0
+
+
+def _gpu() -> Any:
+    from torch_webgpu_ops.gpu.context import current_gpu
+
+    return current_gpu()
 
 
 CPU, CUDA = Contender("cpu", "cpu"), Contender("cuda", "cuda")

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from . import summary
+from . import budgets, summary
 from .language import tables as language_tables
 from .models import tables as model_tables
 from .ops import tables as op_tables
@@ -16,7 +16,7 @@ if __name__ == "__main__":
     parser.add_argument("--summary", type=Path, metavar="FILE", help="draw the README's chart here")
     args = parser.parse_args()
     results = load(args.files)
-    parts = (tables.markdown(results) for tables in (language_tables, model_tables, op_tables))
+    parts = (tables.markdown(results) for tables in (language_tables, model_tables, budgets, op_tables))
     print("\n\n".join(filter(None, parts)))
     if args.chart:
         op_tables.draw_chart(results, args.chart)

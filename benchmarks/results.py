@@ -25,6 +25,9 @@ class Figures:
     peak_bytes: int | None = None
     fallbacks: dict[str, int] = field(default_factory=dict)  # By op, in one call.
     submits: int | None = None
+    budget: str | None = None
+    reserved_bytes: int | None = None  # Under a budget: the peak, with idle buffers.
+    uploaded_bytes: float | None = None  # Under a budget: in the time that `seconds` gives.
     variant: str | None = None
     floor_seconds: float | None = None
 

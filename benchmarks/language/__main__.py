@@ -6,7 +6,7 @@ a new process cost is timed too, and so is a compiled SmolLM2 beside eager CUDA.
 
 from pathlib import Path
 
-from .. import command_line
+from .. import budgets, command_line
 from ..models import tables as model_tables
 from . import run, tables
 from .rows import TASKS, compiled_rows
@@ -19,5 +19,5 @@ for program in ("llama-bench", "llama-batched-bench", "llama-quantize"):
     if not list(args.tools.glob(f"{program}*")):
         parser.error(f"{args.tools} holds no {program}")
 results = run.run(TASKS, args.folder, args.tools, command_line.settings(parser, args), compiled_rows)
-print("\n\n".join(filter(None, [tables.markdown(results), model_tables.markdown(results)])))
+print("\n\n".join(filter(None, (part.markdown(results) for part in (tables, model_tables, budgets)))))
 results.exit_on_faults()

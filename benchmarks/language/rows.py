@@ -62,6 +62,7 @@ class Task:
     batch: int = 1
     way: str = ""  # A key of WAYS.
     has_vocabulary: bool = False
+    budget: str | None = None
     table = TABLE
 
     @property
@@ -149,7 +150,7 @@ TASKS = (
     *(Step(*_USUAL, tokens=tokens) for tokens in (1, 2, 4, 8)),
     HostTime(*_USUAL),
     StartUp(*_USUAL),
-    Task("Llama-3.1-8B", "Q4_K_M"),
+    Task("Llama-3.1-8B", "Q4_K_M", budget="4GiB"),
     *(Task("Llama-3.2-1B", kind) for kind in RARER_KINDS),
     *(Task(model, "Q4_0", *sizes) for model in QWENS for sizes in ((), (512, 1))),
 )
@@ -166,6 +167,8 @@ def catalog(
     groups: dict[object, list[ModelRow]] = {}
     for task in tasks:
         load = functools.partial(task.load, folder)
-        row = ModelRow(task.name, load, _NEAR_TIE, ("eager",), table=task.table, times_peer=False)
+        row = ModelRow(
+            task.name, load, _NEAR_TIE, ("eager",), table=task.table, times_peer=False, budget=task.budget
+        )
         groups.setdefault((task.path(folder), type(task), task.batch > 1), []).append(row)
     return [*groups.values(), *others()]

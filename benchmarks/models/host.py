@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
+from ..tensors import random_tensor
 from ..timing import clock
 from .work import Call, Train, Work
 
@@ -38,6 +39,19 @@ class Burst(Work):
 
     def time(self, call: Call) -> float:
         return statistics.median(clock(call) for _ in range(self.TIMED))
+
+
+class Upload(Work):
+    """Its rate is the most at which weights can be streamed."""
+
+    def __init__(self, device: str, nbytes: int) -> None:
+        self._device, self._data = device, random_tensor((nbytes // 4,), torch.float32)
+
+    def start(self, mode: str) -> Call:
+        return lambda: self._data.to(self._device)
+
+    def read(self, output: torch.Tensor) -> torch.Tensor:
+        return output[::1021].cpu()
 
 
 class RandomDraws(Work):

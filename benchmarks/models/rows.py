@@ -18,6 +18,7 @@ from .work import Forward, Generate, Train, Work
 SINGLE, HALF, BFLOAT = torch.float32, torch.float16, torch.bfloat16
 _TOLERANCES = {SINGLE: 5e-4, HALF: 1e-2, BFLOAT: 8e-2}
 _NEAR_TIE = {SINGLE: 2e-3, HALF: 5e-2}
+_DIFFUSERS, _SMALL_CARD = ("transformers", "diffusers"), "8GiB"
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class ModelRow:
     table: str = "models"
     libraries: tuple[str, ...] = ("transformers",)
     times_peer: bool = True  # If not, the peer only checks results.
+    budget: str | None = None  # It is timed once more with only so much of the GPU's memory.
 
 
 class _Maker:
@@ -136,16 +138,18 @@ class _Maker:
             return Picture(device, *parts, *self.size((1024, 10), (32, 2)))
 
         name = "SDXL float16, a step of ten at 1024², with the VAE"
-        return ModelRow(name, load, 5e-2, modes=("eager",), libraries=("transformers", "diffusers"))
+        return ModelRow(name, load, 5e-2, ("eager",), libraries=_DIFFUSERS, budget=_SMALL_CARD)
 
-    def flux(self, name: str, model: Architecture, weights: str, *modes: str) -> ModelRow:
+    def flux(
+        self, name: str, model: Architecture, weights: str, *modes: str, budget: str | None = None
+    ) -> ModelRow:
         def load(device: str) -> Work:
             unfilled = self.size(model, model.shrunk()).unfilled(BFLOAT)
             return flux_step(device, unfilled, weights, *self.size((64, 512), (2, 3)))
 
         name = f"{name} {weights}, 4,608 tokens"
         return ModelRow(
-            name, load, _TOLERANCES[BFLOAT], (*modes, "eager"), libraries=("transformers", "diffusers")
+            name, load, _TOLERANCES[BFLOAT], (*modes, "eager"), libraries=_DIFFUSERS, budget=budget
         )
 
     def attention(
@@ -276,6 +280,7 @@ class _Maker:
             pair("host: a KV length, attention of one query", host.attention, 150),
             pair("host: a KV length, cat", host.append, 150),
             row("host: 100 calls of rand(64) and one read", host.RandomDraws, tolerance=0.04),
+            row("host: uploading 256 MiB", lambda device: host.Upload(device, self.size(1 << 28, 64))),
             row("host: an MLP's AdamW step under a schedule", host.scheduled_steps, tolerance=0.01),
         ]
 
@@ -325,10 +330,9 @@ def all_rows(miniature: bool = False) -> list[list[ModelRow]]:
         ],
         [make.sdxl()],
         [make.flux("Three of Flux's blocks", models.FLUX_BLOCKS, "bfloat16", "compiled")],
-        *(
-            [make.flux("Flux's transformer", models.FLUX, weights)]
-            for weights in ("bfloat16", "Q4_K", "float8")
-        ),
+        [make.flux("Flux's transformer", models.FLUX, "bfloat16")],
+        [make.flux("Flux's transformer", models.FLUX, "Q4_K", budget=_SMALL_CARD)],
+        [make.flux("Flux's transformer", models.FLUX, "float8", budget=_SMALL_CARD)],
         make.science_rows(),
         [make.mask_r_cnn()],
         [make.train_gpt2()],

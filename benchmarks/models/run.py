@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..command_line import Settings
-from ..contenders import CPU, Contender, are_installed, checking_peer, our_contenders
+from ..contenders import CPU, UNDER_BUDGET, Contender, are_installed, checking_peer, our_contenders
 from ..results import Figures, Results
 from ..workers import Failure, Worker, side_by_side, start_all
 from .rows import ModelRow
@@ -21,9 +21,10 @@ def _modes(contender: Contender, row: ModelRow, runners: str) -> list[str]:
     modes = [mode for mode in row.modes if contender.backend or mode != "compiled"]
     if contender == checking_peer():
         return modes
-    if contender == CPU and not row.on_cpu:
+    if (contender == CPU and not row.on_cpu) or contender.budget not in (None, row.budget):
         return []
-    names = {mode: f"{contender.name} {'compiled' if mode == 'compiled' else 'eager'}" for mode in modes}
+    name = contender.name.removesuffix(UNDER_BUDGET)
+    names = {mode: f"{name} {'compiled' if mode == 'compiled' else 'eager'}" for mode in modes}
     return [mode for mode in modes if re.search(runners, names[mode])]
 
 
@@ -34,9 +35,11 @@ class _Team:
         self, rows: list[ModelRow], contenders: list[Contender], catalog: Catalog, settings: Settings
     ):
         self.rows, self._runners = rows, settings.runners
+        ours = [one for one in contenders if one.backend and re.search(settings.runners, f"{one.name} eager")]
+        budgets = dict.fromkeys(row.budget for row in rows if row.budget)
         self.workers = [
             Worker(ModelServer, contender, catalog, settings.timeout)
-            for contender in contenders
+            for contender in (*contenders, *(one.under(budget) for one in ours[:1] for budget in budgets))
             if any(_modes(contender, row, settings.runners) for row in rows)
         ]
         self._prepared: dict[tuple[Worker, str, str], Figures] = {}

@@ -4,6 +4,7 @@ import gc
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from ..results import Figures
 from ..timing import clock
 from .rows import ModelRow
 from .work import Call, Work
+
+_CALLS_UNDER_BUDGET = 3  # The first calls move weights in, and find how much room the activations need.
 
 
 class ModelServer:
@@ -55,8 +58,9 @@ class ModelServer:
 
         synchronize()
         times: list[float] = []
-        while not times or not work.is_warm(times, mode):
-            before = contender.submits()
+        least = _CALLS_UNDER_BUDGET if contender.budget else 1
+        while len(times) < least or not work.is_warm(times, mode):
+            before, uploaded = contender.submits(), contender.uploaded_bytes()
             with contender.trace() as calls:
                 seconds = clock(enqueue)
             submits = contender.submits() - before
@@ -73,6 +77,13 @@ class ModelServer:
             fallbacks=dict(Counter(traced.op for traced in calls if traced.variant is None)),
             submits=submits if contender.backend and work.count == 1 else None,
         )
+        if contender.budget:
+            figures = replace(
+                figures,
+                budget=contender.budget,
+                reserved_bytes=contender.module.max_memory_reserved(),
+                uploaded_bytes=(contender.uploaded_bytes() - uploaded) / work.count,
+            )
         self._calls[key] = lambda: (enqueue(), synchronize())
         return figures
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Kind
 
-from benchmarks import results
+from benchmarks import budgets, results
 from benchmarks.command_line import Settings
 from benchmarks.contenders import CPU, Machine
 from benchmarks.language import llama_cpp
@@ -46,11 +46,11 @@ def parse(markdown):
 
 # Workers import this module to find these, so it must not import the package itself.
 def model_rows():
-    def row(name, function):
+    def row(name, function, **options):
         def load(device):
             return Forward(device, None, [torch.randn(8)], function)
 
-        return ModelRow(name, load, 1e-4, modes=("eager",), libraries=())
+        return ModelRow(name, load, 1e-4, modes=("eager",), libraries=(), **options)
 
     def on_ours(function):
         return lambda x: function(x) if x.device.type == "webgpu" else x
@@ -61,6 +61,7 @@ def model_rows():
             row("wrong", on_ours(lambda x: x * 1.01)),
             row("falls back", lambda x: torch.linalg.inv(x.double()[:4].view(2, 2))),
             row("right", lambda x: x + x),
+            row("in a budget", lambda x: x + torch.ones(1 << 19).to(x.device)[:8], budget="3MiB"),
         ]
     ]
 
@@ -90,6 +91,9 @@ def test_model_rows_are_checked_and_a_bad_one_stops_no_other(tmp_path):
     assert cells["wrong"][ours].endswith("WRONG")
     assert cells["falls back"][ours].endswith("*") and "fallbacks: " in cells["falls back"]["Notes"]
     assert float(cells["right"][ours].replace(",", "")) > 0
+    (limited,) = parse(budgets.markdown(found)).values()
+    assert (limited["Work"], limited["Uploaded, MiB"]) == ("in a budget", "2")
+    assert 2 <= float(limited["Peak, MiB"]) <= 3 and float(limited["vs no limit"]) > 0
     with pytest.raises(SystemExit, match=r"^Wrong or failed: raises; wrong$"):
         found.exit_on_faults()
 

@@ -47,13 +47,14 @@ class Staging:
         self._native, self._stream = native, stream
         self._outgoing: deque[tuple[Handle, Mapping]] = deque()
         self._incoming: list[Handle] = []
-        self._unsubmitted = 0
+        self._unsubmitted = self.uploaded_bytes = 0
 
     def upload(self, tensor: torch.Tensor, buffer: Handle, first: int = 0) -> None:
         """Write whole words, from byte `first` on. The tensor is free to change once this returns."""
         nbytes = tensor.nbytes
         if nbytes and not (tensor.is_cpu and tensor.data_ptr()):  # Reading it would crash the process.
             raise InvalidArgumentError(f"a tensor on {tensor.device} has no host memory to upload")
+        self.uploaded_bytes += nbytes
         if nbytes > _DIRECT_LIMIT:
             for start in range(0, nbytes, CHUNK):
                 self._upload_chunk(_bytes(tensor, start, min(CHUNK, nbytes - start)), buffer, first + start)
