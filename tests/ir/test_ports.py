@@ -123,8 +123,9 @@ def test_dear_work_is_written_out_if_the_kernel_would_repeat_it():
     def layer(x, weight):
         return F.gelu(x) @ weight
 
-    assert ran(layer, torch.randn(40, 8), torch.randn(8, 16)) == ["fused_matmul"]
-    assert ran(layer, torch.randn(40, 8), torch.randn(8, 2048)) == ["elementwise", "fused_matmul"]
+    assert ran(layer, torch.randn(160, 32), torch.randn(32, 16)) == ["fused_matmul"]
+    assert ran(layer, torch.randn(160, 32), torch.randn(32, 2048)) == ["elementwise", "fused_matmul"]
+    assert ran(layer, torch.randn(40, 8), torch.randn(8, 2048)) == ["fused_matmul"]  # A dispatch costs more.
 
 
 def test_a_port_reads_any_part_of_its_expression():

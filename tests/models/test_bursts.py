@@ -109,6 +109,18 @@ def test_too_many_ties_in_a_burst_are_chosen_among_again(accepted):
     assert accepted and drawn[:, 2:8].max() < 60 and drawn.min() >= 0 and drawn[:, 8].max() > 200
 
 
+def test_a_users_processor_is_not_asked_again_when_too_many_tie():
+    def level(input_ids, scores):
+        lengths.append(input_ids.shape[1])
+        return torch.zeros_like(scores).index_fill(1, torch.arange(20), -torch.inf)
+
+    model, lengths = wg.optimize(miniature("llama", vocab_size=300, num_hidden_layers=1, eos_token_id=5)), []
+    options = {"do_sample": True, "top_k": 50, "max_new_tokens": 3, "logits_processor": [level]}
+    with pytest.warns(UserWarning, match="runs in Python"):
+        drawn = model.generate(torch.ones(64, 2, dtype=torch.int64), **options)[:, 2:]
+    assert lengths == [2, 3, 4] and drawn.min() >= 20 and drawn[:, 0].max() > 200
+
+
 def test_state_in_the_model_is_that_of_the_last_token(accepted):
     stock, batch = miniature("llama"), prompt()
     stock.model.embed_tokens = NGrams(stock.model.embed_tokens)

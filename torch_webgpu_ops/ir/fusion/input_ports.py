@@ -14,6 +14,7 @@ from ..view import NO_SLOT, View
 from .flow import Flow
 
 _MEMORY_BYTE, _CACHED_BYTE = 10.0, 2.5  # GPUs of all sizes do about ten instructions for each byte of memory.
+_DISPATCH = 1e6  # Even a small GPU does so many instructions in the time that a dispatch adds.
 _SECTOR = 32  # The bytes that a lone element brings with it.
 _CROWDING = 1.5  # A large kernel has fewer threads to hide latency with than an elementwise one.
 _AXIS = 12  # The cost of the division that finds a coordinate.
@@ -97,4 +98,4 @@ def _is_cheaper(job: Job, loads: int) -> bool:
     repeats = loads - job.numel
     in_port = loads * work * _CROWDING + repeats * read * _CACHED_BYTE
     written_out = job.numel * (work + 2 * itemsize * _MEMORY_BYTE) + repeats * itemsize * _CACHED_BYTE
-    return len(job.loads) <= _MAX_LOADS and usual(in_port) <= usual(written_out)
+    return len(job.loads) <= _MAX_LOADS and usual(in_port) <= usual(written_out) + _DISPATCH

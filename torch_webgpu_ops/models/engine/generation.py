@@ -170,7 +170,7 @@ def _decode(
     pad()
     logits = stepper.first(ids)
     while True:
-        *scores, on_device, ids = sampler.choose(before := ids, logits)
+        *scores, on_device, ids = sampler.choose(ids, logits)
         place = buffer_of(on_device), int(on_device.storage_offset())
         arrival = start_download([place], on_device.shape, on_device.dtype)
         if ids.shape[1] < config.max_length:
@@ -179,7 +179,7 @@ def _decode(
         if [TOO_MANY_TIES] in tokens.tolist():
             stepper.take_back()
             pad()
-            *scores, on_device, ids = sampler.choose_among_all(before, logits)
+            *scores, on_device, ids = sampler.choose_among_all()
             tokens = on_device.cpu()
         if all_scores is not None:
             all_scores += (scores[0].to(home),)

@@ -1,4 +1,4 @@
-"""From logits to the next tokens, as one program if transformers' own processors are all that there is."""
+"""From logits to the next tokens: one program, after any processors of the user's have run in Python."""
 
 import copy
 import math
@@ -107,19 +107,19 @@ class Sampler:
         self, processors: LogitsProcessorList, config: "GenerationConfig", home: torch.device, warn: Warn
     ) -> None:
         """`home` is where the caller's tokens are, and where the caller's own processors expect theirs."""
-        self._warn = warn
+        self._warn, self._home = warn, home
         self._replay: Replay[torch.nn.Module, _Choice] | None = Replay(_choose, _NO_MODEL, _CONVENTIONS)
-        self._device = torch.device(NAME)
-        if custom := [type(processor).__name__ for processor in processors if not is_stock(processor)]:
-            self._replay, self._device = None, home
-            warn(f"the logits processor {custom[0]} runs in Python")
-        elif home.type != NAME:
-            processors = LogitsProcessorList(map(_on_device, processors))
-        self.is_stock = not custom
+        custom = [index for index, processor in enumerate(processors) if not is_stock(processor)]
+        if custom:
+            warn(f"the logits processor {type(processors[custom[0]]).__name__} runs in Python")
+        self.is_stock, cut = not custom, max(custom, default=-1) + 1
+        self._in_python: Callable[..., torch.Tensor] | None = LogitsProcessorList(processors[:cut]) or None
+        rest = processors[cut:]
+        replayed = list(rest if home.type == NAME else map(_on_device, rest))
         keeps_scores = bool(config.return_dict_in_generate and config.output_scores)
         key = draw_key() // 2 if config.do_sample else None
-        self._choice = _Choice(list(processors), keeps_scores, key, narrows=self.is_stock)
-        self._has_top_k = _first_to_narrow(self._choice.processors) < len(processors)
+        self._choice = _Choice(replayed, keeps_scores, key)
+        self._has_top_k = _first_to_narrow(replayed) < len(replayed)
 
     @property
     def may_choose_again(self) -> bool:
@@ -128,9 +128,9 @@ class Sampler:
     def pad(self, finished: torch.Tensor, token: int, end_tokens: Collection[int]) -> None:
         """These rows take the token from now on, and so will each row that comes to an end token."""
         choice = self._choice
-        choice.finished, choice.pad_token = finished[:, None].to(self._device, copy=True), token
+        choice.finished, choice.pad_token = finished[:, None].to(NAME, copy=True), token
         if choice.end_tokens is None:
-            choice.end_tokens = torch.tensor([*end_tokens], dtype=torch.int64, device=self._device)
+            choice.end_tokens = torch.tensor([*end_tokens], dtype=torch.int64, device=NAME)
 
     def chain(self, input_ids: torch.Tensor) -> tuple[Chain, object] | None:
         """Returns a chain of choices that continues this text, and its state."""
@@ -144,18 +144,21 @@ class Sampler:
 
     def choose(self, input_ids: torch.Tensor, logits: torch.Tensor) -> list[torch.Tensor]:
         """Returns the scores if they are wanted, the tokens as a column, and the ids with them appended."""
-        choice = self._choice
-        choice.input_ids, choice.logits = input_ids, logits
+        if self._in_python:
+            logits = self._in_python(input_ids.to(self._home), logits.to(self._home)).to(NAME)
+        self._choice.input_ids, self._choice.logits = input_ids, logits
+        return self._run()
+
+    def choose_among_all(self) -> list[torch.Tensor]:
+        """Makes the same choice again, after `TOO_MANY_TIES`. Later ones look at all tokens too."""
+        self._choice.narrows = False
+        return self._run()
+
+    def _run(self) -> list[torch.Tensor]:
         if self._replay:
             try:
-                return self._replay.run(choice)
+                return self._replay.run(self._choice)
             except NoVariantError as refusal:
                 self._replay = None
                 self._warn(f"a logits processor cannot be replayed, because {refusal}")
-        choice.input_ids, choice.logits = input_ids.to(self._device), logits.to(self._device)
-        return [result.to(NAME) for result in _choose(None, choice)]
-
-    def choose_among_all(self, input_ids: torch.Tensor, logits: torch.Tensor) -> list[torch.Tensor]:
-        """Makes the same choice again, after `TOO_MANY_TIES`. Later ones look at all tokens too."""
-        self._choice.narrows = False
-        return self.choose(input_ids, logits)
+        return _choose(None, self._choice)
