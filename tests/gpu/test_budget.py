@@ -75,8 +75,8 @@ def test_idle_buffers_count_and_a_refusal_loses_nothing(budget):
 
 @pytest.mark.dawn
 def test_the_driver_has_the_memory_back_when_the_cache_is_emptied():
-    if not wg.adapter_info().is_software:
-        pytest.skip("only a software adapter's memory shows in the process's")
+    if not wg.adapter_info().is_software or wg.adapter_info().backend != "dawn":
+        pytest.skip("only a software adapter's memory shows in the process's, and wgpu keeps shared blocks")
     tensors = [torch.ones(10 * MIB, device="webgpu") for _ in range(8)]
     torch.webgpu.synchronize()
     before = psutil.Process().memory_info().rss
