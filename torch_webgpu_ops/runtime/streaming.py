@@ -37,6 +37,14 @@ def with_weights(gpu: Gpu, call: Call, table: list[Handle], host: Host) -> Strea
     gpu.pager.admit(
         list(pages.values()), {pages[slot] for slot in call.program.written_inputs if slot in pages}
     )
+    for slot, page in pages.items():
+        if not page.resident:
+            return _streamed(gpu, call, table, host, pages)
+        table[slot] = page.resident.handle
+    return Streamed(call, host, [])
+
+
+def _streamed(gpu: Gpu, call: Call, table: list[Handle], host: Host, pages: Mapping[int, Page]) -> Streamed:
     absent, lanes, borrowed = dict[int, Page](), dict[int, int](), list[Buffer]()
     while len(absent) < sum(not page.resident for page in pages.values()):  # Borrowing may evict more.
         absent = {slot: page for slot, page in pages.items() if not page.resident}
@@ -47,8 +55,6 @@ def with_weights(gpu: Gpu, call: Call, table: list[Handle], host: Host) -> Strea
             )
     for slot, page in pages.items():
         table[slot] = (page.resident or borrowed[lanes[slot]]).handle
-    if not absent:
-        return Streamed(call, host, [])
     gpu.pager.note_streamed(absent.values())
     uploads = {slot: _upload(page, len(host) + at, slot) for at, (slot, page) in enumerate(absent.items())}
     streamed = call._replace(is_cached=False, stages=tuple(_stages(call, uploads, lanes)))
