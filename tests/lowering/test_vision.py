@@ -104,6 +104,22 @@ def test_wrong_shapes_raise_as_on_the_cpu():
     assert compare_with_cpu(ops.nms, boxes(3), torch.rand(4), 0.5) is None
 
 
+class Postprocessing(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.transform = torchvision.models.detection.transform.GeneralizedRCNNTransform(8, 8, [0.0], [1.0])
+
+    def forward(self, boxes, masks):
+        return self.transform.postprocess([{"boxes": boxes, "masks": masks}], [(8, 8)], [(8, 8)])
+
+
+@pytest.mark.each_torch
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_the_pasting_of_masks_can_still_be_scripted():
+    module, found = Postprocessing().eval(), (torch.tensor([[1.0, 2, 6, 7]]), torch.rand(1, 1, 4, 4))
+    torch.testing.assert_close(torch.jit.script(module)(*found), module(*found))
+
+
 @pytest.mark.thorough
 @torch.no_grad()
 def test_mask_r_cnn_finds_what_it_does_on_the_cpu():

@@ -254,6 +254,16 @@ def torchvision_kernels():
         assert torchvision.ops.nms(ones(2, 4).cumsum(1), ones(2), 0.5).tolist() == [0]
 
 
+@fails("submits")
+def torchvision_masks():
+    paste, stream = torchvision.models.detection.transform.paste_masks_in_image, current_gpu().stream
+    masks, boxes = torch.rand(1, 1, 4, 4).expand(3, -1, -1, -1), torch.tensor([[1.0, 2, 9, 8]] * 3)
+    arguments, before = (masks.to("webgpu"), boxes.to("webgpu"), (12, 10)), stream.submits
+    pasted = paste(*arguments)
+    assert stream.submits - before < 5, "submits"
+    torch.testing.assert_close(pasted.cpu(), paste(masks, boxes, (12, 10)))
+
+
 IS_OLD_ACCELERATE = Version(importlib.metadata.version("accelerate")) < Version("1.16")
 
 
