@@ -76,13 +76,14 @@ class Task:
         what += f" at depth {self.depth:,}" if self.depth else ""
         what += ", top-k {top_k}, top-p {top_p}".format(**self.sampling) if self.sampling else ""
         what += f", batch of {self.batch}" if self.batch > 1 else ""
+        what += f" of {self.tokens} tokens" if self.budget else ""
         what += WITH + self.way if self.way else ""
         return f"{self.model} {self.kind}, {what}"
 
     @property
     def has_peer(self) -> bool:
         """Whether llama.cpp's programs can time the same work."""
-        return self.table == TABLE and not self.way
+        return self.table == TABLE and not self.way and not self.budget
 
     @property
     def has_many_rows(self) -> bool:
@@ -150,7 +151,8 @@ TASKS = (
     *(Step(*_USUAL, tokens=tokens) for tokens in (1, 2, 4, 8)),
     HostTime(*_USUAL),
     StartUp(*_USUAL),
-    Task("Llama-3.1-8B", "Q4_K_M", budget="4GiB"),
+    Task("Llama-3.1-8B", "Q4_K_M"),
+    Task("Llama-3.1-8B", "Q4_K_M", tokens=32, budget="4GiB"),  # Streaming makes a token ten times as slow.
     *(Task("Llama-3.2-1B", kind) for kind in RARER_KINDS),
     *(Task(model, "Q4_0", *sizes) for model in QWENS for sizes in ((), (512, 1))),
 )

@@ -214,6 +214,11 @@ def test_llama_cpp_gives_the_median_of_its_second_process(tools, sizes, argument
     assert f"tiny-F16.gguf {arguments}" in (tools / "arguments").read_text()
 
 
+def test_a_prefill_of_llama_cpp_that_had_to_compile_does_not_count(tools):
+    task = language_rows.Task("tiny", "F16", prompt=20, tokens=1)
+    assert llama_cpp.measure(tools, tools, task).seconds == 1 / 500
+
+
 def test_wgpu_is_set_against_llama_cpp_without_its_matrix_units(tools):
     task = language_rows.Task("tiny", "F16", prompt=20, tokens=1)
     peer = llama_cpp.measure(tools, tools, task, llama_cpp.WITHOUT_UNITS)
