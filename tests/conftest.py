@@ -63,7 +63,7 @@ def small_bindings(monkeypatch):
 @pytest.fixture
 def budget(monkeypatch):
     """Leaves the GPU so many bytes. What other tests still hold is not counted meanwhile."""
-    gpu, hidden = current_gpu(), []
+    gpu, hidden, paddings = current_gpu(), [], []
 
     def hide(nbytes):
         gpu.pool.lent_bytes -= nbytes
@@ -74,6 +74,8 @@ def budget(monkeypatch):
         torch.webgpu.empty_cache()
         hidden.append(torch.webgpu.memory_allocated())
         hide(hidden[-1])
+        paddings.append(gpu.pool.padding)
+        gpu.pool.padding = 0
         torch.webgpu.reset_peak_memory_stats()
         monkeypatch.setattr(gpu.pool, "budget", int(nbytes))
         monkeypatch.setattr(gpu, "info", dataclasses.replace(gpu.info, budget=int(nbytes)))
@@ -81,6 +83,7 @@ def budget(monkeypatch):
 
     yield leave
     hide(-sum(hidden))
+    gpu.pool.padding += sum(paddings)
 
 
 @pytest.fixture

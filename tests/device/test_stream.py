@@ -159,7 +159,7 @@ def test_a_process_may_end_while_the_driver_still_compiles():
 def test_a_loop_whose_phases_need_other_sizes_keeps_its_buffers():
     created = []
     native = types.SimpleNamespace(
-        create_buffer=lambda size, usage: created.append(size), release_dropped=lambda: None
+        create_buffer=lambda size, usage: created.append(size), release_dropped=lambda: None, footprint=int
     )
     staging = types.SimpleNamespace(wait_idle=lambda: None)
     pool = Pool(native, staging, 1 << 30, budget=1 << 40, idle_limit=0, let_go=lambda: None)

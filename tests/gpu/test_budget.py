@@ -83,3 +83,15 @@ def test_the_driver_has_the_memory_back_when_the_cache_is_emptied():
     del tensors
     torch.webgpu.empty_cache()
     assert before - psutil.Process().memory_info().rss > 250 * MIB
+
+
+@pytest.mark.dawn
+def test_small_buffers_count_as_large_as_the_driver_makes_them(budget):
+    total, kept = budget(16 * MIB), []
+    with pytest.raises(torch.OutOfMemoryError, match="budget"):
+        kept.extend(torch.empty(9 * MIB // 4, dtype=torch.uint8, device="webgpu") for _ in range(8))
+    assert len(kept) == {"dawn": 4, "wgpu": 7}[wg.adapter_info().backend]
+    assert torch.webgpu.mem_get_info()[0] == total - torch.webgpu.memory_reserved() < MIB
+    kept.clear()
+    torch.webgpu.empty_cache()
+    assert torch.webgpu.memory_reserved() < MIB

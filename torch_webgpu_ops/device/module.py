@@ -46,8 +46,8 @@ def memory_allocated(device: Device = None) -> int:
 
 
 def memory_reserved(device: Device = None) -> int:
-    """The bytes of `memory_allocated`, and those in the buffers that are kept for reuse."""
-    return _pool_bytes("reserved_bytes")
+    """The bytes of `memory_allocated`, of the buffers that are kept for reuse, and of their padding."""
+    return _pool_bytes("reserved_bytes") + _pool_bytes("padding")
 
 
 def max_memory_allocated(device: Device = None) -> int:

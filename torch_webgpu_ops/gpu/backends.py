@@ -16,6 +16,7 @@ from . import dawn_chains
 from .aborts import AbortTrap
 from .disk import cache_folder
 
+_LARGEST_BUDDY = 4 << 20
 _LOCKING = "implicit-device-synchronization"  # Dawn's feature that lets threads share a device.
 _NO_CHECKS = 0  # The flags of those that wgpu adds to a shader.
 
@@ -66,6 +67,10 @@ class Backend(ABC):
     def largest_heap(self, adapter: GPUAdapter) -> int:
         """The bytes of the GPU's own memory, or 0 if it does not tell."""
         return 0
+
+    def footprint(self, size: int) -> int:
+        """Returns the bytes of the GPU's memory that a buffer of this size takes."""
+        return size
 
     def is_thread_safe(self, device: GPUDevice) -> bool:
         return True
@@ -167,6 +172,10 @@ class Dawn(Backend):
             return first
 
         return chain
+
+    def footprint(self, size: int) -> int:
+        """Small buffers come from a buddy allocator, which hands out powers of two."""
+        return 1 << (size - 1).bit_length() if size <= _LARGEST_BUDDY else size
 
     def is_thread_safe(self, device: GPUDevice) -> bool:
         return _LOCKING in device.features

@@ -100,6 +100,7 @@ class Native:
     @uninterrupted
     def __init__(self, backend: Backend, adapter: GPUAdapter, on_loss: Callable[[str], None]) -> None:
         self._backend, self._on_loss = backend, on_loss
+        self.footprint = backend.footprint
         self.loss: str | None = None
         self.waited = 0.0  # The seconds that the host has spent waiting for the GPU.
         self._encoded, self._safe_uniforms = 0, safe_uniforms(adapter)

@@ -109,8 +109,9 @@ class Pager:
         others = self._pool.lent_bytes - _size(resident)
         held = {owner: _size([page for page in resident if page.owner is owner]) for owner in self._active}
         for page in pages:
-            room = self._pool.budget - max(others, self._headroom) - sum(held.values())
-            if size_class(page.nbytes) <= room and held[page.owner] + page.nbytes <= page.owner.limit:
+            room = self._pool.capacity - max(others, self._headroom) - sum(held.values())
+            fits = self._pool.footprint(size_class(page.nbytes)) <= room
+            if fits and held[page.owner] + page.nbytes <= page.owner.limit:
                 held[page.owner] += self._load(page).size
 
     def _load(self, page: Page) -> Buffer:
@@ -129,7 +130,7 @@ class Pager:
             owner.announce(min(owner.nbytes - _size(pages), self._pool.budget - self._headroom))
 
     def _make_room(self, wanted: int, missed: int) -> None:
-        resident, budget = self._resident(), self._pool.budget
+        resident, budget = self._resident(), self._pool.capacity
         held = _size(resident)
         others = self._pool.lent_bytes - held + wanted * (not self._is_loading)
         self._headroom, self._streamed = max(self._headroom, others + min(others / 2, budget / _SLACK)), 0

@@ -58,7 +58,8 @@ class Pool:
         # It gives back buffers that are on loan. It is told the bytes wanted, and those freed in vain.
         self.make_room: Callable[[int, int], None] = lambda wanted, missed: None
         self._native, self._largest, self._idle_limit, self._let_go = native, largest, idle_limit, let_go
-        self._staging = staging
+        self._staging, self.footprint = staging, native.footprint
+        self.padding = 0  # The bytes by which the back end has rounded all buffers up.
         self._idle: defaultdict[int, list[_Block]] = defaultdict(list)
         self._loans: dict[int, _Loan] = {}
         self._returns: deque[_Loan] = deque()
@@ -67,6 +68,11 @@ class Pool:
         self._trimmed = Counter[int]()  # How many buffers of each size the last trim freed.
         self._missed_bytes = 0  # The freed bytes that were wanted again.
         self.reserved_bytes = self.lent_bytes = self.peak_bytes = self.peak_reserved_bytes = 0
+
+    @property
+    def capacity(self) -> float:
+        """The part of the budget that the padding leaves to the buffers themselves."""
+        return self.budget - self.padding
 
     def acquire(self, nbytes: int, is_lasting: bool = False) -> Buffer:
         """A lasting buffer, such as a weight's, is not rounded up, since no other size will want it."""
@@ -102,18 +108,20 @@ class Pool:
 
     def _create(self, size: int) -> _Block:
         self._trim(size)
-        if self.reserved_bytes + size > self.budget:
+        footprint = self.footprint(size)
+        if self.reserved_bytes + footprint > self.capacity:
             # Freeing waits for the GPU and drops all bind groups, so a larger idle buffer is better.
             if fitting := [other for other, idle in self._idle.items() if idle and size < other <= 2 * size]:
                 return heappop(self._idle[min(fitting)])
-            self._keep_to_budget(size)
+            self._keep_to_budget(footprint)
         try:
             handle = self._native.create_buffer(size, STORAGE | COPY_SRC | COPY_DST)
         except OutOfMemoryError:
             self.empty()
             handle = self._native.create_buffer(size, STORAGE | COPY_SRC | COPY_DST)
         self.reserved_bytes += size
-        self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes)
+        self.padding += footprint - size
+        self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes + self.padding)
         return next(self._serials), handle, size
 
     def _keep_to_budget(self, wanted: int) -> None:
@@ -123,9 +131,9 @@ class Pool:
         if self._returns:
             self.empty()
         self._trimmed = freed
-        if self.reserved_bytes + wanted > self.budget:
+        if (taken := self.reserved_bytes + self.padding) + wanted > self.budget:
             raise OutOfMemoryError(
-                f"the GPU has no room for {wanted:,} bytes: {self.reserved_bytes:,} of its budget of "
+                f"the GPU has no room for {wanted:,} bytes: {taken:,} of its budget of "
                 f"{self.budget:,} are in use. {VARIABLE} sets that, and wg.optimize streams weights"
             )
 
@@ -162,6 +170,7 @@ class Pool:
         self._let_go()
         self._staging.wait_idle()  # Queued work may still use them.
         self.collect()
+        self.padding -= sum((self.footprint(size) - size) * len(idle) for size, idle in self._idle.items())
         self._idle.clear()
         self._trimmed, self._missed_bytes = Counter(), 0
         self.reserved_bytes = self.lent_bytes
