@@ -45,7 +45,8 @@ class Contender:
         if not self.backend:
             return Machine(*host)  # Registering our device would slow CUDA's backward passes.
         os.environ.update(TORCH_WEBGPU_BACKEND=self.backend, TORCH_WEBGPU_FALLBACK=fallback)
-        os.environ.update({"TORCH_WEBGPU_MEMORY": self.budget} if self.budget else {})
+        if self.budget:
+            os.environ["TORCH_WEBGPU_MEMORY"] = self.budget
         warnings.filterwarnings("ignore", ".*(software adapter|streamed from the host)")
         if self.checkout:
             sys.path.insert(0, str(self.checkout))

@@ -103,4 +103,6 @@ def wrapped(ours: Callable[..., object], theirs: Any) -> Any:
     def patched(*args: object, **kwargs: object) -> object:
         return ours(theirs, *args, **kwargs)
 
+    # TorchScript would look the stock function's names up in this module.
+    vars(patched)["__prepare_scriptable__"] = lambda: theirs
     return patched

@@ -10,7 +10,7 @@ from ..device.storage import NAME, is_on_device
 from ..ops.autocast import autocast_kernel, in_float32
 from ..runtime.opaque import OpaqueWhenCalled
 from ..torch_private import OpOverload
-from .table import Theirs, replaces, wrapped
+from .table import Theirs, around, replaces
 
 _OPS = "deform_conv2d nms ps_roi_align ps_roi_pool roi_align roi_pool".split()
 _library = torch.library.Library("torchvision", "IMPL")
@@ -38,18 +38,12 @@ def torchvision_kernels(module: ModuleType) -> ModuleType:
     return module
 
 
-def _with_boxes_on_host(
+@around(
+    "torchvision.models.detection.transform:paste_masks_in_image",
+    reason="It uses the boxes only as numbers, and would wait for the GPU a dozen times for each.",
+)
+def torchvision_masks(
     theirs: Theirs[torch.Tensor], masks: torch.Tensor, boxes: torch.Tensor, *args: object, **kwargs: object
 ) -> torch.Tensor:
     is_plain = is_on_device(boxes) and not torch.jit.is_tracing() and not torch.compiler.is_compiling()
     return theirs(masks, boxes.cpu() if is_plain else boxes, *args, **kwargs)
-
-
-@replaces(
-    "torchvision.models.detection.transform:paste_masks_in_image",
-    reason="It uses the boxes only as numbers, and would wait for the GPU a dozen times for each.",
-)
-def torchvision_masks(theirs: Theirs[torch.Tensor]) -> object:
-    ours = wrapped(_with_boxes_on_host, theirs)
-    ours.__prepare_scriptable__ = lambda: theirs  # TorchScript compiles the stock function in its place.
-    return ours

@@ -47,7 +47,7 @@ def memory_allocated(device: Device = None) -> int:
 
 def memory_reserved(device: Device = None) -> int:
     """The bytes of `memory_allocated`, of the buffers that are kept for reuse, and of their padding."""
-    return _pool_bytes("reserved_bytes") + _pool_bytes("padding")
+    return _pool_bytes("taken_bytes")
 
 
 def max_memory_allocated(device: Device = None) -> int:

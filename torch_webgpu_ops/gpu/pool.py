@@ -70,6 +70,11 @@ class Pool:
         self.reserved_bytes = self.lent_bytes = self.peak_bytes = self.peak_reserved_bytes = 0
 
     @property
+    def taken_bytes(self) -> int:
+        """The bytes that count towards the budget: those of all buffers, and their padding."""
+        return self.reserved_bytes + self.padding
+
+    @property
     def capacity(self) -> float:
         """The part of the budget that the padding leaves to the buffers themselves."""
         return self.budget - self.padding
@@ -109,7 +114,7 @@ class Pool:
     def _create(self, size: int) -> _Block:
         self._trim(size)
         footprint = self.footprint(size)
-        if self.reserved_bytes + footprint > self.capacity:
+        if self.taken_bytes + footprint > self.budget:
             # Freeing waits for the GPU and drops all bind groups, so a larger idle buffer is better.
             if fitting := [other for other, idle in self._idle.items() if idle and size < other <= 2 * size]:
                 return heappop(self._idle[min(fitting)])
@@ -121,7 +126,7 @@ class Pool:
             handle = self._native.create_buffer(size, STORAGE | COPY_SRC | COPY_DST)
         self.reserved_bytes += size
         self.padding += footprint - size
-        self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes + self.padding)
+        self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.taken_bytes)
         return next(self._serials), handle, size
 
     def _keep_to_budget(self, wanted: int) -> None:
@@ -131,9 +136,9 @@ class Pool:
         if self._returns:
             self.empty()
         self._trimmed = freed
-        if (taken := self.reserved_bytes + self.padding) + wanted > self.budget:
+        if self.taken_bytes + wanted > self.budget:
             raise OutOfMemoryError(
-                f"the GPU has no room for {wanted:,} bytes: {taken:,} of its budget of "
+                f"the GPU has no room for {wanted:,} bytes: {self.taken_bytes:,} of its budget of "
                 f"{self.budget:,} are in use. {VARIABLE} sets that, and wg.optimize streams weights"
             )
 
