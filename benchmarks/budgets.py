@@ -9,7 +9,7 @@ def _cells(limited: Figures, results: Results) -> dict[str, str]:
     row = results.rows(limited.table)[limited.row]
     unlimited = row.get((limited.contender.removesuffix(UNDER_BUDGET), limited.mode))
     return {
-        "Work": limited.row,
+        "Work": limited.row + ", compiled" * (limited.mode == "compiled"),
         "Budget": limited.budget or "",
         "With no limit": time_cell(unlimited),
         "Under the budget": time_cell(limited),
@@ -21,5 +21,5 @@ def _cells(limited: Figures, results: Results) -> dict[str, str]:
 
 
 def markdown(results: Results) -> str:
-    latest = {figures.row: figures for figures in results.figures if figures.budget}
+    latest = {(figures.row, figures.mode): figures for figures in results.figures if figures.budget}
     return "\n\n".join(table("Under a memory budget, ms", [_cells(one, results) for one in latest.values()]))

@@ -1,10 +1,12 @@
 """Making images. Ours goes through `wg.optimize`, so TORCH_WEBGPU_MEMORY decides what is streamed."""
 
+import copy
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..contenders import compile_backend
 from ..tensors import random_tensor
 from .architectures import with_random_weights
 from .work import Call, Forward, Work
@@ -19,7 +21,7 @@ def _placed(model: Any, device: str) -> Any:
 
 
 class Picture(Work):
-    """It gives the time of a step of SDXL's pipeline, with its share of the VAE's."""
+    """It gives the time of a step of SDXL, with its share of the VAE's. Only the UNet is compiled."""
 
     def __init__(self, device: str, unet: Any, vae: Any, side: int, steps: int) -> None:
         from diffusers import EulerDiscreteScheduler, StableDiffusionXLPipeline
@@ -34,7 +36,10 @@ class Picture(Work):
                 self._options[sign + name] = random_tensor(shape, unet.dtype).to(device)
 
     def start(self, mode: str) -> Call:
-        return lambda: self._pipeline(**self._options, generator=torch.Generator().manual_seed(0)).images
+        pipeline = copy.copy(self._pipeline)
+        if mode == "compiled":
+            pipeline.unet = torch.compile(pipeline.unet, backend=compile_backend(), dynamic=False)
+        return lambda: pipeline(**self._options, generator=torch.Generator().manual_seed(0)).images
 
 
 def _in_gguf_blocks(model: Any, name: str) -> None:

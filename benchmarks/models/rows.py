@@ -138,7 +138,7 @@ class _Maker:
             return Picture(device, *parts, *self.size((1024, 10), (32, 2)))
 
         name = "SDXL float16, a step of ten at 1024², with the VAE"
-        return ModelRow(name, load, 5e-2, ("eager",), libraries=_DIFFUSERS, budget=_SMALL_CARD)
+        return ModelRow(name, load, 5e-2, libraries=_DIFFUSERS, budget=_SMALL_CARD)
 
     def flux(
         self, name: str, model: Architecture, weights: str, *modes: str, budget: str | None = None
