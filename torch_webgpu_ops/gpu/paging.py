@@ -1,14 +1,15 @@
 """Weights that lie on the host, and on the GPU too while there is room.
 
 A weight moves in when it is used, if it fits, and those of other models then move out. A model reads its
-weights in a cycle, so evicting the oldest would miss every time. The same ones stay instead, and the rest
-are streamed. Those are spread over the cycle, so that the host stages one while the GPU works with others.
+weights in a cycle, so evicting the oldest would miss every time. Its first ones stay instead, and the rest
+are streamed.
 """
 
 import itertools
 import math
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -20,7 +21,6 @@ from .staging import Staging
 
 _SLACK = 16  # One part in so many of the budget may be left to idle buffers, or be freed before it is needed.
 _CHURN = 4  # Once one part in so many of the budget was freed and made again, idle buffers get more slack.
-_GOLDEN = (5**0.5 - 1) / 2  # The fractions of its multiples are evenly spread, however many are taken.
 _PATIENCE = 200  # Once it has streamed so many times the headroom, it tries whether less will do.
 
 
@@ -33,7 +33,6 @@ class WorkingSet:
     limit: float = math.inf  # The most of them that may stay on the GPU.
     last_used: int = 0
     is_announced: bool = False
-    pages: int = 0
 
     def announce(self, resident: float) -> None:
         if not self.is_announced:
@@ -53,8 +52,8 @@ class Page:
     owner: WorkingSet
     nbytes: int
     host: torch.Tensor | None  # Its bytes, unless they have been changed on the GPU.
-    rank: float  # It is to stay on the GPU if more than this share of its owner's weights can.
     resident: Buffer | None = None
+    arrival: int = 0
 
     def bytes_on_host(self) -> torch.Tensor:
         assert self.host is not None
@@ -73,13 +72,12 @@ class Pager:
         self._headroom = 0.0  # What other tensors have needed, while the same working sets were active.
         self._streamed = 0  # The bytes since memory was last short.
         self._missed = 0  # The bytes that were freed and made again since the headroom last grew for that.
-        self._passed_over: set[Page] = set()  # In their next turn, they take any room that is left.
+        self._tally = Counter[WorkingSet]()  # Resident bytes, asked for at each streamed op. Empty is unknown.
         self._is_loading = False
 
     def add(self, host: torch.Tensor, owner: WorkingSet) -> Buffer:
         """Returns a buffer that holds these bytes, which must not change, and takes no memory yet."""
-        buffer, page = Buffer(), Page(owner, host.nbytes, host, owner.pages * _GOLDEN % 1)
-        owner.pages += 1
+        buffer, page = Buffer(), Page(owner, host.nbytes, host)
         buffer.handle, buffer.size = page, page.nbytes
         self.pages.add(page)
         weakref.finalize(buffer, self._forget, page).atexit = False
@@ -88,17 +86,22 @@ class Pager:
     def _forget(self, page: Page) -> None:
         page.host = page.resident = None
         self.pages.discard(page)
-        self._passed_over.discard(page)
+        self._tally = Counter()
 
     def _resident(self) -> list[Page]:
         return [page for page in self.pages.copy() if page.resident]
+
+    def _resident_bytes(self) -> Counter[WorkingSet]:
+        if not (tally := self._tally):
+            for page in self._resident():
+                tally[page.owner] += _size([page])
+        return tally
 
     def admit(self, pages: Sequence[Page], written: Collection[Page]) -> None:
         """Moves in those that fit. The written ones must, and they stay until the next call."""
         active, now, self._pinned = {page.owner for page in pages}, next(self._clock), written
         if active != self._active or self._streamed > _PATIENCE * self._headroom:
             self._headroom = self._streamed = self._missed = 0
-            self._passed_over.clear()
         self._active = active
         for owner in active:
             owner.last_used = now
@@ -111,17 +114,14 @@ class Pager:
 
     def _load_what_fits(self, pages: list[Page]) -> None:
         self._pool.collect()
-        resident = self._resident()
-        others = self._pool.lent_bytes - _size(resident)
-        held = {owner: _size([page for page in resident if page.owner is owner]) for owner in self._active}
-        for page in sorted(pages, key=lambda page: page.rank):
+        resident = self._resident_bytes()
+        others = self._pool.lent_bytes - resident.total()
+        held = {owner: resident[owner] for owner in self._active}
+        for page in pages:
             room = self._pool.capacity - max(others, self._headroom) - sum(held.values())
-            owner, fits = page.owner, self._pool.footprint(size_class(page.nbytes)) <= room
-            is_due = page.rank * owner.nbytes <= min(held[owner] + room, owner.limit)
-            if fits and held[owner] + page.nbytes <= owner.limit and (is_due or page in self._passed_over):
-                held[owner] += self._load(page).size
-            else:
-                self._passed_over.add(page)
+            fits = self._pool.footprint(size_class(page.nbytes)) <= room
+            if fits and held[page.owner] + page.nbytes <= page.owner.limit:
+                held[page.owner] += self._load(page).size
 
     def _load(self, page: Page) -> Buffer:
         self._is_loading = True
@@ -130,7 +130,7 @@ class Pager:
         finally:
             self._is_loading = False
         self._staging.upload(page.bytes_on_host(), buffer.handle)
-        page.resident = buffer
+        page.resident, page.arrival, self._tally = buffer, next(self._clock), Counter()
         return buffer
 
     def note_streamed(self, pages: Collection[Page]) -> None:
@@ -147,7 +147,7 @@ class Pager:
         if self._missed > budget / _CHURN and self._headroom < budget / 2:
             self._headroom, self._missed = self._headroom + budget / _SLACK, 0
         room = budget - (others + wanted if self._is_loading else self._headroom)
-        for page in sorted(resident, key=lambda page: (page.owner.last_used, -page.rank)):
+        for page in sorted(resident, key=lambda page: (page.owner.last_used, -page.arrival)):
             if held <= room - (0 if page.owner in self._active else budget / _SLACK):
                 break
             if page not in self._pinned:
@@ -159,7 +159,7 @@ class Pager:
             host = torch.empty(page.nbytes, dtype=torch.uint8, device="cpu")
             self._staging.download([(page.resident.handle, 0, host)])
             page.host = host
-        page.resident = None
+        page.resident, self._tally = None, Counter()
 
     def for_writing(self, page: Page) -> Handle:
         self.admit([page], [page])
