@@ -59,6 +59,7 @@ _NAMES = {
     COMPILER: {"aot_autograd": "torch._dynamo.backends.common:aot_autograd"},
     MODELS: {
         "make_wrapper": "torch:Tensor._make_wrapper_subclass",
+        "swap_contents": "torch:_C._swap_tensor_impl",
         "tree_flatten": "torch.utils._pytree:tree_flatten",
     },
     "a backward pass on another accelerator": {

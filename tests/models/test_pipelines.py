@@ -74,6 +74,15 @@ def test_a_pipeline_past_the_budget_is_streamed(storage, budget):
     assert torch.webgpu.max_memory_reserved() <= total
 
 
+@pytest.mark.each_torch
+def test_a_denoiser_in_float8_compiles():
+    pipeline, arguments = pipelines.flux()
+    pipeline.transformer.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
+    expected = picture(pipeline, arguments)
+    wg.optimize(pipeline).transformer.compile_repeated_blocks(backend="webgpu")
+    torch.testing.assert_close(picture(pipeline, arguments, "webgpu"), expected, **CLOSE)
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason='"balanced" means CUDA')
 def test_a_balanced_pipeline_lies_on_the_device(tmp_path):
     pipeline, arguments = pipelines.flux()

@@ -15,6 +15,7 @@ import signal
 import sys
 import tempfile
 import warnings
+import weakref
 from unittest import mock
 
 import accelerate
@@ -354,6 +355,17 @@ def diffusers_gguf():
 def accelerate_offload():
     layer = wg.optimize(torch.nn.Linear(32, 2), quantize="q8_0").cpu()
     accelerate.cpu_offload(layer, torch.device("webgpu"))(ones(1, 32))
+
+
+@fails("Couldn't swap")
+def packed_swap():
+    layer = wg.optimize(torch.nn.Linear(32, 2), quantize="q8_0")
+    reference, expected = weakref.ref(layer.weight), layer(ones(1, 32)).cpu()
+    torch.testing.assert_close(layer.cpu()(torch.ones(1, 32)), expected)
+    actual = layer.to("webgpu", torch.float16)(ones(1, 32).half())
+    torch.testing.assert_close(actual.cpu(), expected.half(), atol=1e-2, rtol=0)
+    assert reference() is layer.weight
+    assert (layer.weight.format, layer.weight.device.type) == ("q8_0", "webgpu")
 
 
 def assert_kernels_are_timed(**options):

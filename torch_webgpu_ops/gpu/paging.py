@@ -72,7 +72,7 @@ class Pager:
         self._headroom = 0.0  # What other tensors have needed, while the same working sets were active.
         self._streamed = 0  # The bytes since memory was last short.
         self._missed = 0  # The bytes that were freed and made again since the headroom last grew for that.
-        self._tally = Counter[WorkingSet]()  # Resident bytes, asked for at each streamed op. Empty is unknown.
+        self._tally = Counter[WorkingSet]()  # The resident bytes. It is emptied whenever they change.
         self._is_loading = False
 
     def add(self, host: torch.Tensor, owner: WorkingSet) -> Buffer:
@@ -92,6 +92,7 @@ class Pager:
         return [page for page in self.pages.copy() if page.resident]
 
     def _resident_bytes(self) -> Counter[WorkingSet]:
+        """Each op on a streamed weight asks for them, and counting a large model's pages is slow."""
         if not (tally := self._tally):
             for page in self._resident():
                 tally[page.owner] += _size([page])

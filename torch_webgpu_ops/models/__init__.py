@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import weakref
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
@@ -78,6 +79,22 @@ def accelerate_offload(
     if not isinstance(getattr(holder, name, None), Packed):
         return theirs(module, tensor_name, device, value, *args, **kwargs)
     return place_weight(holder, name, torch.device(device), value)
+
+
+@around(
+    "torch.utils:swap_tensors",
+    reason="Module.to swaps packed weights, which it refuses while a compiler has weak references to them.",
+)
+def packed_swap(theirs: Theirs[None], t1: torch.Tensor, t2: torch.Tensor) -> None:
+    from .weights.packed import Packed
+
+    try:
+        theirs(t1, t2)
+    except RuntimeError:
+        if not (isinstance(t1, Packed) and isinstance(t2, Packed) and weakref.getweakrefs(t1)):
+            raise
+        torch_private.swap_contents(t1, t2)
+        t1.__dict__, t2.__dict__ = t2.__dict__, t1.__dict__
 
 
 def packed_config_class() -> "type[PackedConfig]":

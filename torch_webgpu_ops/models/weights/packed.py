@@ -24,6 +24,7 @@ from ...ops.expand_blocks import expand_blocks
 from ...ops.gguf_blocks import FORMATS
 from ...ops.grouped_quantized_matmul import grouped_quantized_matmul
 from ...ops.picked_linear import picked_linear
+from ...runtime.opaque import opaque
 from ...torch_private import OpOverload, make_wrapper, schema_of, tree_leaves, tree_map
 
 _SET_DATA = vars(Tensor.__base__)["data"].__set__
@@ -165,6 +166,7 @@ class Packed(Tensor):
         self.for_writing()[index] = value
 
     @classmethod
+    @opaque
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: OpOverload, types: object, args: Sequence[object] = (), kwargs: Any = None
     ) -> object:
@@ -214,6 +216,7 @@ class _Slice(Tensor):
         return self.expanded().tolist()
 
     @classmethod
+    @opaque
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: OpOverload, types: object, args: Sequence[object] = (), kwargs: Any = None
     ) -> object:
