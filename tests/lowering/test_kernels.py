@@ -112,9 +112,9 @@ def samples_of(op, dtype):
         yield functools.partial(picked_linear, format="q8_0"), *tensors((5, 64)), blocks, PICKS
     else:
         yield attend(enable_gqa=True), *tensors((2, 6, 1, 64), (2, 2, 700, 64), (2, 2, 700, 64))
-        mask = torch.rand(2, 1, 5, 300) < 0.7
+        mask = torch.rand(4, 1, 5, 300) < 0.7  # So many rows share each key four at a time.
         mask[0, 0, 1] = False
-        yield attend(enable_gqa=True), *tensors((2, 4, 5, 16), (2, 2, 300, 16), (2, 2, 300, 40)), mask
+        yield attend(enable_gqa=True), *tensors((4, 4, 5, 16), (4, 2, 300, 16), (4, 2, 300, 40)), mask
         yield attend(is_causal=True, scale=0.3), *tensors((1, 2, 67, 6), (1, 2, 70, 6), (1, 1, 70, 3))
         yield (
             lambda q, k, m: attend()(q.transpose(1, 2), k.mT, k.mT, m),

@@ -320,3 +320,15 @@ def test_a_criterion_sees_the_cache_without_the_steps_that_ran_ahead(options):
 
     ours.generate(ids, past_key_values=cache, stopping_criteria=[criterion], **EXACTLY_12, **options)
     assert seen == [(1, 1)] * 12
+
+
+def test_batch_sizes_that_suit_the_same_kernels_run_no_python():
+    stock, ours = stock_and_optimized("llama")
+    ids, options = torch.randint(3, 96, (12, 5)), {"min_new_tokens": 2, "max_new_tokens": 2}
+    for size in (9, 10):
+        ours.generate(ids[:size].to("webgpu"), **options)
+    for size in (11, 12):
+        with python_calls(ours.model.norm) as calls:
+            actual = ours.generate(ids[:size].to("webgpu"), **options)
+        assert not calls
+        assert actual.cpu().equal(stock.generate(ids[:size], **options))

@@ -9,7 +9,7 @@ from typing import Any
 from ..planner.layout import Layout
 from ..planner.ports import GROUP, Filling, PortBuffer
 from ..planner.templates.functions import float_bits, gcd
-from ..symbolic.numbers import sure_factor, traced
+from ..symbolic.numbers import Symbolic, sure_factor, traced
 from .code import Access, Block, Instruction, Phase, Write
 from .job import Job, Store
 from .node import TWO_WORDS, Node, in_order
@@ -19,14 +19,21 @@ from .view import FAULT_SLOT, NO_SLOT, View, window
 from .wgsl import JobCode
 
 _WORD = 2**32
+_SHORT = 256  # One workgroup takes so many elements.
 _BITS_OF = {"f32": float_bits, "f64": traced(lambda value: int.from_bytes(struct.pack(">d", value)))}
+
+
+def _row_factor(shape: Sequence[int]) -> int:
+    """Groups gain nothing on a short vector, so one of a changing size, such as a batch's, needs no guard."""
+    size = sure_factor(shape[-1])
+    return 1 if len(shape) == 1 and isinstance(size, Symbolic) and size <= _SHORT else size
 
 
 def _is_aligned(view: View) -> bool:
     """Whether it runs through its last axis in whole groups."""
     if not view.shape or view.strides[-1] != 1 or view.reach:
         return False
-    return gcd(GROUP, *map(sure_factor, (view.offset, view.shape[-1], *view.strides[:-1]))) == GROUP
+    return gcd(GROUP, _row_factor(view.shape), *map(sure_factor, (view.offset, *view.strides[:-1]))) == GROUP
 
 
 def _binding(views: list[View], limit: int) -> Layout:
@@ -104,7 +111,7 @@ class Encoding:
 
     def _row_lanes(self) -> int:
         """Float64's code is too long to repeat for each lane."""
-        return gcd(GROUP, *(1 if job.has_float64 else sure_factor(job.shape[-1]) for job in self._jobs))
+        return gcd(GROUP, *(1 if job.has_float64 else _row_factor(job.shape) for job in self._jobs))
 
     def _is_aligned(self, key: tuple[int, str]) -> bool:
         return all(map(_is_aligned, self._buffers[key]))
