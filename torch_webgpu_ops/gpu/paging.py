@@ -94,8 +94,10 @@ class Pager:
     def _resident_bytes(self) -> Counter[WorkingSet]:
         """Each op on a streamed weight asks for them, and counting a large model's pages is slow."""
         if not (tally := self._tally):
+            counted = Counter[WorkingSet]()  # An interruption must not leave half a count behind.
             for page in self._resident():
-                tally[page.owner] += _size([page])
+                counted[page.owner] += _size([page])
+            tally.update(counted)
         return tally
 
     def admit(self, pages: Sequence[Page], written: Collection[Page]) -> None:

@@ -86,11 +86,11 @@ def accelerate_offload(
     reason="Module.to swaps packed weights, which it refuses while a compiler has weak references to them.",
 )
 def packed_swap(theirs: Theirs[None], t1: torch.Tensor, t2: torch.Tensor) -> None:
-    from .weights.packed import Packed
-
     try:
         theirs(t1, t2)
     except RuntimeError:
+        from .weights.packed import Packed
+
         if not (isinstance(t1, Packed) and isinstance(t2, Packed) and weakref.getweakrefs(t1)):
             raise
         torch_private.swap_contents(t1, t2)
